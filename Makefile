@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*.h csrc/*/*.cpp tests/native/*.cpp)
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(CPP)
+
+.PHONY: demo test test-all lint format
+
+demo: $(VENV)/.runtime
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest
+
+test-all: test
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/clang-format --dry-run --Werror $(CPP) </dev/null
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# torch warns at import where NumPy is missing.
+$(VENV)/.runtime: $(BUILD_INPUTS) | $(BIN)/python
+	$(PIP) --editable . numpy
+	touch $@
+
+$(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	touch $@ $(VENV)/.runtime

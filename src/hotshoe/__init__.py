@@ -1,0 +1,72 @@
+"""One strict attention call over every FlashAttention provider."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from hotshoe.core.errors import (
+    ConformanceError,
+    FallbackWarning,
+    HotshoeError,
+    InputError,
+    Reason,
+    UnavailableError,
+    UnsupportedError,
+)
+from hotshoe.core.plan import Plan
+from hotshoe.selection.receipts import Log, Receipt, record
+
+if _TYPE_CHECKING:
+    from hotshoe.api import attention, explain, varlen_attention
+    from hotshoe.core.offsets import Offsets
+    from hotshoe.partials import apply_sinks, merge
+    from hotshoe.selection.scope import require, use
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConformanceError",
+    "FallbackWarning",
+    "HotshoeError",
+    "InputError",
+    "Log",
+    "Offsets",
+    "Plan",
+    "Reason",
+    "Receipt",
+    "UnavailableError",
+    "UnsupportedError",
+    "apply_sinks",
+    "attention",
+    "explain",
+    "merge",
+    "record",
+    "require",
+    "use",
+    "varlen_attention",
+]
+
+# These load on first use, so that the command line works where torch will not import.
+_HOMES = {
+    "Offsets": "core.offsets",
+    "apply_sinks": "partials",
+    "attention": "api",
+    "explain": "api",
+    "merge": "partials",
+    "require": "selection.scope",
+    "use": "selection.scope",
+    "varlen_attention": "api",
+}
+_SUBPACKAGES: tuple[str, ...] = ()
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBPACKAGES:
+            return _import_module(f"hotshoe.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'hotshoe' has no attribute {name!r}")
+        globals()[name] = getattr(_import_module(f"hotshoe.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES, *_SUBPACKAGES})

@@ -1,0 +1,3 @@
+from hotshoe.cli import main
+
+main()

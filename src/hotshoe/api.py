@@ -1,0 +1,115 @@
+"""The attention calls. docs/contract.md defines what they compute."""
+
+from typing import Any
+
+from torch import Tensor
+
+from hotshoe.core.errors import InputError
+from hotshoe.core.offsets import Boundaries
+from hotshoe.core.plan import Plan
+from hotshoe.core.validation import Window, checked_call
+from hotshoe.selection import dispatch
+from hotshoe.selection.names import Backend
+
+Result = Tensor | Any  # `out`, or `(out, lse)` with return_lse=True
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    key_mask: Tensor | None = None,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window_size: Window | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: Backend | None = None,
+) -> Result:
+    """Attention over a batch: q (B, Lq, H, D), k (B, Lk, Hkv, D), v (B, Lk, Hkv, Dv).
+
+    Returns `out` (B, Lq, H, Dv), or `(out, lse)` with `return_lse=True`; `lse` is (B, H, Lq).
+    `causal` and `window_size` align the last query with the last key. `key_mask` (B, Lk) and a
+    bool `mask` are True where a key is visible; a float `mask` is added to the scores.
+    The provider that `backend` names runs, or the error says why it cannot.
+    """
+    call = checked_call(
+        q, k, v, None, key_mask, mask, sinks,
+        causal, softmax_scale, window_size, softcap, return_lse, deterministic,
+    )  # fmt: skip
+    out, lse = dispatch.run(call, backend)
+    return (out, lse) if call.return_lse else out
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Boundaries,
+    cu_seqlens_k: Boundaries | None = None,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window_size: Window | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: Backend | None = None,
+) -> Result:
+    """Attention over sequences laid end to end: q (Tq, H, D), k (Tk, Hkv, D), v (Tk, Hkv, Dv).
+
+    Sequence n holds tokens `cu_seqlens[n]` up to `cu_seqlens[n + 1]`. Returns `out` (Tq, H, Dv),
+    or `(out, lse)` with `return_lse=True`; `lse` is (H, Tq). The options are those of `attention`.
+    """
+    offsets = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    call = checked_call(
+        q, k, v, offsets, None, None, sinks,
+        causal, softmax_scale, window_size, softcap, return_lse, deterministic,
+    )  # fmt: skip
+    out, lse = dispatch.run(call, backend)
+    return (out, lse) if call.return_lse else out
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Boundaries | None = None,
+    cu_seqlens_k: Boundaries | None = None,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    key_mask: Tensor | None = None,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window_size: Window | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: Backend | None = None,
+) -> Plan:
+    """Which provider either call would use with these arguments, and why not the others.
+
+    Nothing runs. Where the call would be refused, the plan's `provider` is None.
+    """
+    offsets = None
+    if cu_seqlens_q is not None:
+        if key_mask is not None or mask is not None:
+            raise InputError("key_mask and mask belong to dense calls, yet cu_seqlens_q is given")
+        offsets = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    elif any(given is not None for given in (cu_seqlens_k, max_seqlen_q, max_seqlen_k)):
+        raise InputError("cu_seqlens_k and max_seqlen belong to packed calls: give cu_seqlens_q")
+    call = checked_call(
+        q, k, v, offsets, key_mask, mask, sinks,
+        causal, softmax_scale, window_size, softcap, return_lse, deterministic,
+    )  # fmt: skip
+    return dispatch.explain(call.request(), backend)

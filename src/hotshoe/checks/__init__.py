@@ -1,0 +1,1 @@
+"""Measurements of the providers on this machine."""

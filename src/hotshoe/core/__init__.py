@@ -1,0 +1,1 @@
+"""Values that every layer shares. Only `call`, `offsets` and `validation` import torch."""

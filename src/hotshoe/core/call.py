@@ -1,0 +1,113 @@
+"""A validated call, in the one form that every provider receives."""
+
+from operator import index
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotshoe.core.request import NO_WINDOW, Request
+
+DTYPE_NAMES = {
+    torch.bfloat16: "bfloat16",
+    torch.float16: "float16",
+    torch.float32: "float32",
+    torch.float64: "float64",
+    torch.bool: "bool",
+}
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of LSE for inputs of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class Packing(NamedTuple):
+    """Checked int32 offsets on q's device, and upper bounds on the sequences' lengths."""
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+
+class Call(NamedTuple):
+    """Tensors are (B, L, H, D), or (T, H, D) when `packing` is set. Strides are arbitrary."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    packing: Packing | None = None
+    key_mask: Tensor | None = None  # bool (B, Lk)
+    mask: Tensor | None = None  # bool or float; four dimensions, each full or 1
+    sinks: Tensor | None = None  # (H,)
+    causal: bool = False
+    softmax_scale: float | None = None
+    window_size: tuple[int, int] = NO_WINDOW  # -1 is unlimited
+    softcap: float = 0.0  # 0 is off
+    return_lse: bool = False
+    deterministic: bool = False
+
+    @property
+    def scale(self) -> float:
+        if self.softmax_scale is None:
+            return float(index(self.q.shape[-1]) ** -0.5)
+        return self.softmax_scale
+
+    @property
+    def band(self) -> tuple[int, int]:
+        """The window with causality folded in."""
+        left, right = self.window_size
+        return left, 0 if self.causal else right
+
+    @property
+    def needs_gradients(self) -> bool:
+        return torch.is_grad_enabled() and (
+            self.q.requires_grad
+            or self.k.requires_grad
+            or self.v.requires_grad
+            or (self.sinks is not None and self.sinks.requires_grad)
+            or (self.mask is not None and self.mask.requires_grad)
+        )
+
+    def empty_out(self) -> Tensor:
+        return self.q.new_empty((*self.q.shape[:-1], self.v.shape[-1]))
+
+    def empty_lse(self) -> Tensor:
+        *batch, length, heads, _ = self.q.shape
+        return self.q.new_empty((*batch, heads, length), dtype=accumulation_dtype(self.q.dtype))
+
+    def request(self) -> Request:
+        q, sinks, mask = self.q, self.sinks, self.mask
+        q_shape, v_shape = q.shape, self.v.shape
+        gradients = self.needs_gradients
+        # `index` turns the symbolic sizes of torch.compile into constants.
+        return Request(
+            "cpu" if q.is_cpu else str(q.device),
+            DTYPE_NAMES[q.dtype],
+            index(q_shape[-2]),
+            index(v_shape[-2]),
+            index(q_shape[-1]),
+            index(v_shape[-1]),
+            self.packing is not None,
+            self.causal,
+            self.softmax_scale,
+            self.window_size,
+            self.softcap,
+            None if sinks is None else DTYPE_NAMES[sinks.dtype],
+            self.key_mask is not None,
+            None if mask is None else DTYPE_NAMES[mask.dtype],
+            self.return_lse,
+            self.deterministic,
+            gradients,
+            gradients and sinks is not None and sinks.requires_grad,
+            gradients and mask is not None and mask.requires_grad,
+        )
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None = None
+    mask: Tensor | None = None

@@ -1,0 +1,175 @@
+"""Where the sequences of a pack begin and end."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hotshoe.core.call import Packing
+from hotshoe.core.errors import InputError
+from hotshoe.core.options import checked_integer, shown
+
+_MOST_TOKENS = 2**31 - 1  # every provider takes int32 offsets
+
+
+class Offsets:
+    """`cu_seqlens` that are checked once and then accepted in their place, with no further cost.
+
+    It owns a copy, so overwriting the original changes nothing.
+    """
+
+    def __init__(self, cu_seqlens: "Boundaries") -> None:
+        if isinstance(cu_seqlens, Offsets):
+            cu_seqlens = cu_seqlens._values
+        values = _as_tensor("cu_seqlens", cu_seqlens).clone()
+        self._tokens, self._max_seqlen = _measure("cu_seqlens", values.cpu())
+        self._values: Tensor = values.to(torch.int32).contiguous()
+        self._copies: dict[torch.device, Tensor] = {}
+
+    @property
+    def cu_seqlens(self) -> Tensor:
+        """A copy of the offsets, as int32."""
+        return self._values.clone()
+
+    @property
+    def max_seqlen(self) -> int:
+        return self._max_seqlen
+
+    @property
+    def tokens(self) -> int:
+        return self._tokens
+
+    def __len__(self) -> int:
+        """The number of sequences."""
+        return self._values.shape[0] - 1
+
+    def __repr__(self) -> str:
+        return f"Offsets({shown(self._values.tolist())})"
+
+    def _on(self, device: torch.device) -> Tensor:
+        if self._values.device == device or torch.compiler.is_compiling():
+            return self._values.to(device)
+        if device not in self._copies:
+            self._copies[device] = self._values.to(device)
+        return self._copies[device]
+
+
+Boundaries = Tensor | Sequence[int] | Offsets
+
+
+def checked_packing(
+    cu_seqlens_q: Boundaries,
+    cu_seqlens_k: Boundaries | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    q_tokens: int,
+    k_tokens: int,
+    device: torch.device,
+) -> Packing:
+    q_offsets, longest_q = _checked_side("q", cu_seqlens_q, max_seqlen_q, q_tokens, device)
+    if cu_seqlens_k is None:
+        if k_tokens != q_tokens:
+            raise InputError(
+                f"cu_seqlens_k is needed: k has {k_tokens} tokens and q has {q_tokens}"
+            )
+        if max_seqlen_k is None:
+            return Packing(q_offsets, q_offsets, longest_q, longest_q)
+        cu_seqlens_k = cu_seqlens_q
+    k_offsets, longest_k = _checked_side("k", cu_seqlens_k, max_seqlen_k, k_tokens, device)
+    if q_offsets.shape != k_offsets.shape:
+        raise InputError(
+            f"cu_seqlens_q describes {q_offsets.shape[0] - 1} sequences, "
+            f"and cu_seqlens_k describes {k_offsets.shape[0] - 1}"
+        )
+    return Packing(q_offsets, k_offsets, longest_q, longest_k)
+
+
+def _checked_side(
+    side: str, given: Boundaries, limit: int | None, tokens: int, device: torch.device
+) -> tuple[Tensor, int]:
+    """The offsets of q or of k on `device`, and a bound on their longest sequence."""
+    if limit is not None:
+        limit = checked_integer(f"max_seqlen_{side}", limit)
+    if isinstance(given, Offsets):
+        _check_extent(side, given._tokens, given._max_seqlen, tokens, limit)
+        return given._on(device), given._max_seqlen
+    values = _as_tensor(f"cu_seqlens_{side}", given)
+    if not values.is_cpu and values.device != device:
+        raise InputError(f"cu_seqlens_{side} is on {values.device}, and {side} is on {device}")
+    readable = type(values) is Tensor and not values.is_meta and not torch.compiler.is_compiling()
+    if readable and (values.is_cpu or limit is None):
+        return values.to(device, torch.int32), _read(side, values, tokens, limit)
+    bound = tokens if limit is None else torch.sym_min(limit, tokens)
+    return _check_when_run(values, side, tokens, bound).to(device), bound
+
+
+@torch.library.custom_op("hotshoe::checked_offsets", mutates_args=())
+def _check_when_run(values: Tensor, side: str, tokens: int, limit: int) -> Tensor:
+    """The check for compiled code, and for accelerators, where it must not synchronise."""
+    if values.is_cpu:
+        _read(side, values, tokens, limit)
+    else:
+        lengths = values.long().diff()
+        in_range = ((lengths >= 0) & (lengths <= limit)).all()
+        torch._assert_async(
+            in_range & (values[0] == 0) & (values[-1] == tokens),
+            f"cu_seqlens_{side} must rise from 0 to {tokens} in steps of at most {limit}",
+        )
+    return values.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+
+
+@_check_when_run.register_fake
+def _(values: Tensor, side: str, tokens: int, limit: int) -> Tensor:
+    return values.new_empty(values.shape, dtype=torch.int32)
+
+
+def _as_tensor(name: str, given: object) -> Tensor:
+    if isinstance(given, (list, tuple, range)):
+        numbers = [checked_integer(f"each entry of {name}", entry) for entry in given]
+        if any(abs(number) > _MOST_TOKENS for number in numbers):
+            raise InputError(f"{name} must lie between 0 and {_MOST_TOKENS}, got {shown(given)}")
+        given = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    if (
+        not isinstance(given, Tensor)
+        or given.dtype not in (torch.int32, torch.int64)
+        or given.layout != torch.strided
+        or given.ndim != 1
+    ):
+        raise InputError(
+            f"{name} must be a list of integers, a 1-D int32 or int64 tensor, or Offsets, "
+            f"got {shown(given)}"
+        )
+    if given.shape[0] == 0:
+        raise InputError(f"{name} must start at 0, and it is empty")
+    return given
+
+
+def _read(side: str, values: Tensor, tokens: int, limit: int | None) -> int:
+    end, longest = _measure(f"cu_seqlens_{side}", values.cpu())
+    _check_extent(side, end, longest, tokens, limit)
+    return longest
+
+
+def _measure(name: str, values: Tensor) -> tuple[int, int]:
+    """The number of tokens and the longest sequence."""
+    start, *ends = values.tolist()
+    if start != 0:
+        raise InputError(f"{name} must start at 0, got {start}")
+    longest = 0
+    for position, end in enumerate(ends, 1):
+        if end < start:
+            raise InputError(
+                f"{name} must never decrease, got {start} then {end} at index {position}"
+            )
+        longest = max(longest, end - start)
+        start = end
+    if start > _MOST_TOKENS:
+        raise InputError(f"{name} ends at {start}, and a pack holds at most {_MOST_TOKENS} tokens")
+    return start, longest
+
+
+def _check_extent(side: str, end: int, longest: int, tokens: int, limit: int | None) -> None:
+    if end != tokens:
+        raise InputError(f"cu_seqlens_{side} must end at {side}'s {tokens} tokens, got {end}")
+    if limit is not None and limit < longest:
+        raise InputError(f"max_seqlen_{side} is {limit}, and the longest sequence has {longest}")

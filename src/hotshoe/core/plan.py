@@ -1,0 +1,40 @@
+"""The outcome of choosing a provider for one request."""
+
+from dataclasses import dataclass, field
+
+from hotshoe.core.errors import Reason, RefusalError, UnavailableError, UnsupportedError
+from hotshoe.core.request import Request
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which provider serves a request (None if none can), and why each before it did not."""
+
+    backend: str
+    request: Request
+    provider: str | None
+    build: str | None
+    rejected: dict[str, tuple[Reason, ...]]
+    cause: BaseException | None = field(default=None, repr=False, compare=False)
+
+    def error(self) -> RefusalError:
+        """What a call raises when the plan has no provider."""
+        one_could_run = any(
+            all(reason.is_about_the_call for reason in reasons)
+            for reasons in self.rejected.values()
+        )
+        kind = UnsupportedError if one_could_run else UnavailableError
+        error = kind(
+            f"backend {self.backend!r} cannot serve this call ({self.request})", self.reasons
+        )
+        error.__cause__ = self.cause
+        return error
+
+    @property
+    def reasons(self) -> tuple[Reason, ...]:
+        return tuple(reason for reasons in self.rejected.values() for reason in reasons)
+
+    def __str__(self) -> str:
+        outcome = f"{self.provider} ({self.build})" if self.provider else "no provider"
+        heading = f"{self.backend} -> {outcome} for {self.request}"
+        return "\n  ".join([heading, *map(str, self.reasons)])

@@ -1,0 +1,64 @@
+"""The cached step from a backend name and a request to the kernel that serves them."""
+
+import functools
+import logging
+import warnings
+from typing import NamedTuple
+
+from hotshoe.core.errors import FallbackWarning
+from hotshoe.core.host import detect_host
+from hotshoe.core.plan import Plan
+from hotshoe.core.request import Request
+from hotshoe.providers.base import Kernel
+from hotshoe.selection import names
+from hotshoe.selection.resolver import resolve
+
+_logger = logging.getLogger("hotshoe")
+_warned: set[str] = set()
+
+# An installed provider that has one of these is absent or out of place, not broken.
+_UNREMARKABLE = frozenset({"not-installed", "not-faster", "gpu-arch-unsupported"})
+
+
+class Choice(NamedTuple):
+    provider: str
+    kernel: Kernel
+
+
+def plan_for(backend: str, request: Request) -> tuple[Plan, Kernel | None]:
+    host = detect_host(request.device)
+    automatic = names.parse(backend) == (names.AUTO,)
+    return resolve(backend, request, host, names.candidates(backend, host), automatic)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(backend: str, request: Request, forced_isa: str | None) -> Choice:
+    """`forced_isa` only keys the cache: the `cpu` provider reads it as it loads."""
+    plan, kernel = plan_for(backend, request)
+    if plan.provider is None or kernel is None:
+        raise plan.error()
+    _logger.info("%s -> %s (%s) for %s", backend, plan.provider, plan.build, request)
+    if names.AUTO in names.parse(backend):
+        _warn_of_fallbacks(plan)
+    return Choice(plan.provider, kernel)
+
+
+def forget() -> None:
+    """Drop every cached choice, after the set of installed providers has changed."""
+    choose.cache_clear()
+    _warned.clear()
+
+
+def _warn_of_fallbacks(plan: Plan) -> None:
+    for provider, reasons in plan.rejected.items():
+        for reason in reasons:
+            if not reason.is_about_the_call and reason.code not in _UNREMARKABLE:
+                _warn_once(provider, f"auto passed over a broken install. {reason}")
+    if plan.provider == "reference" and "reference" not in names.parse(plan.backend):
+        _warn_once("reference", f"auto has only the slow reference provider left. {plan}")
+
+
+def _warn_once(subject: str, message: str) -> None:
+    if subject not in _warned:
+        warnings.warn(f"hotshoe: {message}", FallbackWarning, stacklevel=6)
+        _warned.add(subject)

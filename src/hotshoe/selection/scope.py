@@ -1,0 +1,81 @@
+"""The backend in force where a call names none: `use`, then HOTSHOE_BACKEND, then `auto`."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from hotshoe.core.environment import default_backend, forced_isa
+from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.core.host import detect_host
+from hotshoe.selection import names, recomputation
+from hotshoe.selection.names import Backend
+from hotshoe.selection.resolver import signed
+
+_NO_BACKWARD = -1
+_backward_pass = torch._C._current_graph_task_id
+
+# The innermost `use`: its backend, and the backward pass in which it was entered.
+_scope: ContextVar[tuple[str | None, int]] = ContextVar("hotshoe.use", default=(None, _NO_BACKWARD))
+
+
+def use(backend: Backend) -> contextlib._GeneratorContextManager[None]:
+    """Within the block, calls of this thread or task that name no backend run on `backend`."""
+    backend = names.spelled(backend)
+    if all(provider.remote for provider in names.candidates(backend, detect_host("cpu"))):
+        require(backend)
+    return _using(backend)
+
+
+def require(backend: Backend | None = None) -> str:
+    """Load `backend` now, and return the name of its first provider that loads.
+
+    Raises `UnavailableError` if none does. The default is the backend in force.
+    """
+    backend = current_backend() if backend is None else names.spelled(backend)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    reasons: list[Reason] = []
+    cause = None
+    for provider in names.candidates(backend, detect_host(str(accelerator or "cpu"))):
+        try:
+            provider.load()
+        except UnavailableError as error:
+            reasons += signed(provider, error.reasons)
+            cause = cause or error.__cause__
+        else:
+            return provider.name
+    raise UnavailableError(f"backend {backend!r} cannot run here", reasons) from cause
+
+
+def current_backend() -> str:
+    backend, entered_in = _scope.get()
+    backward_pass = _backward_pass()
+    if backward_pass not in (_NO_BACKWARD, entered_in):
+        backend = recomputation.backend_of_forward()
+    return backend or default_backend() or names.AUTO
+
+
+@contextlib.contextmanager
+def _using(backend: str) -> Iterator[None]:
+    outer = _scope.set((backend, _backward_pass()))
+    recomputation.mark(backend)
+    try:
+        yield
+    finally:
+        _scope.reset(outer)
+        recomputation.mark(_scope.get()[0])
+
+
+def __getattr__(name: str) -> Any:
+    """What compiled code reads.
+
+    torch.compile cannot trace a ContextVar, but it guards a module's attribute by reading it
+    again on every call. So a change of `use` or of the environment compiles anew.
+    """
+    if name == "guarded_backend":
+        return current_backend()
+    if name == "guarded_isa":
+        return forced_isa()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,72 @@
+"""The contract written out once more, sharing no code with hotshoe. It is differentiable."""
+
+from itertools import pairwise
+
+import torch
+
+NEVER = float("-inf")
+
+
+def dense(
+    q,
+    k,
+    v,
+    *,
+    key_mask=None,
+    mask=None,
+    causal=False,
+    softmax_scale=None,
+    window_size=None,
+    softcap=None,
+    sinks=None,
+    dtype=torch.float64,
+):
+    """`(out, lse)`. With a narrower `dtype` it is plain torch arithmetic in that dtype."""
+    batch, queries, heads, head_dim = q.shape
+    keys = k.shape[1]
+    kv_head = torch.arange(heads) // (heads // k.shape[2])
+    q, k, v = q.to(dtype), k.to(dtype)[:, :, kv_head], v.to(dtype)[:, :, kv_head]
+
+    visible = torch.ones(batch, heads, queries, keys, dtype=torch.bool)
+    p = torch.arange(queries)[:, None] + keys - queries
+    j = torch.arange(keys)
+    left, right = window_size or (None, None)
+    if causal:
+        visible &= j <= p
+    if left not in (None, -1):
+        visible &= j >= p - left
+    if right not in (None, -1):
+        visible &= j <= p + right
+    if key_mask is not None:
+        visible &= key_mask.bool()[:, None, None, :]
+        k, v = (torch.where(key_mask.bool()[:, :, None, None], t, 0) for t in (k, v))
+
+    scale = head_dim**-0.5 if softmax_scale is None else softmax_scale
+    s = torch.einsum("bihd,bjhd->bhij", q, k) * scale
+    if softcap is not None and softcap > 0:
+        s = softcap * torch.tanh(s / softcap)
+    if mask is not None and mask.dtype == torch.bool:
+        visible &= mask
+    elif mask is not None:
+        visible &= mask != NEVER
+        s = s + mask.to(dtype)
+    s = torch.where(visible, s, NEVER)
+
+    if sinks is not None:
+        columns = sinks.to(dtype).reshape(-1, heads).T
+        s = torch.cat([s, columns[None, :, None, :].expand(batch, -1, queries, -1)], -1)
+    empty = (s == NEVER).all(-1, keepdim=True)
+    s = torch.where(empty, 0, s)
+    weights = torch.where(empty, 0, s.softmax(-1))[..., :keys]
+    lse = torch.where(empty[..., 0], NEVER, s.logsumexp(-1))
+    return torch.einsum("bhij,bjhd->bihd", weights, v), lse
+
+
+def packed(q, k, v, cu_seqlens_q, cu_seqlens_k=None, **options):
+    cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    spans = (pairwise([0, *map(int, offsets)]) for offsets in (cu_seqlens_q, cu_seqlens_k))
+    parts = [
+        dense(q[None, a:b], k[None, c:d], v[None, c:d], **options)
+        for (a, b), (c, d) in zip(*spans, strict=True)
+    ]
+    return torch.cat([out[0] for out, _ in parts]), torch.cat([lse[0] for _, lse in parts], -1)
