@@ -25,6 +25,7 @@ class Feature(str, Enum):
     GRADIENTS = "gradients"
     SINK_GRADIENTS = "sink_gradients"
     MASK_GRADIENTS = "mask_gradients"
+    EXTERNAL_BACKWARD = "external_backward"
 
 
 class Request(NamedTuple):
@@ -49,6 +50,7 @@ class Request(NamedTuple):
     gradients: bool = False  # for any input
     sink_gradients: bool = False
     mask_gradients: bool = False
+    external_backward: bool = False  # the caller will run `Kernel.backward` itself
 
     @property
     def device_type(self) -> str:
@@ -83,6 +85,7 @@ class Request(NamedTuple):
             Feature.GRADIENTS: self.gradients,
             Feature.SINK_GRADIENTS: self.sink_gradients,
             Feature.MASK_GRADIENTS: self.mask_gradients,
+            Feature.EXTERNAL_BACKWARD: self.external_backward,
         }
         return frozenset(feature for feature, wanted in asked.items() if wanted)
 

@@ -29,7 +29,10 @@ class Kernel(ABC):
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
     ) -> Gradients:
-        """This call's share of the gradients, where `out` and `lse` may cover more keys."""
+        """This call's share of the gradients, where `out` and `lse` may cover more keys.
+
+        A kernel has it if it admits the request with `external_backward=True`.
+        """
         reason = Reason(
             "unsupported-external-backward",
             "it has no backward pass that starts from a given out and lse",
@@ -44,6 +47,14 @@ class Kernel(ABC):
     def is_fast(self, request: Request, host: Host) -> bool:
         """If not, `auto` takes it only where nothing else but `reference` is left."""
         return True
+
+    def reservations(self, request: Request) -> tuple[Reason, ...]:
+        """Why the tensors' values may yet make it refuse this call. `auto` then passes it over."""
+        return ()
+
+    def bare(self, call: Call) -> Callable[[], object] | None:
+        """The provider's own function with its arguments bound, for timing hotshoe against it."""
+        return None
 
 
 @dataclass(frozen=True)

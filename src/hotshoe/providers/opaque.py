@@ -29,7 +29,7 @@ class OpaqueKernel(Kernel):
     def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
         if not torch.compiler.is_compiling():
             if forward_ad._current_level >= 0:
-                _refuse_tangents(call)
+                refuse_tangents(call)
             if _is_unobserved(call):
                 return self.compute(call)
         out, lse = _forward_op(*_flatten(call), self.key)
@@ -52,7 +52,7 @@ def _is_unobserved(call: Call) -> bool:
     )
 
 
-def _refuse_tangents(call: Call) -> None:
+def refuse_tangents(call: Call) -> None:
     inputs = (call.q, call.k, call.v, call.sinks, call.mask)
     if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in inputs):
         reason = Reason(

@@ -1,7 +1,9 @@
 """Every provider, and the order in which `auto` tries them."""
 
+from collections.abc import Callable
+
 from hotshoe.core.host import Host
-from hotshoe.providers import cpu, reference
+from hotshoe.providers import cpu, imported, reference
 from hotshoe.providers.base import Provider
 
 PROVIDERS: dict[str, Provider] = {
@@ -11,6 +13,12 @@ PROVIDERS: dict[str, Provider] = {
         reference.PROVIDER,
     )
 }
+
+# One generation each, in the order of preference.
+FAMILIES: dict[str, tuple[str, ...]] = {}
+
+# For names of the form "prefix:target". Each raises InputError for a malformed target.
+PREFIXES: dict[str, Callable[[str], Provider]] = {"import": imported.provider}
 
 
 def auto_order(host: Host) -> tuple[str, ...]:

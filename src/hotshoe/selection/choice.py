@@ -9,9 +9,10 @@ from hotshoe.core.errors import FallbackWarning
 from hotshoe.core.host import detect_host
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import Request
+from hotshoe.providers import loading
 from hotshoe.providers.base import Kernel
-from hotshoe.selection import names
-from hotshoe.selection.resolver import resolve
+from hotshoe.selection import first_use, names
+from hotshoe.selection.resolver import Check, resolve
 
 _logger = logging.getLogger("hotshoe")
 _warned: set[str] = set()
@@ -25,16 +26,19 @@ class Choice(NamedTuple):
     kernel: Kernel
 
 
-def plan_for(backend: str, request: Request) -> tuple[Plan, Kernel | None]:
+def plan_for(
+    backend: str, request: Request, check: Check = first_use.recall
+) -> tuple[Plan, Kernel | None]:
+    """By default nothing runs: only the first-use checks that have already run count."""
     host = detect_host(request.device)
     automatic = names.parse(backend) == (names.AUTO,)
-    return resolve(backend, request, host, names.candidates(backend, host), automatic)
+    return resolve(backend, request, host, names.candidates(backend, host), automatic, check)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(backend: str, request: Request, forced_isa: str | None) -> Choice:
     """`forced_isa` only keys the cache: the `cpu` provider reads it as it loads."""
-    plan, kernel = plan_for(backend, request)
+    plan, kernel = plan_for(backend, request, first_use.check)
     if plan.provider is None or kernel is None:
         raise plan.error()
     _logger.info("%s -> %s (%s) for %s", backend, plan.provider, plan.build, request)
@@ -46,6 +50,8 @@ def choose(backend: str, request: Request, forced_isa: str | None) -> Choice:
 def forget() -> None:
     """Drop every cached choice, after the set of installed providers has changed."""
     choose.cache_clear()
+    first_use.forget()
+    loading.forget()
     _warned.clear()
 
 

@@ -8,11 +8,14 @@ from hotshoe.core.errors import InputError
 from hotshoe.core.host import Host
 from hotshoe.core.options import shown
 from hotshoe.providers.base import Provider
-from hotshoe.providers.registry import PROVIDERS, auto_order
+from hotshoe.providers.registry import FAMILIES, PREFIXES, PROVIDERS, auto_order
 
 Backend = str | Sequence[str]
 
 AUTO = "auto"
+
+# What vLLM-Omni, diffusers and transformers call the same kernels, folded as `_canonical` folds.
+ALIASES: dict[str, str] = {}
 
 
 def spelled(backend: object) -> str:
@@ -34,16 +37,28 @@ def candidates(backend: str, host: Host) -> list[Provider]:
     expanded = [
         member
         for name in parse(backend)
-        for member in (auto_order(host) if name == AUTO else (name,))
+        for member in (auto_order(host) if name == AUTO else FAMILIES.get(name, (name,)))
     ]
-    return [PROVIDERS[name] for name in dict.fromkeys(expanded)]
+    return [provider_named(name) for name in dict.fromkeys(expanded)]
+
+
+def provider_named(name: str) -> Provider:
+    """`name` is canonical, and no family."""
+    prefix, colon, target = name.partition(":")
+    return PREFIXES[prefix](target) if colon else PROVIDERS[name]
 
 
 def _canonical(name: str) -> str:
-    known = [AUTO, *PROVIDERS]
-    folded = name.lower().replace("_", "-")
+    prefix, colon, target = name.partition(":")
+    if colon and prefix.lower() in PREFIXES:
+        return PREFIXES[prefix.lower()](target.strip()).name
+    known = [AUTO, *FAMILIES, *PROVIDERS]
+    folded = name.lower().replace("_", "-").removeprefix("-")
+    folded = ALIASES.get(folded, folded)
     if folded in known:
         return folded
-    close = difflib.get_close_matches(folded[:100], known)
+    matches = difflib.get_close_matches(folded[:100], [*known, *ALIASES])
+    close = dict.fromkeys(ALIASES.get(match, match) for match in matches)
     hint = f"did you mean {' or '.join(map(repr, close))}? " if close else ""
-    raise InputError(f"unknown backend {shown(name)}; {hint}the names are {', '.join(known)}")
+    listed = ", ".join([*known, *(f"{prefix}:..." for prefix in PREFIXES)])
+    raise InputError(f"unknown backend {shown(name)}; {hint}the names are {listed}")

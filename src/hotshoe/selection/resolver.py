@@ -1,9 +1,9 @@
-"""(Request, Host, providers) -> Plan. Support is decided from data; no kernel runs here."""
+"""(Request, Host, providers) -> Plan. Support is decided from data; only `check` runs a kernel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.core.errors import Reason, UnavailableError, UnsupportedError
 from hotshoe.core.host import Host
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import Request
@@ -12,9 +12,18 @@ from hotshoe.providers.base import Kernel, Provider
 # The caller asked for something by name here, so no later provider may hide the refusal.
 _FINAL_CODES = frozenset({"cpu-isa-unsupported"})
 
+# The last word on a kernel that its data admits. It returns a refusal, and the search goes on;
+# or it raises, and the search ends.
+Check = Callable[[Provider, Kernel, Request], UnsupportedError | UnavailableError | None]
+
 
 def resolve(
-    backend: str, request: Request, host: Host, providers: Sequence[Provider], automatic: bool
+    backend: str,
+    request: Request,
+    host: Host,
+    providers: Sequence[Provider],
+    automatic: bool,
+    check: Check = lambda *_: None,
 ) -> tuple[Plan, Kernel | None]:
     """The first of `providers` that computes this exact call.
 
@@ -27,18 +36,16 @@ def resolve(
         if chosen is not None and provider.name == "reference":
             break
         try:
-            kernel = provider.load()
-        except UnavailableError as error:
-            cause = cause or error.__cause__
-            reasons = [*error.reasons, *provider.capabilities.refusals(request, host)]
+            kernel = _admitted(provider, request, host, automatic, check)
+        except _Rejection as rejection:
+            cause = cause or rejection.__cause__
+            reasons = rejection.reasons
         else:
-            reasons = list(kernel.capabilities.refusals(request, host))
-            if not reasons and (not automatic or kernel.is_fast(request, host)):
+            if not automatic or kernel.is_fast(request, host):
                 chosen = provider.name, kernel
                 break
-            if not reasons:
-                chosen = chosen or (provider.name, kernel)
-                reasons = [_slower(provider, kernel)]
+            chosen = chosen or (provider.name, kernel)
+            reasons = (_slower(provider, kernel),)
         rejected[provider.name] = signed(provider, reasons)
         if any(reason.code in _FINAL_CODES for reason in reasons):
             break
@@ -47,6 +54,35 @@ def resolve(
     name, kernel = chosen
     rejected.pop(name, None)
     return Plan(backend, request, name, kernel.build, rejected), kernel
+
+
+class _Rejection(Exception):  # noqa: N818
+    def __init__(self, *reasons: Reason) -> None:
+        self.reasons = reasons
+
+
+def _admitted(
+    provider: Provider, request: Request, host: Host, automatic: bool, check: Check
+) -> Kernel:
+    if automatic and not provider.embedded:  # an import can take seconds: spare a useless one
+        _reject_for(provider.capabilities.refusals(request, host))
+    try:
+        kernel = provider.load()
+    except UnavailableError as error:
+        refusals = provider.capabilities.refusals(request, host)
+        raise _Rejection(*error.reasons, *refusals) from error.__cause__
+    _reject_for(kernel.capabilities.refusals(request, host))
+    if automatic:
+        _reject_for(kernel.reservations(request))
+    refusal = check(provider, kernel, request)
+    if refusal is not None:
+        raise _Rejection(*refusal.reasons) from refusal.__cause__
+    return kernel
+
+
+def _reject_for(reasons: Iterable[Reason]) -> None:
+    if distinct := dict.fromkeys(reasons):
+        raise _Rejection(*distinct)
 
 
 def signed(provider: Provider, reasons: Iterable[Reason]) -> tuple[Reason, ...]:

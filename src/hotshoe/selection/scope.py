@@ -30,22 +30,24 @@ def use(backend: Backend) -> contextlib._GeneratorContextManager[None]:
 
 
 def require(backend: Backend | None = None) -> str:
-    """Load `backend` now, and return the name of its first provider that loads.
+    """Load `backend` now, and return the name of its first provider that can run here.
 
-    Raises `UnavailableError` if none does. The default is the backend in force.
+    Raises `UnavailableError` if none can. The default is the backend in force.
     """
     backend = current_backend() if backend is None else names.spelled(backend)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     reasons: list[Reason] = []
     cause = None
-    for provider in names.candidates(backend, detect_host(str(accelerator or "cpu"))):
+    host = detect_host(str(accelerator or "cpu"))
+    for provider in names.candidates(backend, host):
         try:
-            provider.load()
+            obstacles = provider.load().capabilities.obstacles(host)
         except UnavailableError as error:
-            reasons += signed(provider, error.reasons)
+            obstacles = (*error.reasons, *provider.capabilities.obstacles(host))
             cause = cause or error.__cause__
-        else:
+        if not obstacles:
             return provider.name
+        reasons += signed(provider, obstacles)
     raise UnavailableError(f"backend {backend!r} cannot run here", reasons) from cause
 
 

@@ -1,0 +1,39 @@
+"""What a FlashAttention-shaped module's signatures cannot tell, as data."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hotshoe.core.capabilities import Capabilities, Rule
+from hotshoe.core.request import Feature
+
+HALVES = ("bfloat16", "float16")
+
+# The most that the adapter can pass on. A module's signatures narrow it further.
+FEATURES = frozenset(Feature) - {
+    Feature.BOOL_MASK,
+    Feature.FLOAT_MASK,
+    Feature.MASK_GRADIENTS,
+    Feature.NONPOSITIVE_SCALE,  # the kernels scale after masking and after taking the maximum
+}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The defaults are safe for a module of which nothing is known."""
+
+    capabilities: Capabilities
+    fixed: tuple[tuple[str, object], ...] = ()  # keyword arguments of every call
+    dense: bool = True  # whether `flash_attn_func` works, where there is one
+    dense_backward: bool = True  # if not, calls with gradients go through the packed function
+    lse_gradient: bool = False  # whether its backward pass takes in the gradient of LSE
+    zeroes_empty_rows: bool = False  # whether a row that sees no key is known to give zeros
+
+    def without(self, *features: Feature) -> "Dialect":
+        return self.limited(features=self.capabilities.features - set(features))
+
+    def ruled(self, *rules: Rule) -> "Dialect":
+        return self.limited(rules=(*self.capabilities.rules, *rules))
+
+    def limited(self, **fields: Any) -> "Dialect":
+        """With these fields of its capabilities replaced."""
+        return replace(self, capabilities=replace(self.capabilities, **fields))

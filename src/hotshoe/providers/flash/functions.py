@@ -1,0 +1,135 @@
+"""One of a module's functions: what its signature offers, and how a call is spelled for it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hotshoe.core.call import Call, Packing
+from hotshoe.core.errors import Reason
+from hotshoe.core.request import NO_WINDOW, Feature
+from hotshoe.providers.loading import unavailable
+
+_SINKS = ("sinks", "s_aux", "learnable_sink", "sink_ptr")
+_SOFTCAP = ("softcap", "logits_soft_cap")
+# `return_attn_probs` is last: beside another flag it does nothing, or returns something else.
+_LSE = ("return_lse", "return_softmax_lse", "return_attn_probs")
+# Arguments that hotshoe never uses, and that some releases demand.
+NEUTRAL: Mapping[str, object] = {
+    **dict.fromkeys(("seqused_q", "seqused_k", "sequed_q", "sequed_k", "alibi_slopes")),
+    "dropout_p": 0.0,
+}
+# What may be tried on a wrapper that hides its parameters behind **kwargs.
+_USUAL = ("softmax_scale", "causal", "window_size", "softcap", "return_attn_probs")
+_REQUIRED = inspect.Parameter.empty
+
+
+def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """Its parameters in order. The key "**" stands for any keyword."""
+    function = getattr(function, "_init_fn", function)  # a torch.library.custom_op
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # a function of an extension
+        return {"**": None}
+    return {
+        "**" if it.kind is it.VAR_KEYWORD else it.name: (
+            None if it.kind is it.VAR_KEYWORD else it.default
+        )
+        for it in parameters
+        if it.kind is not it.VAR_POSITIONAL
+    }
+
+
+def required(defaults: Mapping[str, Any]) -> list[str]:
+    return [name for name, default in defaults.items() if default is _REQUIRED]
+
+
+class Function:
+    """Everything after q, k and v goes by keyword: no two providers agree on the order."""
+
+    def __init__(
+        self, function: Callable[..., Any], packed: bool, fixed: Mapping[str, object]
+    ) -> None:
+        self.run = function
+        defaults = defaults_of(function)
+        if "**" in defaults and "causal" not in defaults:
+            defaults = {**dict.fromkeys((*_USUAL, *Packing._fields)), **defaults}
+        self.takes_scale = "softmax_scale" in defaults
+        self.takes_causal = "causal" in defaults
+        self.takes_window = "window_size" in defaults
+        self.takes_deterministic = "deterministic" in defaults
+        self.takes_splits = "num_splits" in defaults
+        self.takes_lengths = "max_seqlen_q" in defaults or "**" in defaults
+        self.sinks, self.softcap, self.lse = (
+            next((name for name in spellings if name in defaults), None)
+            for spellings in (_SINKS, _SOFTCAP, _LSE)
+        )
+        window = defaults.get("window_size")
+        window = tuple(window) if isinstance(window, (tuple, list)) else NO_WINDOW
+        # In FlashAttention 4, whose default is (None, None), -1 can be a literal offset.
+        self.unlimited = None if window == (None, None) else -1
+        self.window_tail = window[2:]  # aiter's count of leading tokens that all queries see
+
+        demanded = required(defaults)[3:]
+        self.fixed = {**{name: NEUTRAL[name] for name in demanded if name in NEUTRAL}, **fixed}
+        self.demands_window = "window_size" in demanded
+        self.demands_softcap = self.softcap in demanded
+        sent = {*self.fixed, *Packing._fields * packed, *_USUAL[:3], self.softcap, "deterministic"}
+        needed = [*fixed, *Packing._fields[:2] * packed]
+        problems = [f"demands {name}" for name in demanded if name not in sent]
+        if "**" not in defaults:
+            problems += [f"has no parameter {name}" for name in needed if name not in defaults]
+        if problems:
+            name = getattr(function, "__name__", "its function")
+            fix = "wrap it in a function with FlashAttention's parameters, and name that module"
+            raise unavailable(Reason("api-changed", f"{name} {' and '.join(problems)}", fix))
+
+    @property
+    def lacks(self) -> frozenset[Feature]:
+        """LSE is never among them: with no flag, only a result shows whether it is returned."""
+        offered = {
+            Feature.CAUSAL: self.takes_causal,
+            Feature.WINDOW: self.takes_window,
+            Feature.SOFTCAP: self.softcap,
+            Feature.SINKS: self.sinks,
+        }
+        return frozenset(feature for feature, found in offered.items() if not found)
+
+    def serves(self, call: Call) -> bool:
+        return (
+            (self.takes_scale or call.softmax_scale is None)
+            and (self.takes_causal or not call.causal)
+            and (self.takes_window or call.window_size == NO_WINDOW)
+            and (self.softcap is not None or call.softcap == 0)
+            and (self.sinks is not None or call.sinks is None)
+            and (self.takes_deterministic or not (call.deterministic and call.needs_gradients))
+        )
+
+    def keywords(self, call: Call) -> dict[str, Any]:
+        """For a call that it `serves`."""
+        keywords: dict[str, Any] = dict(self.fixed)
+        if call.packing is not None:
+            keywords["cu_seqlens_q"] = call.packing.cu_seqlens_q
+            keywords["cu_seqlens_k"] = call.packing.cu_seqlens_k
+            if self.takes_lengths:
+                keywords["max_seqlen_q"] = call.packing.max_seqlen_q
+                keywords["max_seqlen_k"] = call.packing.max_seqlen_k
+        if self.takes_scale:
+            keywords["softmax_scale"] = call.scale
+        if self.takes_causal:
+            keywords["causal"] = call.causal
+        if call.window_size != NO_WINDOW or self.demands_window:
+            left, right = (self.unlimited if side < 0 else side for side in call.band)
+            keywords["window_size"] = (left, right, *self.window_tail)
+        if self.softcap is not None and (call.softcap > 0 or self.demands_softcap):
+            keywords[self.softcap] = call.softcap
+        if self.sinks is not None and call.sinks is not None:
+            keywords[self.sinks] = call.sinks.contiguous()
+        if self.takes_deterministic:
+            keywords["deterministic"] = call.deterministic
+        if self.takes_splits and call.deterministic:
+            keywords["num_splits"] = 1
+        # aiter asserts `return_lse` wherever an input requires a gradient.
+        insists = self.lse == "return_lse" and call.needs_gradients
+        if self.lse is not None and (call.return_lse or insists):
+            keywords[self.lse] = True
+        return keywords

@@ -1,0 +1,193 @@
+"""A FlashAttention-shaped module as a kernel."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from hotshoe.core.call import Call, Gradients, accumulation_dtype
+from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking, not_with
+from hotshoe.core.errors import ConformanceError, Reason, UnsupportedError
+from hotshoe.core.host import Host
+from hotshoe.core.options import shown
+from hotshoe.core.request import NO_WINDOW, Feature, Request
+from hotshoe.providers import foreign
+from hotshoe.providers.flash import backward, key_masks, packs
+from hotshoe.providers.flash.dialect import Dialect
+from hotshoe.providers.flash.functions import Function
+from hotshoe.providers.loading import unavailable
+from hotshoe.providers.opaque import sink_gradient
+
+DENSE, VARLEN = "flash_attn_func", "flash_attn_varlen_func"
+
+
+class FlashKernel(foreign.ForeignKernel):
+    """`module` is anything with `flash_attn_func`, `flash_attn_varlen_func` or both.
+
+    Its signatures say how options are spelled, and `dialect` says what they cannot.
+    Raises `UnavailableError` if it has neither function in a form that can be called.
+    """
+
+    def __init__(self, module: object, dialect: Dialect, build: str) -> None:
+        self.build = build
+        self.dialect = dialect
+        self.lse_gradient = dialect.lse_gradient
+        dense = getattr(module, DENSE, None) if dialect.dense else None
+        varlen = getattr(module, VARLEN, None)
+        self._dense = Function(dense, False, dict(dialect.fixed)) if callable(dense) else None
+        self._varlen = Function(varlen, True, dict(dialect.fixed)) if callable(varlen) else None
+        self._backward = backward.find(module, varlen) if callable(varlen) else None
+        functions = [it for it in (self._dense, self._varlen) if it is not None]
+        if not functions:
+            fix = "name the module that defines them"
+            raise unavailable(Reason("api-changed", f"{build} has no {DENSE} or {VARLEN}", fix))
+
+        lacks = set(frozenset.intersection(*(function.lacks for function in functions)))
+        if self._varlen is None:
+            lacks |= {Feature.PACKED, Feature.KEY_MASK}
+        if self._backward is None:
+            lacks.add(Feature.EXTERNAL_BACKWARD)
+        declared = dialect.capabilities
+        self.capabilities = replace(
+            declared,
+            features=declared.features - lacks,
+            rules=(*declared.rules, self._signature_rule, _masked_backward_rule),
+        )
+
+    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        call = packs.simplified(call)
+        if call.key_mask is not None:
+            return key_masks.attend(call, self._run)
+        if call.packing is not None or self._stays_dense(call):
+            return self._run(call)
+        return packs.unpacked(call, *self._run(packs.packed(call)))
+
+    def bare(self, call: Call) -> Callable[[], object] | None:
+        if call.key_mask is not None or foreign.is_empty(call):
+            return None
+        call = packs.simplified(call)
+        if call.packing is None and not self._stays_dense(call):
+            call = packs.packed(call)
+        call, function = self._prepared(call)
+        return functools.partial(function.run, call.q, call.k, call.v, **function.keywords(call))
+
+    def reservations(self, request: Request) -> tuple[Reason, ...]:
+        return (key_masks.UNPACKABLE,) if _masked_under_a_band(request) else ()
+
+    def backward(
+        self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
+    ) -> Gradients:
+        request = call.request()
+        declared = Feature.EXTERNAL_BACKWARD in self.capabilities.features
+        if self._backward is None or not declared or _masked_under_a_band(request):
+            return super().backward(call, out, lse, d_out)
+        if d_lse is not None:
+            raise foreign.dropped_lse_gradient()
+        if foreign.is_empty(call):
+            return foreign.FOR_EMPTY_CALLS.backward(call, out, lse, d_out)
+        with torch.no_grad():
+            d_sinks = None
+            if call.sinks is not None:
+                delta = (out.to(lse.dtype) * d_out.to(lse.dtype)).sum(-1).mT
+                d_sinks = sink_gradient(call.sinks, lse, delta)
+            flat, order = packs.simplified(call), None
+            if call.key_mask is not None:
+                flat, order = key_masks.hidden_first(flat)
+                flat = key_masks.pack(flat)
+            elif call.packing is None:
+                flat = packs.packed(flat)
+            if call.packing is None:
+                lse = lse.transpose(0, 1).flatten(1)
+            out, d_out = (foreign.aligned(t.flatten(0, -3).to(call.q.dtype)) for t in (out, d_out))
+            found = self._backward(self._prepared(flat)[0], out, lse, d_out)
+            dq, dk, dv = (d.view(t.shape) for d, t in zip(found, call[:3], strict=True))
+            if order is not None:
+                back = order.argsort(1)[:, :, None, None]
+                dk, dv = dk.take_along_dim(back, 1), dv.take_along_dim(back, 1)
+        return Gradients(dq, dk, dv, d_sinks)
+
+    def _stays_dense(self, call: Call) -> bool:
+        if self._dense is None or not self._dense.serves(call):
+            return False
+        if self._varlen is None or not self._varlen.serves(call):
+            return True
+        no_backward = not self.dialect.dense_backward and call.needs_gradients
+        return not no_backward and not packs.outruns_keys(call)
+
+    def _prepared(self, call: Call) -> tuple[Call, Function]:
+        function = self._dense
+        if call.packing is not None:
+            call, function = packs.with_safe_bounds(call), self._varlen
+        assert function is not None
+        q, k, v = (foreign.aligned(tensor) for tensor in (call.q, call.k, call.v))
+        sinks = call.sinks
+        if not call.needs_gradients:  # providers look at requires_grad, even under no_grad
+            q, k, v = (t.detach() if t.requires_grad else t for t in (q, k, v))
+            sinks = None if sinks is None else sinks.detach()
+        return call._replace(q=q, k=k, v=v, sinks=sinks), function
+
+    def _run(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        call, function = self._prepared(call)
+        result = function.run(call.q, call.k, call.v, **function.keywords(call))
+        out, lse = self._read(call, result)
+        if lse is None and self.dialect.zeroes_empty_rows:
+            return out, None
+        empty = packs.empty_rows(call)
+        if empty is not None and not self.dialect.zeroes_empty_rows:
+            out = out.masked_fill(empty[:, None, None], 0.0)
+        if empty is not None and lse is not None:
+            lse = foreign.with_empty_rows(call, lse, empty)
+        return out, lse
+
+    def _read(self, call: Call, result: object) -> tuple[Tensor, Tensor | None]:
+        """By type, never by unpacking: a bare tensor would unpack along its batch."""
+        items = result if isinstance(result, (tuple, list)) and len(result) else (result,)
+        out, lse = items[0], items[1] if len(items) > 1 else None
+        *batch, length, heads, _ = call.q.shape
+        shape = (*batch, length, heads, call.v.shape[-1])
+        if not isinstance(out, Tensor) or out.shape != shape or out.dtype != call.q.dtype:
+            raise self._misshapen("output", out, f"{call.q.dtype} {shape}")
+        if not call.return_lse:
+            return out, None
+        if not isinstance(lse, Tensor) or lse.numel() == 0:
+            reason = lacking(Feature.LSE, call.request())
+            raise UnsupportedError(f"{self.build} returns no LSE", [reason])
+        if call.packing is not None and lse.ndim == 3:
+            offsets, _, longest, _ = call.packing
+            if lse.shape[:2] == (offsets.shape[0] - 1, heads) and lse.shape[2] >= longest:
+                sequence, position = packs.places(call)  # padded: (sequences, H, longest)
+                lse = lse[sequence, :, position].T.contiguous()
+        if lse.shape != (*batch, heads, length):
+            raise self._misshapen("lse", lse, f"{(*batch, heads, length)}")
+        return out, lse.to(accumulation_dtype(out.dtype))
+
+    def _misshapen(self, name: str, found: object, expected: str) -> ConformanceError:
+        message = f"its {name} is {shown(found)}, where {expected} is due"
+        reason = Reason(f"wrong-{name}", message, "name another provider")
+        return ConformanceError(f"{self.build} computed a wrong answer", [reason])
+
+    def _signature_rule(self, request: Request, host: Host) -> Iterator[Reason]:
+        """One function has to take every option, and the two can differ."""
+        must_pack = request.packed or request.key_mask
+        usable = (self._varlen,) if must_pack else (self._dense, self._varlen)
+        shortfalls = [list(self._shortfalls(it, request)) for it in usable if it is not None]
+        yield from min(shortfalls, key=len, default=[])
+
+    def _shortfalls(self, function: Function, request: Request) -> Iterator[Reason]:
+        for feature in sorted(function.lacks & request.features & self.capabilities.features):
+            yield lacking(feature, request, "beside this call's other options")
+        if request.softmax_scale is not None and not function.takes_scale:
+            yield Reason("unsupported-softmax-scale", "it takes no softmax_scale", ANOTHER_PROVIDER)
+        if not function.takes_deterministic:
+            yield from not_with(Feature.GRADIENTS, Feature.DETERMINISTIC)(request, Host())
+
+
+def _masked_under_a_band(request: Request) -> bool:
+    return request.key_mask and (request.causal or request.window_size != NO_WINDOW)
+
+
+def _masked_backward_rule(request: Request, host: Host) -> Iterator[Reason]:
+    if request.external_backward and _masked_under_a_band(request):
+        yield lacking(Feature.EXTERNAL_BACKWARD, request, "for key_mask with causal or a window")

@@ -1,0 +1,135 @@
+"""What every kernel that we did not write needs around it to keep hotshoe's contract."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from hotshoe.core.call import Call, accumulation_dtype
+from hotshoe.core.errors import Reason, UnsupportedError
+from hotshoe.providers import reference
+from hotshoe.providers.base import Kernel
+from hotshoe.providers.opaque import refuse_tangents
+
+# Calls with nothing to compute crash several kernels, so they never reach one.
+FOR_EMPTY_CALLS = reference.PROVIDER.load()
+
+
+class ForeignKernel(Kernel):
+    lse_gradient = False  # whether a gradient that arrives for LSE reaches the inputs
+    guards_own_gradients = False  # whether it raises by itself for a second derivative
+
+    @abstractmethod
+    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        """`forward` for a call that has queries and keys. An unwanted LSE is discarded."""
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        if is_empty(call):
+            return FOR_EMPTY_CALLS.forward(call)
+        compiling = torch.compiler.is_compiling()
+        if not compiling and forward_ad._current_level >= 0:
+            refuse_tangents(call)
+        out, lse = self.attend(call)
+        lse = lse if call.return_lse else None
+        if not call.needs_gradients:
+            return out, lse
+        if not out.requires_grad:
+            return out, lse  # the first-use check looks for this, and refuses the provider
+        if lse is not None and not self.lse_gradient:
+            guard: Any = _CompiledLseGuard if compiling else _LseGuard
+            out, lse = guard.apply(out, lse.detach())
+        if not compiling and not self.guards_own_gradients:
+            out.register_hook(_refuse_second_order)
+        return out, lse
+
+
+def is_empty(call: Call) -> bool:
+    return call.q.numel() == 0 or call.k.numel() == 0
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Kernels read 16 bytes at a time along the last dimension, and few check that they may."""
+    fits = tensor.stride(-1) == 1
+    for step in tensor.stride()[:-1]:
+        fits = fits and step != 0 and step % 8 == 0
+    if not torch.compiler.is_compiling() and tensor.storage_offset() % 8:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    if fits or (tensor.stride(-1) == 1 and tensor.is_contiguous()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def with_empty_rows(call: Call, lse: Tensor, empty: Tensor) -> Tensor:
+    """Providers mark a row that sees no key with +inf, -inf, 0 or the sink, and 0 is a legal LSE.
+
+    So `empty`, which broadcasts to `lse`, comes from lengths and masks and never from values.
+    """
+    lse = lse.to(accumulation_dtype(call.q.dtype))
+    if call.sinks is None:
+        return lse.masked_fill(empty, -torch.inf)
+    return torch.where(empty, call.sinks.to(lse.dtype).unsqueeze(-1), lse)
+
+
+def dropped_lse_gradient() -> UnsupportedError:
+    reason = Reason(
+        "unsupported-lse-gradients",
+        "the loss depends on lse, and this provider's backward pass would drop that gradient",
+        "use lse.detach(), or a provider that carries it: fa4-standalone, torch-flex, cpu",
+    )
+    return UnsupportedError("hotshoe cannot differentiate this call", [reason])
+
+
+def _refuse_second_order(gradient: Tensor) -> None:
+    if torch.is_grad_enabled():
+        reason = Reason(
+            "unsupported-second-gradients",
+            "create_graph=True asks for a gradient of the backward pass, which would read as zero",
+            "compute this attention in plain torch",
+        )
+        raise UnsupportedError("hotshoe cannot differentiate this call twice", [reason])
+
+
+class _LseGuard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        return out.detach(), lse.detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None) -> tuple[Tensor, None]:
+        if d_lse is not None:
+            raise dropped_lse_gradient()
+        return d_out, None
+
+
+class _CompiledLseGuard(torch.autograd.Function):
+    """Compiled code receives zeros for an unused LSE, so it has to look at the values."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        return out.clone(), lse.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor, None]:
+        return _unless_lse_gradient(d_out, d_lse), None
+
+
+@torch.library.custom_op("hotshoe::unless_lse_gradient", mutates_args=())
+def _unless_lse_gradient(d_out: Tensor, d_lse: Tensor) -> Tensor:
+    refuse_if(d_lse.any(), dropped_lse_gradient())
+    return d_out.clone(memory_format=torch.contiguous_format)
+
+
+@_unless_lse_gradient.register_fake
+def _(d_out: Tensor, d_lse: Tensor) -> Tensor:
+    return d_out.new_empty(d_out.shape)
+
+
+def refuse_if(condition: Tensor, error: UnsupportedError) -> None:
+    """It synchronises, except in a CUDA graph, where the device has to assert it."""
+    if condition.is_cuda and torch.cuda.is_current_stream_capturing():
+        torch._assert_async(~condition, str(error))
+    elif condition:
+        raise error

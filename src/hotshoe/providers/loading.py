@@ -1,0 +1,64 @@
+"""How every installed provider is imported: once, telling absent from broken."""
+
+import importlib
+import importlib.metadata
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
+
+from hotshoe.core.causes import described, known_cause
+from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.providers.base import Kernel
+
+_outcomes: dict[Callable[[], Kernel], Kernel | UnavailableError] = {}
+
+
+def once(load: Callable[[], Kernel]) -> Callable[[], Kernel]:
+    """Keeps the kernel, or the first error: a second try at a broken import tells another story."""
+    lock = threading.RLock()
+
+    def loaded() -> Kernel:
+        with lock:
+            outcome = _outcomes.get(load)
+            if outcome is None:
+                try:
+                    outcome = load()
+                except UnavailableError as error:
+                    outcome = error
+                _outcomes[load] = outcome
+        if isinstance(outcome, UnavailableError):
+            raise UnavailableError(outcome.summary, outcome.reasons) from outcome.__cause__
+        return outcome
+
+    return loaded
+
+
+def forget() -> None:
+    _outcomes.clear()
+    importlib.invalidate_caches()
+
+
+def import_provider(name: str, install: str) -> ModuleType:
+    """The module `name`. `install` is the fix where it is absent."""
+    try:
+        return importlib.import_module(name)
+    except Exception as error:  # a provider runs its compiler's code as it is imported
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            reason = Reason("not-installed", f"there is no module {name}", install)
+        else:
+            text = described(error)
+            reason = known_cause(text) or Reason("import-failed", text, "run `hotshoe doctor`")
+            reason = replace(reason, message=f"{name} is installed and will not import: {text}")
+        raise unavailable(reason) from error
+
+
+def unavailable(*reasons: Reason) -> UnavailableError:
+    return UnavailableError("the provider cannot be loaded", reasons)
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None

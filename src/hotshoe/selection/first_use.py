@@ -1,0 +1,147 @@
+"""A signature is not proof: a kernel that we did not write first computes a tiny case."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hotshoe.core.capabilities import ANOTHER_PROVIDER, spelling
+from hotshoe.core.causes import described, known_cause
+from hotshoe.core.errors import (
+    ConformanceError,
+    Reason,
+    RefusalError,
+    UnavailableError,
+    UnsupportedError,
+)
+from hotshoe.core.request import NO_WINDOW, Feature, Request
+from hotshoe.providers.base import Kernel, Provider
+from hotshoe.selection import trial
+
+# How to take each option out of a request, in the order in which blame is narrowed.
+_WITHOUT: Mapping[str, Mapping[str, Any]] = {
+    "external_backward": dict(external_backward=False),
+    "mask_gradients": dict(mask_gradients=False),
+    "sink_gradients": dict(sink_gradients=False),
+    "gradients": dict(gradients=False, sink_gradients=False, mask_gradients=False),
+    "deterministic": dict(deterministic=False),
+    "lse": dict(return_lse=False),
+    "sinks": dict(sinks=None, sink_gradients=False),
+    "softcap": dict(softcap=0.0),
+    "softmax_scale": dict(softmax_scale=None),
+    "mask": dict(mask=None, mask_gradients=False),
+    "key_mask": dict(key_mask=False),
+    "window": dict(window_size=NO_WINDOW),
+    "causal": dict(causal=False),
+    "packed": dict(packed=False),
+}
+
+_verdicts: dict[tuple[Kernel, Request], RefusalError | None] = {}
+
+
+def check(
+    provider: Provider, kernel: Kernel, request: Request
+) -> UnsupportedError | UnavailableError | None:
+    """Raises `ConformanceError` for a wrong answer. Returns a refusal that the trial revealed."""
+    if provider.embedded or request.device_type == "meta":
+        return None
+    key = kernel, trial.essence(request)
+    if key not in _verdicts:
+        _refuse_during_capture(provider, request)
+        _verdicts[key] = _verdict(provider, *key)
+    verdict = _verdicts[key]
+    if isinstance(verdict, ConformanceError):
+        raise copy.copy(verdict) from verdict.__cause__
+    return recall(provider, kernel, request)
+
+
+def recall(
+    provider: Provider, kernel: Kernel, request: Request
+) -> UnsupportedError | UnavailableError | None:
+    """The refusal that an earlier `check` returned. Nothing runs."""
+    verdict = _verdicts.get((kernel, trial.essence(request)))
+    return verdict if isinstance(verdict, (UnsupportedError, UnavailableError)) else None
+
+
+def forget() -> None:
+    _verdicts.clear()
+
+
+def _refuse_during_capture(provider: Provider, request: Request) -> None:
+    on_gpu = request.device_type == "cuda" and torch.cuda.is_initialized()
+    if on_gpu and torch.cuda.is_current_stream_capturing():
+        reason = Reason(
+            "unsupported-unchecked-capture",
+            "its first-use check cannot run while a CUDA graph is being captured",
+            "warm up: make the same call once before the capture begins",
+            provider.name,
+        )
+        raise UnsupportedError(f"this call has not been checked yet ({request})", [reason])
+
+
+def _verdict(provider: Provider, kernel: Kernel, request: Request) -> RefusalError | None:
+    failure = _failure(kernel, request)
+    if failure is None:
+        return None
+    if isinstance(failure, (UnsupportedError, UnavailableError)):
+        return failure
+    verdict: RefusalError
+    if isinstance(failure, Exception) and (cause := known_cause(described(failure))):
+        verdict = UnavailableError(f"{provider.name} cannot run here", [cause])
+    else:
+        request, failure = _narrowed(kernel, request, failure)
+        verdict = _blame(provider, kernel, request, failure)
+    verdict.__cause__ = failure if isinstance(failure, Exception) else None
+    return verdict
+
+
+def _failure(kernel: Kernel, request: Request) -> Exception | trial.Measure | None:
+    try:
+        return next((it for it in trial.measures(kernel, request) if not it.holds), None)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise  # says nothing about the kernel, so it must not be remembered
+    except Exception as error:
+        return error
+
+
+def _narrowed(
+    kernel: Kernel, request: Request, failure: Exception | trial.Measure
+) -> tuple[Request, Exception | trial.Measure]:
+    """The request without every option that the failure does not need."""
+    plain = dict(gqa=dict(heads=request.kv_heads), value_dim=dict(value_dim=request.head_dim))
+    for fields in (*_WITHOUT.values(), *plain.values()):
+        simpler = request._replace(**fields)
+        if simpler != request and type(again := _failure(kernel, simpler)) is type(failure):
+            assert again is not None
+            request, failure = simpler, again
+    return request, failure
+
+
+def _blame(
+    provider: Provider, kernel: Kernel, request: Request, failure: Exception | trial.Measure
+) -> RefusalError:
+    culprits = {it.value: spelling(it, request) for it in sorted(request.features)}
+    if request.softmax_scale is not None and Feature.NONPOSITIVE_SCALE not in request.features:
+        culprits["softmax_scale"] = "softmax_scale"
+    subject = " together with ".join(culprits.values()) or f"plain {request.dtype} attention"
+    if isinstance(failure, NotImplementedError):  # an honest refusal, only late
+        kind, prefix, fix = UnsupportedError, "unsupported", ANOTHER_PROVIDER
+    else:
+        kind, prefix = ConformanceError, "wrong"  # type: ignore[assignment]
+        fix = f"name another provider; `hotshoe verify --backend {provider.name}` shows what holds"
+    if isinstance(failure, RefusalError) and failure.reasons:
+        finding = failure.reasons[0].message
+    elif isinstance(failure, Exception):
+        finding = f"it raised {described(failure)}"
+    else:
+        finding = str(failure)
+    reason = Reason("", f"in a trial of {subject}, {finding}", fix, provider.name)
+    return kind(
+        f"{provider.name} ({kernel.build}) failed its first-use check on {request.device}",
+        [
+            replace(reason, code=f"{prefix}-{name.replace('_', '-')}")
+            for name in culprits or ["output" if prefix == "wrong" else "call"]
+        ],
+    )

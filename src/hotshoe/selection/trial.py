@@ -1,0 +1,240 @@
+"""One small case of a request, computed by a kernel and measured against `reference`."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
+
+from hotshoe.core.call import Call, Packing
+from hotshoe.core.capabilities import lacking
+from hotshoe.core.errors import UnsupportedError
+from hotshoe.core.request import Feature, Request
+from hotshoe.providers import reference
+from hotshoe.providers.base import Kernel
+
+# Output, LSE, gradients. v lies in [-1, 1]; a gradient's error is relative to its largest entry.
+_TOLERANCES = {
+    "bfloat16": (2e-2, 3e-3, 4e-2),
+    "float16": (4e-3, 3e-3, 1e-2),
+    "float32": (1e-4, 1e-4, 5e-4),
+    "float64": (1e-5, 1e-5, 1e-5),  # kernels keep the scale in float32
+}
+_INPUTS = ("q", "k", "v", "sinks", "mask")
+
+
+class Lengths(NamedTuple):
+    """Of each sequence of a pack. A dense case is a batch of two like the first."""
+
+    queries: Sequence[int]
+    keys: Sequence[int]
+
+
+# Lq != Lk shows the alignment, and the second sequence has rows that see no key under a band.
+TINY = Lengths((7, 9, 3), (12, 5, 3))
+
+
+class Measure(NamedTuple):
+    quantity: str
+    error: float
+    tolerance: float
+
+    @property
+    def holds(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        return f"{self.quantity} is off by {self.error:.2g}, where {self.tolerance:g} is allowed"
+
+
+def essence(request: Request) -> Request:
+    """The request at its smallest, with values for which each option changes the answer."""
+    kv_heads = min(request.kv_heads, 2)
+    left, right = request.window_size
+    scale = request.softmax_scale
+    if scale is not None and scale != 0:
+        scale = (1.5 if scale > 0 else -1.5) * request.head_dim**-0.5
+    return request._replace(
+        heads=request.heads // request.kv_heads * kv_heads,
+        kv_heads=kv_heads,
+        softmax_scale=scale,
+        window_size=(3 if left >= 0 else -1, 1 if right >= 0 else -1),
+        softcap=1.0 if request.softcap > 0 else 0.0,
+    )
+
+
+def case(request: Request, lengths: Lengths = TINY) -> Call:
+    """Seeded inputs on the request's device. The global random state is not touched."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    def placed(values: Tensor, dtype: str | None, gradient: bool = False) -> Tensor:
+        return values.to(request.device, getattr(torch, dtype or "")).requires_grad_(gradient)
+
+    queries, keys = list(lengths.queries), list(lengths.keys)
+    packing = key_mask = mask = sinks = None
+    if request.packed:
+        queries[0] += sum(queries) == request.heads  # or (H, T) and (T, H) would look alike
+        offsets = (torch.tensor([0, *accumulate(side)], device="cpu") for side in (queries, keys))
+        cu_seqlens_q, cu_seqlens_k = (placed(side, "int32") for side in offsets)
+        packing = Packing(cu_seqlens_q, cu_seqlens_k, max(queries), max(keys))
+        q_rows, k_rows = [sum(queries)], [sum(keys)]
+    else:
+        queries[0] += queries[0] == request.heads
+        q_rows, k_rows = [2, queries[0]], [2, keys[0]]
+    if request.key_mask:
+        key_mask = placed(_key_mask(request, keys[0]), "bool")
+    if request.mask is not None:
+        values = normal(2, request.heads, queries[0], keys[0])
+        values[:, :, 0] = -torch.inf
+        values = values > -0.5 if request.mask == "bool" else values
+        mask = placed(values, request.mask, request.mask_gradients)
+    if request.sinks is not None:
+        values = torch.linspace(3, 1, request.heads, device="cpu")
+        sinks = placed(values, request.sinks, request.sink_gradients)
+    q = normal(*q_rows, request.heads, request.head_dim)
+    k = normal(*k_rows, request.kv_heads, request.head_dim)
+    v = normal(*k_rows, request.kv_heads, request.value_dim).tanh()
+    q, k, v = (placed(values, request.dtype, request.gradients) for values in (q, k, v))
+    return Call(
+        q, k, v, packing, key_mask, mask, sinks,
+        request.causal, request.softmax_scale, request.window_size, request.softcap,
+        request.return_lse, request.deterministic,
+    )  # fmt: skip
+
+
+def _key_mask(request: Request, keys: int) -> Tensor:
+    """Left padding, and whatever else can be packed under the request's band."""
+    visible = torch.ones(2, keys, dtype=torch.bool, device="cpu")
+    visible[0, : keys * 2 // 3] = False
+    if request.window_size[0] < 0:
+        visible[1, 1:3] = visible[1, -2:] = False
+    return visible
+
+
+def measures(kernel: Kernel, request: Request, lengths: Lengths = TINY) -> list[Measure]:
+    """Whatever state the caller is in, it neither reaches the trial nor is changed by it."""
+    with _isolated(torch.device(request.device)):
+        return contextvars.Context().run(measured, kernel, request, case(request, lengths))
+
+
+def measured(kernel: Kernel, request: Request, call: Call) -> list[Measure]:
+    exact = _exact(call)
+    expected = _results(reference.PROVIDER.load(), request, exact, kernel)
+    found = _results(kernel, request, call, kernel)
+    for_out, for_lse, for_gradients = _TOLERANCES[_precision(request)]
+    results = []
+    for name, truth in expected.items():
+        error = _distance(found[name], truth)
+        if name in ("out", "lse"):
+            results.append(Measure(name, error, for_out if name == "out" else for_lse))
+        else:
+            narrow = name in ("d_sinks", "d_mask") and getattr(request, name[2:]) != request.dtype
+            floor = _TOLERANCES[getattr(request, name[2:])][2] if narrow else 0.0
+            scale = max(1.0, truth.abs().max().item())
+            results.append(Measure(name, error / scale, max(for_gradients, floor)))
+    inputs = zip(call[:3], exact[:3], strict=True)
+    if change := max(_distance(after, before) for after, before in inputs):
+        results.append(Measure("an input, after the call,", change, 0.0))
+    return results
+
+
+def _results(kernel: Kernel, request: Request, call: Call, tried: Kernel) -> dict[str, Tensor]:
+    out, lse = kernel.forward(call._replace(return_lse=True) if request.external_backward else call)
+    results = {"out": out} if lse is None else {"out": out, "lse": lse}
+    d_out = _pattern(out)
+    if request.external_backward:
+        assert lse is not None
+        # As if other keys held half of every row's weight.
+        shares = kernel.backward(call, out.detach() / 2, lse.detach() + 0.7, d_out)
+        results |= {"dq from lse": shares.q, "dk from lse": shares.k, "dv from lse": shares.v}
+    if request.gradients:
+        outputs, seeds = [out], [d_out]
+        if lse is not None and getattr(tried, "lse_gradient", True):
+            outputs, seeds = [out, lse], [d_out, _pattern(lse).masked_fill(lse.isinf(), 0.0)]
+        inputs = {name: getattr(call, name) for name in _INPUTS}
+        inputs = {name: t for name, t in inputs.items() if t is not None and t.requires_grad}
+        gradients: Sequence[Tensor | None] = [None] * len(inputs)
+        if all(output.requires_grad for output in outputs):
+            gradients = torch.autograd.grad(outputs, [*inputs.values()], seeds, allow_unused=True)
+        for name, gradient in zip(inputs, gradients, strict=True):
+            if gradient is None:
+                feature = {"sinks": Feature.SINK_GRADIENTS, "mask": Feature.MASK_GRADIENTS}
+                reason = lacking(feature.get(name, Feature.GRADIENTS), request)
+                raise UnsupportedError(f"no gradient reaches {name}", [reason])
+            results[f"d_{name}"] = gradient
+    return results
+
+
+def _pattern(like: Tensor) -> Tensor:
+    """A gradient to send back, the same in every dtype."""
+    generator = torch.Generator().manual_seed(1)
+    return (torch.randint(-8, 9, like.shape, generator=generator, device="cpu") / 8).to(like)
+
+
+def _exact(call: Call) -> Call:
+    """A copy on the CPU in float64, out of reach of TF32 and of a broken device."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().cpu().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
+
+    fields = [copied(field) if isinstance(field, Tensor) else field for field in call]
+    exact = Call._make(fields)
+    if call.packing is None:
+        return exact
+    offsets = copied(call.packing.cu_seqlens_q), copied(call.packing.cu_seqlens_k)
+    return exact._replace(packing=Packing(*offsets, *call.packing[2:]))
+
+
+def _distance(found: Tensor, truth: Tensor) -> float:
+    found, truth = found.detach().cpu().double(), truth.detach()
+    if found.shape != truth.shape:
+        return torch.inf
+    gaps = (found - truth).abs().masked_fill(found == truth, 0.0)
+    return gaps.nan_to_num(torch.inf, torch.inf).max().item() if gaps.numel() else 0.0
+
+
+def _precision(request: Request) -> str:
+    """A caller who lets float32 products run in TF32 or bfloat16 gets that precision."""
+    backend = torch.backends.mkldnn if request.device_type == "cpu" else torch.backends.cuda
+    allowed = backend.matmul.fp32_precision  # type: ignore[attr-defined, unused-ignore]
+    return (
+        "bfloat16" if request.dtype == "float32" and allowed in ("tf32", "bf16") else request.dtype
+    )
+
+
+@contextlib.contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    """On the caller's thread: on another, a kernel that compiles would wait for torch.compile."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with (
+        temporarily_clear_interpreter_stack(),
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch._C._DisableAutocast(),
+        _own_saved_tensors(),
+        torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
+    ):
+        tracing = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        try:
+            yield
+        finally:
+            torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+
+
+def _own_saved_tensors() -> contextlib.AbstractContextManager[object]:
+    """Activation checkpointing counts what is saved, and the trial is not repeated."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)

@@ -1,0 +1,43 @@
+"""A backend's results and gradients against the oracle's."""
+
+import torch
+
+import hotshoe
+import oracle
+
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+
+def tensors(queries=(2, 5), keys=(2, 9), heads=4, kv_heads=2, size=16, dtype=torch.float32):
+    shapes = [(*queries, heads, size), *[(*keys, kv_heads, size)] * 2]
+    return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def assert_matches(backend, q, k, v, *offsets, lse=True, gradients=False, run=None, **options):
+    """`offsets` make it a packed call. Returns the one receipt."""
+    inputs = [tensor.detach().requires_grad_(gradients) for tensor in (q, k, v)]
+    run = run or (hotshoe.varlen_attention if offsets else hotshoe.attention)
+    with hotshoe.record() as log:
+        result = run(*inputs, *offsets, backend=backend, return_lse=lse, **options)
+    options.pop("deterministic", None)
+    expected = (oracle.packed if offsets else oracle.dense)(*inputs, *offsets, **options)
+    out = result[0] if lse else result
+    tolerance = TOLERANCES[q.dtype]
+    assert out.dtype == q.dtype
+    torch.testing.assert_close(out.double(), expected[0], atol=tolerance, rtol=tolerance)
+    if lse:
+        assert result[1].dtype == torch.promote_types(q.dtype, torch.float32)
+        within = min(tolerance, 3e-3)
+        torch.testing.assert_close(result[1].double(), expected[1], atol=within, rtol=within)
+    if gradients:
+        d_out = torch.randn_like(out)
+        found = torch.autograd.grad(out, inputs, d_out)
+        truth = torch.autograd.grad(expected[0], inputs, d_out.double())
+        torch.testing.assert_close(found, truth, atol=2 * tolerance, rtol=2 * tolerance)
+    (receipt,) = log.receipts
+    return receipt
+
+
+def codes(caught):
+    """Of the error that `pytest.raises` caught."""
+    return {reason.code for reason in caught.value.reasons}

@@ -1,0 +1,248 @@
+"""Stand-ins for FlashAttention packages: their real signatures and habits, computed on the CPU.
+
+    name = doubles.install(monkeypatch, "vendor", doubles.build(dense=False))  # "import:vendor"
+
+`build` takes the id of a release in data/provider-signatures.json, and `Habits` to override.
+`write` puts the same module in a folder, for a child process.
+"""
+
+import functools
+import json
+import math
+import sys
+import types
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+import oracle
+from hotshoe.core.request import Request
+from hotshoe.selection import choice, scope
+
+FA2 = "fa2-2.8.3.post2"
+FA3 = "fa3-3.0.0"
+FA4 = "fa4-4.0.0b43"
+DENSE, VARLEN = "flash_attn_func", "flash_attn_varlen_func"
+RELEASES = {
+    release["id"]: release
+    for release in json.loads(
+        (Path(__file__).parent / "data/provider-signatures.json").read_text(encoding="utf-8")
+    )["providers"]
+}
+SINKS = ("sinks", "s_aux", "learnable_sink", "sink_ptr")
+
+
+@dataclass(frozen=True)
+class Habits:
+    dense: bool = True
+    varlen: bool = True
+    lse_flags: tuple = ("return_attn_probs",)  # none: `always_tuple` decides whether there is one
+    always_tuple: bool = False
+    extra_items: int = 0  # after out and lse
+    empty_lse: float = -math.inf
+    empty_out: float = 0.0
+    lse_layout: str = "usual"  # or "padded", or "transposed"
+    lse_base: float = math.e
+    lse_gradient: bool = False
+    backward: bool = True
+    dense_backward: bool = True
+    sink_gradient: bool = False
+    ignores: tuple = ()  # of "sinks", "softcap", "window_size", "causal", "softmax_scale"
+    backward_ignores: tuple = ()
+    refuses: tuple = ()  # these raise NotImplementedError
+    top_left: bool = False
+    literal_minus_one: bool = False  # as a side of the window
+    bounds_window_by_keys: bool = False
+    one_query_each: bool = False  # assumed under GQA where max_seqlen_q is 1
+    overwrites_k: bool = False
+
+
+_FA2 = Habits(extra_items=1, empty_lse=math.inf, bounds_window_by_keys=True, one_query_each=True)
+_TUPLE = Habits(lse_flags=(), always_tuple=True)
+_FA4 = Habits(lse_flags=("return_lse",), always_tuple=True, lse_gradient=True, sink_gradient=True)
+_VLLM = Habits(lse_flags=("return_softmax_lse",), backward=False)
+_AITER = Habits(lse_flags=("return_lse",), backward_ignores=("softcap",))
+_EARLY_FA4 = replace(
+    _FA4, literal_minus_one=True, sink_gradient=False, backward_ignores=("softcap",)
+)
+HABITS = {
+    FA2: _FA2,
+    "fa2-2.6.0": replace(_FA2, backward_ignores=("softcap",)),
+    "fa2-2.5.9.post1": replace(_FA2, lse_layout="padded"),
+    FA3: Habits(),
+    "fa3-beta-output-only": Habits(lse_flags=()),
+    "fa3-beta-always-tuple": _TUPLE,
+    "fa3-beta-2025-01": _TUPLE,
+    "fa3-beta-2024": replace(_TUPLE, empty_lse=math.inf),
+    "fa3-fwd-0.0.3": Habits(backward=False),
+    "mate-0.2.2": Habits(
+        lse_flags=("return_attn_probs", "return_softmax_lse"),
+        dense_backward=False,
+        backward_ignores=("window_size",),
+    ),
+    FA4: _FA4,
+    "fa4-4.0.0b27": replace(_FA4, literal_minus_one=True),
+    "fa4-4.0.0b8": _EARLY_FA4,
+    "cute-inside-fa2-2.8.3": replace(_EARLY_FA4, lse_flags=("return_lse",)),
+    "vllm-0.35.0": _VLLM,
+    "vllm-0.17.0": _VLLM,
+    "hub-flash-attn2": _FA2,
+    "hub-flash-attn3": Habits(),
+    "hub-flash-attn3-2025": _TUPLE,
+    "hub-vllm-flash-attn3": _TUPLE,
+    "hub-flash-attn4": _EARLY_FA4,
+    "hub-metal-flash-sdpa": Habits(
+        backward=False, refuses=("window_size", "return_attn_probs"), lse_flags=()
+    ),
+    "aiter-0.1.7": _AITER,
+    "aiter-main": _AITER,
+    "sglang-kernel-0.4.10": replace(_VLLM, extra_items=2),
+}
+
+
+def build(release=FA2, **habits):
+    """A module with that release's functions. `module.calls` lists each eager call's arguments."""
+    habits = replace(HABITS[release], **habits)
+    module = types.ModuleType("double")
+    module.__version__ = RELEASES[release]["version"]
+    module.calls = []
+    module.DEFAULT_FA_VERSION = 2
+    module._attend = functools.partial(_attend, habits, module.calls)
+    for function in RELEASES[release]["functions"]:
+        name, parameters = function["function"], function["params"]
+        if name in [DENSE] * habits.dense + [VARLEN] * habits.varlen:
+            given = ", ".join(f"{n}={n}" for n in (p.partition("=")[0] for p in parameters))
+            body = f"return _attend({name!r}, dict({given}))"
+            exec(f"def {name}({', '.join(parameters)}): {body}", vars(module))
+    return module
+
+
+def install(monkeypatch, name, module):
+    """Make `module` importable as `name` for one test, and return its backend name."""
+    parts = name.split(".")
+    for depth in range(1, len(parts)):
+        parent = ".".join(parts[:depth])
+        if parent not in sys.modules:
+            package = types.ModuleType(parent)
+            package.__path__ = []
+            monkeypatch.setitem(sys.modules, parent, package)
+    module.__name__ = name
+    monkeypatch.setitem(sys.modules, name, module)
+    choice.forget()
+    return f"import:{name}"
+
+
+def write(folder, name, release=FA2, **habits):
+    """The module as a file. A child needs `folder` and this file's folder on its PYTHONPATH."""
+    Path(folder, f"{name}.py").write_text(
+        "from math import inf, nan\nimport doubles\n"
+        f"double = vars(doubles.build({release!r}, **{habits!r}))\n"
+        "globals().update({k: v for k, v in double.items() if k.startswith('flash_attn')})\n"
+    )
+    return f"import:{name}"
+
+
+def pretend(monkeypatch, host):
+    """Let CPU tensors count as being on `host`, so that the doubles of GPU providers can run."""
+    monkeypatch.setattr(Request, "device_type", property(lambda request: host.device_type))
+    for module in (choice, scope):
+        monkeypatch.setattr(module, "detect_host", lambda device: host)
+    choice.forget()
+
+
+def _attend(habits, calls, function, given):
+    q, k, v = given["q"], given["k"], given["v"]
+    packed = function == VARLEN
+    if not torch.compiler.is_compiling():
+        calls.append({"function": function, **given})
+        _check_arguments(habits, packed, given)
+    out, lse = _compute(habits, packed, given, habits.ignores)
+    if out.requires_grad and habits.backward_ignores:
+        careless, _ = _compute(habits, packed, given, habits.ignores + habits.backward_ignores)
+        out = out.detach() + (careless - careless.detach())
+    if not habits.backward or not (packed or habits.dense_backward):
+        out, lse = out.detach(), lse.detach()
+    elif not habits.lse_gradient:  # it says that it requires a gradient, and drops it
+        lse = lse.detach() + 0 * out.sum()
+    if habits.overwrites_k:
+        k.sub_(k.mean(-3, keepdim=True))
+    asked = any(given.get(flag) for flag in habits.lse_flags)
+    if not asked and not habits.always_tuple:
+        return out.to(q.dtype)
+    if not asked and habits.lse_flags:
+        return out.to(q.dtype), None
+    lse = lse.to(torch.promote_types(q.dtype, torch.float32)) / math.log(habits.lse_base)
+    if habits.lse_layout == "transposed":
+        lse = lse.mT
+    if habits.lse_layout == "padded" and packed:
+        starts = given["cu_seqlens_q"][:-1, None] + torch.arange(given["max_seqlen_q"])
+        lse = lse[:, starts.clamp(max=len(q) - 1)].transpose(0, 1)
+    return (out.to(q.dtype), lse, *[v.new_empty(0)] * habits.extra_items)
+
+
+def _check_arguments(habits, packed, given):
+    """What crashes a real kernel, or makes it read the wrong memory."""
+    q, k, v = given["q"], given["k"], given["v"]
+    assert q.ndim == (3 if packed else 4)
+    assert q.numel()
+    assert k.numel()
+    assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+    for name in habits.refuses:
+        if given[name] not in (False, 0.0, None, (-1, -1)):
+            raise NotImplementedError(f"{name} is not supported")
+    for side, tokens in (("q", len(q)), ("k", len(k))) if packed else ():
+        offsets = given[f"cu_seqlens_{side}"]
+        assert offsets.dtype == torch.int32
+        assert offsets.is_contiguous()
+        assert (offsets[0], offsets[-1]) == (0, tokens)
+        lengths = offsets.diff()
+        assert 0 <= lengths.min() <= lengths.max() <= given.get(f"max_seqlen_{side}", tokens)
+    if packed and habits.one_query_each and given["max_seqlen_q"] == 1 and len(q[0]) > len(k[0]):
+        assert len(q) == len(given["cu_seqlens_q"]) - 1
+
+
+def _compute(habits, packed, given, ignored):
+    given = {name: value for name, value in given.items() if name not in ignored}
+    q, k, v = (given[name][None] if packed else given[name] for name in "qkv")
+    sinks = next((given[name] for name in SINKS if given.get(name) is not None), None)
+    if sinks is not None:
+        sinks = None if "sinks" in ignored else sinks if habits.sink_gradient else sinks.detach()
+    visible = _visible(habits, packed, given, q.shape[1], k.shape[1])
+    out, lse = oracle.dense(
+        *(q, k, v),
+        mask=visible,
+        softmax_scale=given.get("softmax_scale"),
+        softcap=None
+        if "softcap" in ignored
+        else given.get("softcap", given.get("logits_soft_cap")),
+        sinks=sinks,
+    )
+    empty = ~visible.any(-1)
+    out = out.masked_fill(empty[:, None, None], habits.empty_out)
+    lse = lse.masked_fill(empty, habits.empty_lse)
+    return (out[0], lse[0]) if packed else (out, lse)
+
+
+def _visible(habits, packed, given, queries, keys):
+    """(queries, keys). For a pack, one mask over all tokens, which torch.compile can trace."""
+    cu_q = given["cu_seqlens_q"].long() if packed else torch.arange(2) * queries
+    cu_k = given["cu_seqlens_k"].long() if packed else torch.arange(2) * keys
+    i, j = torch.arange(queries), torch.arange(keys)
+    sequence = (i[:, None] >= cu_q[1:]).sum(1)
+    start, end = cu_k[sequence], cu_k[sequence + 1]
+    p = i - cu_q[sequence] + start if habits.top_left else i - cu_q[sequence + 1] + end
+    left, right = (given.get("window_size") or (None, None))[:2]
+    if not habits.literal_minus_one or (left, right) == (-1, -1):
+        left, right = (None if side == -1 else side for side in (left, right))
+    if habits.bounds_window_by_keys:
+        longest = given["max_seqlen_k"] if packed else keys
+        left, right = (None if side is None or side >= longest else side for side in (left, right))
+        right = longest if right is None and left is not None else right
+    right = 0 if given.get("causal") else right
+    visible = (j >= start[:, None]) & (j < end[:, None])
+    if left is not None:
+        visible = visible & (j >= p[:, None] - left)
+    if right is not None:
+        visible = visible & (j <= p[:, None] + right)
+    return visible

@@ -1,0 +1,125 @@
+"""The shared adapter, through `import:` names."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import doubles
+import hotshoe
+import oracle
+from comparing import assert_matches, codes, tensors
+
+OFFSETS = [0, 3, 3, 10, 12], [0, 6, 8, 12, 12]
+SIDES = st.sampled_from([-1, -1, 0, 1, 4, 30])
+
+
+@pytest.fixture
+def varlen_only(monkeypatch):
+    return doubles.install(monkeypatch, "vendor", doubles.build(dense=False))
+
+
+@pytest.mark.parametrize("release", doubles.HABITS)
+def test_every_release_gives_the_same_answer(monkeypatch, release):
+    backend = doubles.install(monkeypatch, "vendor", doubles.build(release))
+    lse = release not in ("fa3-beta-output-only", "cute-inside-fa2-2.8.3", "hub-metal-flash-sdpa")
+    assert_matches(backend, *tensors((2, 9), (2, 5)), causal=True, lse=lse)
+    receipt = assert_matches(backend, *tensors((12,), (12,)), *OFFSETS, causal=True, lse=lse)
+    assert (receipt.provider, receipt.calls) == ("import:vendor", 1)
+
+
+@settings(max_examples=150)
+@given(
+    data=st.data(),
+    queries=st.integers(1, 7),
+    keys=st.integers(1, 7),
+    causal=st.booleans(),
+    window=st.tuples(SIDES, SIDES),
+)
+def test_a_key_mask_is_exact_or_refused(varlen_only, data, queries, keys, causal, window):
+    row = st.lists(st.booleans(), min_size=keys, max_size=keys)
+    key_mask = torch.tensor(data.draw(st.lists(row, min_size=2, max_size=2)))
+    q, k, v = tensors((2, queries), (2, keys), size=4)
+    k[~key_mask] = v[~key_mask] = torch.nan
+    options = dict(key_mask=key_mask, causal=causal, window_size=window)
+    try:
+        assert_matches(varlen_only, q, k, v, gradients=True, **options)
+    except hotshoe.UnsupportedError:
+        assert causal or window != (-1, -1)
+        assert (key_mask.int().diff() < 0).any(), "left padding is always exact"
+
+
+@pytest.mark.parametrize(
+    ("rows", "queries", "options"),
+    [
+        (["00111111", "11111111", "00000000"], 8, dict(causal=True)),
+        (["00111111", "00000011", "11111111"], 8, dict(causal=True, window_size=(2, 0))),
+        (["11111000", "00111100", "11111111"], 8, dict(causal=True)),
+        (["10101100", "01001111", "11000000"], 3, dict(causal=True)),
+        (["10101101", "01000110", "00000000"], 1, dict(causal=True)),
+        (["10101101", "01000110", "00000000"], 5, {}),
+    ],
+    ids=["left", "left-window", "right", "holes-in-the-past", "decoding", "cross-holes"],
+)
+def test_the_key_masks_that_models_make_all_run(varlen_only, rows, queries, options):
+    key_mask = torch.tensor([[int(digit) for digit in row] for row in rows])
+    inputs = tensors((3, queries), (3, 8))
+    assert_matches(varlen_only, *inputs, key_mask=key_mask, gradients=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "options"), [("110111", dict(causal=True)), ("111100", dict(window_size=(1, 0)))]
+)
+def test_a_key_mask_that_packing_would_change_is_refused(varlen_only, row, options):
+    key_mask = torch.tensor([[int(digit) for digit in row]])
+    with pytest.raises(hotshoe.UnsupportedError) as caught:
+        hotshoe.attention(
+            *tensors((1, 6), (1, 6)), key_mask=key_mask, backend=varlen_only, **options
+        )
+    assert codes(caught) == {"unsupported-key-mask"}
+
+
+@pytest.mark.parametrize("sinks", [None, torch.arange(4.0)])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [((2, 0), (2, 3)), ((2, 3), (2, 0)), ((0, 3), (0, 3))]
+)
+def test_calls_with_nothing_to_compute(monkeypatch, queries, keys, sinks):
+    backend = doubles.install(monkeypatch, "vendor", doubles.build(doubles.FA4))
+    assert_matches(backend, *tensors(queries, keys), sinks=sinks, gradients=True)
+
+
+def test_any_strides(varlen_only):
+    q, k, v = tensors(size=32)
+    assert_matches(varlen_only, q[..., ::2], k[..., 1:17], v[:1, :, :, :16].expand(2, -1, -1, -1))
+
+
+def test_a_dense_only_module_refuses_what_needs_packing(monkeypatch):
+    backend = doubles.install(monkeypatch, "vendor", doubles.build(varlen=False))
+    assert_matches(backend, *tensors(), causal=True)
+    with pytest.raises(hotshoe.UnsupportedError) as caught:
+        hotshoe.varlen_attention(*tensors((12,), (12,)), *OFFSETS, backend=backend)
+    assert codes(caught) == {"unsupported-packed"}
+
+
+def test_a_second_derivative_is_refused(varlen_only):
+    q, k, v = tensors()
+    out = hotshoe.attention(q.requires_grad_(), k, v, backend=varlen_only)
+    with pytest.raises(hotshoe.UnsupportedError, match="unsupported-second-gradients"):
+        torch.autograd.grad(out.sum(), q, create_graph=True)
+
+
+def test_one_graph_under_torch_compile(varlen_only):
+    compiled = torch.compile(hotshoe.attention, fullgraph=True, backend="aot_eager")
+    key_mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 1, 0, 0]]).bool()
+    inputs = tensors((2, 6), (2, 6))
+    options = dict(key_mask=key_mask, causal=True)
+    assert_matches(varlen_only, *inputs, run=compiled, gradients=True, **options)
+
+    q = inputs[0].requires_grad_()
+    _, lse = compiled(*inputs, backend=varlen_only, return_lse=True, **options)
+    torch.testing.assert_close(lse.double(), oracle.dense(*inputs, **options)[1], atol=1e-5, rtol=0)
+    with pytest.raises(hotshoe.UnsupportedError, match="unsupported-lse-gradients"):
+        torch.autograd.grad(lse[1].sum(), q)
+    key_mask[1, 1] = False
+    with pytest.raises(hotshoe.UnsupportedError, match="unsupported-key-mask"):
+        compiled(*inputs, backend=varlen_only, return_lse=True, **options)
