@@ -26,7 +26,7 @@ CAPABILITIES = Capabilities(
 _EXTENSION = "hotshoe._cpu"
 _FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # measured: docs/performance.md
 _REBUILD = (
-    "install GCC 12 or Clang 14 or newer, then reinstall hotshoe from its source with "
+    "install GCC 11 or Clang 14 or newer, then reinstall hotshoe from its source with "
     "`pip install --force-reinstall --no-deps --no-cache-dir .`"
 )
 
@@ -37,13 +37,18 @@ class CpuKernel(OpaqueKernel):
     def __init__(self, isa: str) -> None:
         super().__init__(f"cpu-{isa}")
         self.build = isa
-        self._native = _extension().Kernel(isa)
+        extension = _extension()
+        self.native = extension.Kernel(isa)
+        self._native_call = extension.Call
 
     def compute(self, call: Call) -> tuple[Tensor, Tensor | None]:
         out = call.empty_out()
         lse = call.empty_lse() if call.return_lse else None
-        self._native.forward(
-            *_problem(call), to_dlpack(out), None if lse is None else to_dlpack(lse)
+        self.native.forward(
+            self._native_call(*_arguments(call)),
+            to_dlpack(out),
+            None if lse is None else to_dlpack(lse),
+            torch.get_num_threads(),  # OpenMP's own count follows torch only in the main thread
         )
         return out, lse
 
@@ -56,8 +61,14 @@ class CpuKernel(OpaqueKernel):
         delta = call.empty_lse().zero_()  # the kernel adds sum(out * d_out)
         if d_lse is not None:
             delta -= d_lse.detach()
-        given = (_rows("out", out.to(dtype)), _array("lse", lse), _rows("d_out", d_out.to(dtype)))
-        self._native.backward(*_problem(call), *given, *map(to_dlpack, (delta, dq, dk, dv)))
+        self.native.backward(
+            self._native_call(*_arguments(call)),
+            _rows("out", out.to(dtype)),
+            _array("lse", lse),
+            _rows("d_out", d_out.to(dtype)),
+            *map(to_dlpack, (delta, dq, dk, dv)),
+            torch.get_num_threads(),
+        )
         d_sinks = None if call.sinks is None else sink_gradient(call.sinks, lse, delta)
         return Gradients(dq, dk.to(dtype), dv.to(dtype), d_sinks)
 
@@ -65,7 +76,7 @@ class CpuKernel(OpaqueKernel):
         return self.build in _FASTER_THAN_TORCH or forced_isa() is not None
 
 
-def _problem(call: Call) -> tuple[object, ...]:
+def _arguments(call: Call) -> tuple[object, ...]:
     q, k, v, packing, key_mask, mask, sinks = call[:7]
     return (
         _rows("q", q),
@@ -79,7 +90,6 @@ def _problem(call: Call) -> tuple[object, ...]:
         call.scale,
         *call.band,
         call.softcap,
-        torch.get_num_threads(),  # OpenMP's own count follows torch only in the main thread
     )
 
 

@@ -1,0 +1,56 @@
+// AVX-512 F, DQ, BW and VL: 32 registers of 16 lanes.
+#pragma once
+
+#include <immintrin.h>
+
+#define HOTSHOE_LANES 16
+#include "../kernel/portable.h"
+
+namespace hotshoe {
+namespace {
+
+struct Avx512 : Portable {
+  static constexpr int kTileVectors = 4;
+  static constexpr int kSums = 24;
+
+  static HOTSHOE_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+
+  template <class Vector>
+  static HOTSHOE_INLINE Vector load_part(const void* from, int bytes) {
+    const std::uint64_t wanted = (std::uint64_t{1} << bytes) - 1;
+    if constexpr (sizeof(Vector) == 64) {
+      return Vector(_mm512_maskz_loadu_epi8(wanted, from));
+    } else if constexpr (sizeof(Vector) == 32) {
+      return Vector(_mm256_maskz_loadu_epi8(__mmask32(wanted), from));
+    } else {
+      return Vector(_mm_maskz_loadu_epi8(__mmask16(wanted), from));
+    }
+  }
+
+  template <class Vector>
+  static HOTSHOE_INLINE void store_part(void* to, Vector vector, int bytes) {
+    const std::uint64_t wanted = (std::uint64_t{1} << bytes) - 1;
+    if constexpr (sizeof(Vector) == 64) {
+      _mm512_mask_storeu_epi8(to, wanted, __m512i(vector));
+    } else {
+      _mm256_mask_storeu_epi8(to, __mmask32(wanted), __m256i(vector));
+    }
+  }
+
+  static HOTSHOE_INLINE Bits extend(Shorts x) { return Bits(_mm512_cvtepu16_epi32(__m256i(x))); }
+  static HOTSHOE_INLINE Bits extend(Bytes x) { return Bits(_mm512_cvtepu8_epi32(__m128i(x))); }
+  static HOTSHOE_INLINE Floats from_float16(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
+  static HOTSHOE_INLINE Shorts to_float16(Floats x) {
+    return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  // `reduce` leaves x - floor(x), or 0 for -inf, and `scalef` floors its exponent itself.
+  template <class Power>
+  static HOTSHOE_INLINE Floats exp2(Floats x, Power power) {
+    return _mm512_scalef_ps(power(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)),
+                            x);
+  }
+};
+
+}  // namespace
+}  // namespace hotshoe

@@ -1,0 +1,243 @@
+// The backward pass, in five products. With P the weights and delta = sum(out * d_out) - d_lse:
+//
+//   dS = P * (d_out . v - delta)    dq = scale * dS k    dk = scale * dS' q    dv = P' d_out
+//
+// A task owns its rows' dq. Its share of dk and dv is added in turn: see Note [Turns].
+#pragma once
+
+#include "tiles.h"
+
+namespace hotshoe {
+namespace {
+
+// Scratch memory, as rows a fixed distance apart.
+struct Matrix {
+  Matrix(Arena& arena, int rows, int words)
+      : stride(stride_for(words)), data(arena.take(Index{rows} * stride)) {}
+  float* row(int n) const { return data + n * stride; }
+
+  const int stride;
+  float* const data;
+};
+
+template <class T>
+class Backward {
+  // The form in which products read weights: see Note [Words].
+  using Weight = std::conditional_t<kPaired<T>, BFloat16, float>;
+
+ public:
+  Backward(const Problem& problem, Task& task, Arena arena)
+      : problem_(problem),
+        task_(task),
+        tiles_(problem, task, arena),
+        scorer_(problem, task, tiles_, arena),
+        value_words_(words_in<T>(problem.value_dim)),
+        lse_(arena.take(tiles_.padded_rows)),
+        delta_(arena.take(tiles_.padded_rows)),
+        d_out_in_lanes_(arena.take(tiles_.buffer_size(value_words_))),
+        dq_(arena.take(tiles_.buffer_size(problem.head_dim))),
+        d_weights_(arena.take((kKeyBlock + 1) * kTileRows)),
+        slopes_(scorer_.scoring.is_capped ? arena.take(kKeyBlock * kTileRows) : nullptr),
+        q_(arena, words_in<T>(tiles_.padded_rows), problem.head_dim),
+        d_out_(arena, words_in<T>(tiles_.padded_rows), problem.value_dim),
+        k_(arena, words_in<T>(kKeyBlock), problem.head_dim),
+        v_(arena, kKeyBlock, value_words_),
+        weights_(arena, kKeyBlock, words_in<T>(tiles_.padded_rows)),
+        d_scores_(arena, kKeyBlock, words_in<T>(tiles_.padded_rows)),
+        dk_(arena, kKeyBlock, problem.head_dim),
+        dv_(arena, kKeyBlock, problem.value_dim) {}
+
+  void run() {
+    load_rows();
+    const Range keys = task_.keys;
+    for (Index start = round_down(keys.begin, kKeyBlock); start < keys.end; start += kKeyBlock) {
+      const bool has_gradients = visit_block(start);
+      if (task_.predecessor) wait_for(*task_.predecessor, start + kKeyBlock);
+      if (has_gradients) {
+        add_to(problem_.dk, dk_, problem_.head_dim, problem_.scale);
+        add_to(problem_.dv, dv_, problem_.value_dim, 1);
+      }
+      __atomic_store_n(&task_.progress, start + kKeyBlock, __ATOMIC_RELEASE);
+    }
+    const float scale = problem_.scale;
+    for (int first = 0; first < tiles_.padded_rows; first += kLanes) {
+      const Ints is_blind = at(lse_ + first) == kInfinity;
+      tiles_.unpack<T>(
+          dq_, first, problem_.head_dim, [&](int n) { return row_of<T>(problem_.dq, n); },
+          [=](Floats sum) { return is_blind ? Floats{} : sum * scale; });
+    }
+  }
+
+ private:
+  template <class Element>
+  Element* row_of(const View& view, int n) const {
+    return query_row<Element>(view, task_.sequence, tiles_.row(n));
+  }
+
+  // Padding and rows with no visible key get an LSE of +inf, hence no weight, and read as zeros.
+  void load_rows() {
+    const int size = problem_.value_dim;
+    for (int n = 0; n < tiles_.padded_rows; ++n) {
+      lse_[n] = kInfinity, delta_[n] = 0;
+      if (n >= tiles_.rows || *row_of<float>(problem_.lse, n) == -kInfinity) continue;
+      const T *out = row_of<T>(problem_.out, n), *d_out = row_of<T>(problem_.d_out, n);
+      Floats dot{};
+      for (int d = 0; d < size; d += kLanes)
+        dot += load(out + d, size - d) * load(d_out + d, size - d);
+      delta_[n] = *row_of<float>(problem_.delta, n) += lane_sum(dot)[0];
+      lse_[n] = *row_of<float>(problem_.lse, n);
+    }
+    const auto rows_of = [this](const View& view) {
+      return [this, &view](int n) {
+        return lse_[n] == kInfinity ? zero_row<T>() : row_of<T>(view, n);
+      };
+    };
+    scorer_.pack_queries(rows_of(problem_.q));
+    tiles_.pack<T>(d_out_in_lanes_, size, rows_of(problem_.d_out));
+    pack_across_rows<T>(q_.data, q_.stride, tiles_.padded_rows, problem_.head_dim,
+                        rows_of(problem_.q));
+    pack_across_rows<T>(d_out_.data, d_out_.stride, tiles_.padded_rows, size,
+                        rows_of(problem_.d_out));
+    std::memset(dq_, 0, sizeof(float) * tiles_.buffer_size(problem_.head_dim));
+  }
+
+  // Returns whether any row sees the block. If so, dk_ and dv_ hold the task's share.
+  bool visit_block(Index start) {
+    scorer_.select_block(start);
+    const int count = scorer_.block.count();
+    int first_row = -1, end_row = 0;
+    for (const Tile& tile : tiles_) {
+      const Slots slots = scorer_.visible_slots(tile);
+      if (slots.count() == 0) continue;
+      if (first_row < 0) pack_block(start), first_row = end_row = tile.first;
+      const int tile_end = tile.first + tile.vectors * kLanes;
+      clear_weights({0, count}, end_row, tile.first);  // of tiles that the mask hid
+      clear_weights({0, slots.begin}, tile.first, tile_end);
+      clear_weights({slots.end, count}, tile.first, tile_end);
+      end_row = tile_end;
+      with_count<kTileVectors>(tile.vectors,
+                               [&](auto width) { visit<decltype(width)::value>(tile, slots); });
+    }
+    if (first_row < 0) return false;
+    sum_over_rows(dv_, weights_, d_out_, problem_.value_dim, first_row, end_row);
+    sum_over_rows(dk_, d_scores_, q_, problem_.head_dim, first_row, end_row);
+    return true;
+  }
+
+  void pack_block(Index start) {
+    const int count = scorer_.block.count();
+    scorer_.pack_keys();
+    pack_across_rows<T>(k_.data, k_.stride, count, problem_.head_dim,
+                        [&](int slot) { return scorer_.row_of(problem_.k, slot); });
+    pack_along_rows<T>(v_.data, v_.stride, count, problem_.value_dim,
+                       [&](int slot) { return scorer_.row_of(problem_.v, slot); });
+    const Range next{start + kKeyBlock, lesser(start + 2 * kKeyBlock, task_.keys.end)};
+    prefetcher_.aim<T>(problem_, task_, next, kKeyBlock);
+  }
+
+  void clear_weights(Slots slots, int first_row, int end_row) {
+    if (first_row == end_row) return;
+    const Index offset = words_in<T>(first_row), bytes = sizeof(Weight) * (end_row - first_row);
+    for (int slot = slots.begin; slot < slots.end; ++slot) {
+      std::memset(weights_.row(slot) + offset, 0, bytes);
+      std::memset(d_scores_.row(slot) + offset, 0, bytes);
+    }
+  }
+
+  template <int Width>
+  void visit(const Tile& tile, Slots slots) {
+    scorer_.template compute<Width>(tile, slots, prefetcher_, slopes_);
+    const Vectors d_out{d_out_in_lanes_ + Tiles::lane_of(tile.first, value_words_), kTileRows};
+    multiply<kPaired<T>, Width>({v_.row(slots.begin), v_.stride, 1}, slots.count(), d_out,
+                                value_words_, Store{d_weights_, kTileRows}, prefetcher_);
+    differentiate_softmax<Width>(tile, slots);
+    multiply<kPaired<T>, Width>(
+        {k_.row(slots.begin / kPerWord<T>), 1, k_.stride}, problem_.head_dim,
+        {scorer_.scores, kTileRows}, words_in<T>(slots.count()),
+        Add{dq_ + Tiles::lane_of(tile.first, problem_.head_dim)}, prefetcher_);
+  }
+
+  // Leaves P and dS as [slot][row] for dv and dk, and words of dS in place of the scores for dq.
+  template <int Width>
+  void differentiate_softmax(const Tile& tile, Slots slots) {
+    float* const scores = scorer_.scores;
+    const float* const d_weights = d_weights_;
+    const float* const slopes = slopes_;
+    const float unit = scorer_.scoring.unit;
+    const Index stride = weights_.stride * kPerWord<T>;
+    Weight* const weights = reinterpret_cast<Weight*>(weights_.row(slots.begin)) + tile.first;
+    Weight* const d_scores = reinterpret_cast<Weight*>(d_scores_.row(slots.begin)) + tile.first;
+    Floats lse[Width], delta[Width];
+    HOTSHOE_UNROLL
+    for (int v = 0; v < Width; ++v) {
+      lse[v] = at(lse_ + tile.first + v * kLanes), delta[v] = at(delta_ + tile.first + v * kLanes);
+    }
+    const auto d_score = [&](int slot, int v) __attribute__((always_inline)) {
+      const int place = slot * kTileRows + v * kLanes;
+      // Rounded as the forward pass rounded its maximum, or a huge score would miss its own LSE.
+      const Floats score = rounded(at(scores + place) * unit);
+      const Floats weight = exp2_for<T>((score - lse[v]) * kLog2e);
+      Floats found = weight * (at(d_weights + place) - delta[v]);
+      if (slopes) found *= at(slopes + place);
+      store(weights + slot * stride + v * kLanes, weight);
+      store(d_scores + slot * stride + v * kLanes, found);
+      return found;
+    };
+    const int count = slots.count();
+    for (int slot = 0; slot < count; slot += kPerWord<T>) {
+      HOTSHOE_UNROLL
+      for (int v = 0; v < Width; ++v) {
+        Floats word = d_score(slot, v);
+        if constexpr (kPaired<T>) {
+          word = Isa::pack_pairs(word, slot + 1 < count ? d_score(slot + 1, v) : Floats{});
+        }
+        at(scores + slot / kPerWord<T> * kTileRows + v * kLanes) = word;
+      }
+    }
+  }
+
+  // to[slot][element] = sum over rows of by_slot[slot][row] * by_row[row][element]
+  void sum_over_rows(const Matrix& to, const Matrix& by_slot, const Matrix& by_row, int size,
+                     int first_row, int end_row) {
+    const int first = words_in<T>(first_row), depth = words_in<T>(end_row) - first;
+    for (int n = 0; n < size; n += kTileRows) {
+      with_count<kTileVectors>(int(divide_up(size - n, kLanes)), [&](auto width) {
+        multiply<kPaired<T>, decltype(width)::value>({by_slot.data + first, by_slot.stride, 1},
+                                                     scorer_.block.count(),
+                                                     {by_row.row(first) + n, by_row.stride}, depth,
+                                                     Store{to.data + n, to.stride}, prefetcher_);
+      });
+    }
+  }
+
+  void add_to(const View& gradient, const Matrix& share, int size, float factor) const {
+    for (int slot = 0; slot < scorer_.block.count(); ++slot) {
+      const Index key = scorer_.block.key(slot);
+      float* total = key_row<float>(gradient, task_.sequence, task_.kv_heads.begin, key);
+      for (int n = 0; n < size; n += kLanes) {
+        store(total + n, load(total + n, size - n) + at(share.row(slot) + n) * factor, size - n);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  Task& task_;
+  const Tiles tiles_;
+  TileScores<T> scorer_;
+  const int value_words_;
+  float* const lse_;
+  float* const delta_;
+  float* const d_out_in_lanes_;      // [tile][word][row]
+  float* const dq_;                  // [tile][element][row]
+  float* const d_weights_;           // [slot][row of a tile]
+  float* const slopes_;              // likewise
+  const Matrix q_, d_out_;           // [word of rows][element]
+  const Matrix k_;                   // [word of slots][element]
+  const Matrix v_;                   // [slot][word]
+  const Matrix weights_, d_scores_;  // [slot][word of rows]
+  const Matrix dk_, dv_;             // [slot][element]
+  Prefetcher prefetcher_;
+};
+
+}  // namespace
+}  // namespace hotshoe

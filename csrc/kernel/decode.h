@@ -1,0 +1,229 @@
+// The forward pass for a few rows, too few to fill a vector or to repay packing. Memory sets its
+// speed, so K and V are read once, where they lie, for all the task's heads in step.
+// Scores are [row][slot], with slots across the lanes.
+#pragma once
+
+#include "keys.h"
+#include "product.h"
+#include "results.h"
+#include "scoring.h"
+
+namespace hotshoe {
+namespace {
+
+constexpr int kFewRows = int(greater(kLanes / 2, 4));
+
+template <class T>
+class Decode {
+  static constexpr int kBlock = kKeyBlock / 2;
+  static constexpr int kRowsAtOnce = 4;
+  static constexpr int kWidth = kTileVectors;  // keys, or vectors of a value, taken at once
+
+ public:
+  Decode(const Problem& problem, const Task& task, Arena arena)
+      : problem_(problem),
+        task_(task),
+        scoring_(problem),
+        rows_(int(task.rows.end)),
+        states_(int(size_of(task.kv_heads)) * rows_),
+        q_stride_(int(round_up(words_in<T>(problem.head_dim), kLanes))),
+        v_stride_(int(round_up(problem.value_dim, kLanes))),
+        q_(arena.take(states_ * q_stride_)),
+        values_(arena.take(states_ * v_stride_)),
+        sums_(arena.take(states_ * kLanes)),
+        max_(arena.take(states_)) {}
+
+  void run() {
+    pack_along_rows<T>(q_, q_stride_, states_, problem_.head_dim, [&](int state) {
+      return query_row<T>(problem_.q, task_.sequence, row_of(state));
+    });
+    std::memset(values_, 0, sizeof(float) * states_ * v_stride_);
+    for (int state = 0; state < states_; ++state)
+      max_[state] = -kInfinity, at(sums_ + state * kLanes) = Floats{};
+
+    const Range keys = task_.keys;
+    for (Index start = keys.begin; start < keys.end; start += kBlock) {
+      block_.select(problem_, task_.sequence, {start, lesser(start + kBlock, keys.end)});
+      if (block_.count() == 0) continue;
+      const Range next{start + kBlock, lesser(start + 2 * kBlock, keys.end)};
+      prefetcher_.aim<T>(problem_, task_, next, int(size_of(task_.kv_heads)) * kBlock / 2);
+      for (Index head = task_.kv_heads.begin; head < task_.kv_heads.end; ++head) {
+        for (int row = 0; row < rows_; row += kRowsAtOnce) {
+          with_count<kRowsAtOnce>(rows_ - row,
+                                  [&](auto rows) { visit<decltype(rows)::value>(head, row); });
+        }
+      }
+    }
+    for (int state = 0; state < states_; ++state) write(state);
+  }
+
+ private:
+  // A state is one row of one of the task's heads.
+  Row row_of(int state) const {
+    return row_at(problem_, task_.kv_heads.begin + state / rows_, state % rows_);
+  }
+
+  const T* slot_row(const char* first, const View& view, int slot) const {
+    return reinterpret_cast<const T*>(first + block_.key(slot) * view.token);
+  }
+
+  template <int Rows>
+  void visit(Index head, int row) {
+    const int state = int(head - task_.kv_heads.begin) * rows_ + row;
+    if (problem_.mask.data && is_masked_out(state, Rows)) return;
+    alignas(64) float scores[Rows][kBlock];
+    Floats kept[Rows];
+    const char* k = key_row<char>(problem_.k, task_.sequence, head, 0);
+    for (int slot = 0; slot < block_.count(); slot += kLanes) score<Rows>(k, state, slot, scores);
+    for (int r = 0; r < Rows; ++r) kept[r] = update_softmax(state + r, scores[r]);
+    const char* v = key_row<char>(problem_.v, task_.sequence, head, 0);
+    for (int n = 0; n < v_stride_; n += kWidth * kLanes) {
+      with_count<kWidth>((v_stride_ - n) / kLanes, [&](auto width) {
+        add_values<Rows, decltype(width)::value>(v, state, n, scores, kept);
+      });
+    }
+  }
+
+  // q . k for a vector of slots. Slots past the last repeat it.
+  template <int Rows>
+  HOTSHOE_INLINE void score(const char* k, int state, int first, float (&scores)[Rows][kBlock]) {
+    const int size = problem_.head_dim, whole = int(round_down(size / kPerWord<T>, kLanes));
+    const float* q = q_ + state * q_stride_;
+    Floats dots[Rows][kLanes];
+    for (int lane = 0; lane < kLanes; lane += kWidth) {
+      prefetcher_.step();
+      const T* keys[kWidth];
+      HOTSHOE_UNROLL
+      for (int n = 0; n < kWidth; ++n) {
+        keys[n] = slot_row(k, problem_.k, int(lesser(first + lane + n, block_.count() - 1)));
+      }
+      Floats sums[Rows][kWidth] = {};
+      const auto add_words = [&](int word, int elements) __attribute__((always_inline)) {
+        HOTSHOE_UNROLL
+        for (int n = 0; n < kWidth; ++n) {
+          const Floats words = load_words(keys[n] + word * kPerWord<T>, 0, elements);
+          HOTSHOE_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            sums[r][n] = multiply_add<kPaired<T>>(sums[r][n], words, at(q + r * q_stride_ + word));
+          }
+        }
+      };
+      for (int word = 0; word < whole; word += kLanes) add_words(word, kLanes * kPerWord<T>);
+      if (whole < q_stride_) add_words(whole, size - whole * kPerWord<T>);
+      HOTSHOE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        HOTSHOE_UNROLL
+        for (int n = 0; n < kWidth; ++n) dots[r][lane + n] = sums[r][n];
+      }
+    }
+    for (int r = 0; r < Rows; ++r) at(scores[r] + first) = sum_each(dots[r]);
+  }
+
+  // Turns a row's dots into weights, in place. Returns the share of the old sums that stays.
+  HOTSHOE_INLINE Floats update_softmax(int state, float* scores) {
+    const int count = block_.count();
+    int begin = 0, end = count;
+    if (task_.sequence.queries > 1) {  // a single query reaches all of the task's keys
+      const Index own = diagonal(task_.sequence, row_of(state).query);
+      begin = block_.slot_from(own - problem_.left);
+      end = block_.slot_from(own + problem_.right + 1);
+    }
+    const Floats previous = splat(max_[state]);
+    Floats max = previous;
+    for (int slot = 0; slot < count; slot += kLanes) {
+      Floats score = at(scores + slot);
+      if (scoring_.is_adjusted) score = adjusted(score, state, slot);
+      const Ints slots = lane_numbers() + slot;
+      score = slots < begin ? splat(-kInfinity) : slots < end ? score : splat(-kInfinity);
+      at(scores + slot) = score;
+      max = Isa::max(score, max);
+    }
+    max = lane_max(max);
+    max_[state] = max[0];
+    const Floats shift = shift_for(max);
+    const Floats kept = exp2((previous - shift) * scoring_.to_exp2);
+    Floats sum{};
+    for (int slot = 0; slot < count; slot += kLanes) {
+      sum += at(scores + slot) = exp2_for<T>((at(scores + slot) - shift) * scoring_.to_exp2);
+    }
+    at(sums_ + state * kLanes) = at(sums_ + state * kLanes) * kept + sum;
+    return kept;
+  }
+
+  __attribute__((noinline)) Floats adjusted(Floats dots, int state, int slot) const {
+    const Floats score = scoring_.adjusted(dots);
+    return problem_.mask.data ? Scoring::biased(score, bias(state, slot)) : score;
+  }
+
+  Floats bias(int state, int slot) const {
+    const char* const row[] = {mask_row(problem_.mask, task_.sequence, row_of(state))};
+    Floats found[1];
+    block_.biases(problem_.mask, row, slot, block_.count() - slot, found);
+    return found[0];
+  }
+
+  bool is_masked_out(int first_state, int states) const {
+    for (int state = first_state; state < first_state + states; ++state) {
+      for (int slot = 0; slot < block_.count(); slot += kLanes) {
+        if (any_lane(bias(state, slot) != -kInfinity)) return false;
+      }
+    }
+    return true;
+  }
+
+  // Adds the weighted values' elements from `first` on.
+  template <int Rows, int Width>
+  HOTSHOE_INLINE void add_values(const char* v, int state, int first,
+                                 const float (&weights)[Rows][kBlock], const Floats (&kept)[Rows]) {
+    const int in_last_vector = problem_.value_dim - first - (Width - 1) * kLanes;
+    Floats sums[Rows][Width] = {};
+    for (int slot = 0; slot < block_.count(); ++slot) {
+      if (slot % 8 == 0) prefetcher_.step();
+      const T* row = slot_row(v, problem_.v, slot) + first;
+      Floats values[Width];
+      HOTSHOE_UNROLL
+      for (int n = 0; n < Width; ++n) {
+        values[n] = load(row + n * kLanes, n + 1 < Width ? kLanes : in_last_vector);
+      }
+      HOTSHOE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Floats weight = Isa::broadcast(&weights[r][slot]);
+        HOTSHOE_UNROLL
+        for (int n = 0; n < Width; ++n) sums[r][n] += weight * values[n];
+      }
+    }
+    HOTSHOE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      HOTSHOE_UNROLL
+      for (int n = 0; n < Width; ++n) {
+        Floats& total = at(values_ + (state + r) * v_stride_ + first + n * kLanes);
+        total = total * kept[r] + sums[r][n];
+      }
+    }
+  }
+
+  void write(int state) const {
+    const float* values = values_ + state * v_stride_;
+    const float max = max_[state] * scoring_.unit, sum = lane_sum(at(sums_ + state * kLanes))[0];
+    if (!task_.partial)
+      return write_row<T>(problem_, task_.sequence, row_of(state), values, max, sum);
+    float* partial = partial_row(problem_, task_, task_.kv_heads.begin, state);
+    std::memcpy(partial, values, sizeof(float) * problem_.value_dim);
+    partial[problem_.value_dim] = max;
+    partial[problem_.value_dim + 1] = sum;
+  }
+
+  const Problem& problem_;
+  const Task& task_;
+  const Scoring scoring_;
+  const int rows_, states_, q_stride_, v_stride_;
+  float* const q_;       // [state][word]
+  float* const values_;  // weighted sums: [state][element]
+  float* const sums_;    // of weights, still spread over the lanes
+  float* const max_;
+  KeyBlock block_;
+  Prefetcher prefetcher_;
+};
+
+}  // namespace
+}  // namespace hotshoe

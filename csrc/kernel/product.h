@@ -1,0 +1,101 @@
+// The one matrix product behind every step: C[row][lane] = sum over n of A[row][n] * B[n][lane].
+// Words of A are broadcast and B is read as vectors, so nothing is ever summed across lanes.
+#pragma once
+
+#include "prefetch.h"
+
+namespace hotshoe {
+namespace {
+
+struct Broadcast {
+  const float* words;
+  Index row, step;  // strides
+};
+
+struct Vectors {
+  const float* words;
+  Index step;
+};
+
+template <bool Paired>
+HOTSHOE_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
+  if constexpr (Paired) return Isa::dot_pairs(sum, a, b);
+  return sum + a * b;
+}
+
+// What becomes of the finished sums.
+struct Store {
+  float* c;
+  Index stride;
+  HOTSHOE_INLINE void operator()(int row, int vector, Floats sum) const {
+    at(c + row * stride + vector * kLanes) = sum;
+  }
+};
+
+struct Add {
+  float* c;
+  HOTSHOE_INLINE void operator()(int row, int vector, Floats sum) const {
+    at(c + row * kTileRows + vector * kLanes) += sum;
+  }
+};
+
+struct RescaleAndAdd {
+  float* c;
+  const Floats* kept;
+  HOTSHOE_INLINE void operator()(int row, int vector, Floats sum) const {
+    Floats& total = at(c + row * kTileRows + vector * kLanes);
+    total = total * kept[vector] + sum;
+  }
+};
+
+template <bool Paired, int Rows, int Width, class Finish>
+HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, Finish finish) {
+  Floats sums[Rows][Width] = {};
+  const float* from_a = a.words + first * a.row;
+  const float* from_b = b.words;
+  do {
+    Floats lanes[Width];
+    HOTSHOE_UNROLL
+    for (int v = 0; v < Width; ++v) lanes[v] = at(from_b + v * kLanes);
+    HOTSHOE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Floats word = Isa::broadcast(from_a + r * a.row);
+      HOTSHOE_UNROLL
+      for (int v = 0; v < Width; ++v) sums[r][v] = multiply_add<Paired>(sums[r][v], lanes[v], word);
+    }
+    from_a += a.step;
+    from_b += b.step;
+  } while (--depth > 0);
+  HOTSHOE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    HOTSHOE_UNROLL
+    for (int v = 0; v < Width; ++v) finish(first + r, v, sums[r][v]);
+  }
+}
+
+// `Width` counts B's vectors, and `depth` (at least 1) the words that are summed.
+template <bool Paired, int Width, class Finish>
+__attribute__((noinline)) void multiply(Broadcast a, int rows, Vectors b, int depth, Finish finish,
+                                        Prefetcher& prefetcher) {
+  constexpr int kMost = int(lesser(Isa::kSums / Width, 12));
+  int row = 0;
+  // Two rows hold too few sums to hide the latency, so a last 6 + 2 is taken as 4 + 4.
+  for (; rows - row >= kMost && !(kMost == 6 && rows - row == 8); row += kMost) {
+    prefetcher.step();
+    multiply_rows<Paired, kMost, Width>(a, row, b, depth, finish);
+  }
+  if constexpr (kMost > 8) {
+    if (rows - row >= 8) multiply_rows<Paired, 8, Width>(a, row, b, depth, finish), row += 8;
+  }
+  for (; rows - row >= 4; row += 4) multiply_rows<Paired, 4, Width>(a, row, b, depth, finish);
+  if (rows - row >= 2) multiply_rows<Paired, 2, Width>(a, row, b, depth, finish), row += 2;
+  if (rows - row == 1) multiply_rows<Paired, 1, Width>(a, row, b, depth, finish);
+}
+
+// About how many times `multiply` steps the prefetcher.
+constexpr int prefetch_steps(int rows, int width) {
+  return rows / int(lesser(Isa::kSums / width, 12));
+}
+
+}  // namespace
+}  // namespace hotshoe

@@ -1,0 +1,47 @@
+// From q . k to a score.
+#pragma once
+
+#include "maths.h"
+
+namespace hotshoe {
+namespace {
+
+// Plain scores stay as q . k, and their scale is folded into the exponential. The others are
+// `adjusted` first. Either way a stored score times `unit` is the contract's score.
+class Scoring {
+ public:
+  explicit Scoring(const Problem& problem)
+      : is_capped(problem.softcap > 0),
+        is_adjusted(is_capped || problem.mask.data ||
+                    !(problem.scale > 1e-20f && problem.scale < 1e20f)),
+        unit(is_adjusted ? 1 : problem.scale),
+        to_exp2(unit * kLog2e),
+        cap_(problem.softcap),
+        factor_(is_capped ? finite(double(problem.scale) / problem.softcap) : problem.scale) {}
+
+  HOTSHOE_INLINE Floats adjusted(Floats dot) const {
+    return is_capped ? tanh(dot * factor_) * cap_ : dot * factor_;
+  }
+
+  // The derivative of the cap, at a score that it produced.
+  HOTSHOE_INLINE Floats slope(Floats capped) const {
+    const Floats squashed = capped / cap_;
+    return 1.0f - squashed * squashed;
+  }
+
+  // A hidden key stays hidden even if its score is NaN.
+  static HOTSHOE_INLINE Floats biased(Floats score, Floats bias) {
+    return bias == -kInfinity ? bias : score + bias;
+  }
+
+  const bool is_capped, is_adjusted;
+  const float unit, to_exp2;
+
+ private:
+  static float finite(double x) { return x > 3e38 ? 3e38f : x < -3e38 ? -3e38f : float(x); }
+
+  const float cap_, factor_;
+};
+
+}  // namespace
+}  // namespace hotshoe

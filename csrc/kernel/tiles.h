@@ -1,0 +1,222 @@
+// A task's rows as tiles, and the scores of one tile against one key block.
+//
+// Note [Rows in lanes]. A tile's rows lie across the lanes, so its scores are [slot][row] and its
+// outputs [element][row]. The maximum, the sum and the rescaling of a softmax are then plain
+// lane-wise operations, and K and V are only ever broadcast.
+#pragma once
+
+#include "keys.h"
+#include "product.h"
+#include "scoring.h"
+
+namespace hotshoe {
+namespace {
+
+struct Tile {
+  int first;  // among the task's rows
+  int rows;
+  int vectors;
+  Range keys;  // in reach
+  bool has_sums;
+};
+
+struct Slots {
+  int begin, end;
+  int count() const { return end - begin; }
+};
+
+// The last tile is padded to whole vectors with copies of the last row.
+class Tiles {
+ public:
+  Tiles(const Problem& problem, const Task& task, Arena& arena)
+      : rows(int(size_of(task.rows))),
+        padded_rows(int(round_up(rows, kLanes))),
+        count(int(divide_up(rows, kTileRows))),
+        first_query_(task.rows.begin / problem.group),
+        tiles_(arena.take<Tile>(count)),
+        queries_(arena.take<std::int32_t>(padded_rows)),
+        heads_(arena.take<std::int32_t>(padded_rows)) {
+    const int first_head = int(task.kv_heads.begin * problem.group);
+    int query = 0, member = int(task.rows.begin % problem.group);
+    for (int n = 0; n < padded_rows; ++n) {
+      queries_[n] = query, heads_[n] = first_head + member;
+      if (n + 1 < rows && ++member == problem.group) ++query, member = 0;
+    }
+    for (int n = 0; n < count; ++n) {
+      const int first = n * kTileRows, size = int(lesser(kTileRows, rows - first));
+      const Range own{task.rows.begin + first, task.rows.begin + first + size};
+      const Range keys = keys_in_reach(problem, task.sequence, own);
+      tiles_[n] = {first, size, int(divide_up(size, kLanes)), keys, false};
+    }
+  }
+
+  Tile* begin() const { return tiles_; }
+  Tile* end() const { return tiles_ + count; }
+  Row row(int n) const { return {first_query_ + queries_[n], heads_[n]}; }
+
+  // For the vector of rows from `n` on, how many queries each lies past row `origin`.
+  HOTSHOE_INLINE Ints queries_past(int origin, int n) const {
+    return *reinterpret_cast<const Ints*>(queries_ + n) - queries_[origin];
+  }
+
+  // Where row `n` lies in a buffer of [tile][element][row] with `size` elements.
+  static Index lane_of(int n, int size) {
+    return round_down(n, kTileRows) * round_up(size, kLanes) + n % kTileRows;
+  }
+
+  Index buffer_size(int size) const { return count * kTileRows * round_up(size, kLanes); }
+
+  // `to` is such a buffer, of words.
+  template <class T, class RowAt>
+  void pack(float* to, int size, RowAt row_at) const {
+    for (int first = 0; first < padded_rows; first += kLanes) {
+      const T* from[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) from[lane] = row_at(first + lane);
+      pack_into_lanes(to + lane_of(first, words_in<T>(size)), from, size);
+    }
+  }
+
+  // Writes the vector of rows from `first` on.
+  template <class T, class RowAt, class Finish>
+  void unpack(const float* from, int first, int size, RowAt row_at, Finish finish) const {
+    T* to[kLanes];
+    const int lanes = int(lesser(kLanes, rows - first));
+    for (int lane = 0; lane < lanes; ++lane) to[lane] = row_at(first + lane);
+    unpack_from_lanes(from + lane_of(first, size), to, lanes, size, finish);
+  }
+
+  const int rows, padded_rows, count;
+
+ private:
+  const Index first_query_;
+  Tile* const tiles_;
+  std::int32_t* const queries_;
+  std::int32_t* const heads_;
+};
+
+// scores[slot - slots.begin][row], with -inf for every hidden key.
+template <class T>
+class TileScores {
+ public:
+  TileScores(const Problem& problem, const Task& task, const Tiles& tiles, Arena& arena)
+      : scoring(problem),
+        scores(arena.take((kKeyBlock + 1) * kTileRows)),
+        problem_(problem),
+        task_(task),
+        tiles_(tiles),
+        words_(words_in<T>(problem.head_dim)),
+        stride_(stride_for(words_)),
+        q_(arena.take(tiles.buffer_size(words_))),
+        k_(arena.take(kKeyBlock * stride_)),
+        bias_(problem.mask.data ? arena.take(kKeyBlock * kTileRows) : nullptr) {}
+
+  template <class RowAt>
+  void pack_queries(RowAt row_at) {
+    tiles_.pack<T>(q_, problem_.head_dim, row_at);
+  }
+
+  void select_block(Index start) {
+    block.select(problem_, task_.sequence, {start, lesser(start + kKeyBlock, task_.keys.end)});
+  }
+
+  const T* row_of(const View& view, int slot) const {
+    return key_row<T>(view, task_.sequence, task_.kv_heads.begin, block.key(slot));
+  }
+
+  void pack_keys() {
+    pack_along_rows<T>(k_, stride_, block.count(), problem_.head_dim,
+                       [&](int slot) { return row_of(problem_.k, slot); });
+  }
+
+  // The slots that this tile has to visit: none if all are hidden. They begin on a whole word.
+  Slots visible_slots(const Tile& tile) {
+    const int begin = block.slot_from(tile.keys.begin), end = block.slot_from(tile.keys.end);
+    if (begin == end) return {};
+    const Slots slots{int(round_down(begin, kPerWord<T>)), end};
+    return !bias_ || load_bias(tile, slots) ? slots : Slots{};
+  }
+
+  // With `slopes`, the cap's derivatives are kept there. One more slot of -inf follows the last.
+  template <int Width>
+  void compute(const Tile& tile, Slots slots, Prefetcher& prefetcher, float* slopes = nullptr) {
+    multiply<kPaired<T>, Width>({k_ + slots.begin * stride_, stride_, 1}, slots.count(),
+                                {q_ + Tiles::lane_of(tile.first, words_), kTileRows}, words_,
+                                Store{scores, kTileRows}, prefetcher);
+    if (scoring.is_adjusted) adjust(slots, Width, slopes);
+    hide_beyond_window<Width>(tile, slots);
+    for (int v = 0; v < Width; ++v) {
+      at(scores + slots.count() * kTileRows + v * kLanes) = splat(-kInfinity);
+    }
+  }
+
+  const Scoring scoring;
+  float* const scores;
+  KeyBlock block;
+
+ private:
+  // Returns whether the mask leaves any key visible.
+  bool load_bias(const Tile& tile, Slots slots) {
+    const Mask& mask = problem_.mask;
+    Ints any_visible{};
+    for (int first = 0; first < tile.rows; first += kLanes) {
+      const char* rows[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        rows[lane] = mask_row(mask, task_.sequence, tiles_.row(tile.first + first + lane));
+      }
+      for (int done = 0; done < slots.count(); done += kLanes) {
+        Floats square[kLanes];
+        block.biases(mask, rows, slots.begin + done, slots.count() - done, square);
+        transpose(square);
+        HOTSHOE_UNROLL
+        for (int n = 0; n < kLanes; ++n) {
+          at(bias_ + (done + n) * kTileRows + first) = square[n];
+          any_visible |= square[n] != -kInfinity;
+        }
+      }
+    }
+    return any_lane(any_visible);
+  }
+
+  void adjust(Slots slots, int width, float* slopes) {
+    const Scoring rule = scoring;  // a local cannot alias the scores
+    for (int slot = 0; slot < slots.count(); ++slot) {
+      for (int v = 0; v < width; ++v) {
+        const int place = slot * kTileRows + v * kLanes;
+        const Floats score = rule.adjusted(at(scores + place));
+        if (slopes) at(slopes + place) = rule.slope(score);
+        at(scores + place) = bias_ ? Scoring::biased(score, at(bias_ + place)) : score;
+      }
+    }
+  }
+
+  // Only the slots at either end can be out of some row's reach.
+  template <int Width>
+  void hide_beyond_window(const Tile& tile, Slots slots) {
+    const Index first = diagonal(task_.sequence, tiles_.row(tile.first).query);
+    const Index last = diagonal(task_.sequence, tiles_.row(tile.first + tile.rows - 1).query);
+    const auto hide = [&](int slot) {
+      const Index ahead = block.key(slot) - first;
+      const int earliest = int(clamped(ahead - problem_.right, 0, kTileRows));
+      const int latest = int(clamped(ahead + problem_.left, -1, kTileRows));
+      for (int v = 0; v < Width; ++v) {
+        const Ints query = tiles_.queries_past(tile.first, tile.first + v * kLanes);
+        Floats& score = at(scores + (slot - slots.begin) * kTileRows + v * kLanes);
+        score = query < earliest ? splat(-kInfinity) : query > latest ? splat(-kInfinity) : score;
+      }
+    };
+    int low = slots.begin, high = slots.end;
+    while (low < high && block.key(low) < last - problem_.left) hide(low++);
+    while (low < high && block.key(high - 1) > first + problem_.right) hide(--high);
+  }
+
+  const Problem& problem_;
+  const Task& task_;
+  const Tiles& tiles_;
+  const int words_, stride_;
+  float* const q_;
+  float* const k_;
+  float* const bias_;
+};
+
+}  // namespace
+}  // namespace hotshoe

@@ -1,0 +1,126 @@
+// The plain data that the bindings, the schedule and every instruction set share.
+//
+// Note [Rows]. The query heads that read one KV head are computed together. A sequence's rows
+// for one KV head are its (query, head of the group) pairs: row = query * group + head.
+//
+// Note [Same bits]. A sequence's result must not depend on the thread count or on its
+// neighbours. So whatever changes the order of a sum (the path, tiles, key blocks, key splits,
+// backward chunks) follows from the sequence's own shape alone. Only the grouping of finished
+// tiles and of heads into tasks may look at the threads.
+//
+// Note [Linkage]. Files are compiled with different instruction sets, and the linker keeps any
+// one copy of an inline function. So shared structs have no methods, helpers are static, and
+// csrc/kernel/ lives in an unnamed namespace and calls no template of the standard library.
+#pragma once
+
+#include <cstdint>
+
+namespace hotshoe {
+
+using Index = std::int64_t;
+
+constexpr int kMaxHeadDim = 1024;
+constexpr Index kMaxLength = INT32_MAX;
+constexpr Index kUnlimited = Index{1} << 40;  // a window's side
+constexpr int kKeyBlock = 96;                 // a tile's scores fill half of a 48 KB L1
+constexpr Index kScratchBytes = 8 << 20;      // per thread; only touched pages cost memory
+
+enum class Dtype { kBFloat16, kFloat16, kFloat32, kFloat64, kBool };
+
+// Strides are in bytes. The elements of one head are adjacent.
+struct View {
+  char* data;
+  Index batch, token, head;
+};
+
+// Strides are in bytes, and zero where the mask broadcasts.
+struct Mask {
+  const char* data;
+  Dtype dtype;
+  Index batch, head, query, key;
+};
+
+// An absent tensor has null data.
+struct Problem {
+  Dtype dtype;
+  int kv_heads, group, head_dim, value_dim;
+  View q, k, v, out, lse;
+  Mask mask, key_mask;
+  const float* sinks;
+  float scale, softcap;
+  Index left, right;  // the window, with causality folded in
+
+  // For the backward pass. `delta` arrives as -d_lse and gains sum(out * d_out).
+  // It, `dk` and `dv` are float32, and the last two arrive zeroed.
+  View d_out, delta, dq, dk, dv;
+};
+
+struct Sequence {
+  Index batch, first_query, first_key;  // where it lies in the tensors
+  Index queries, keys;
+};
+
+struct Range {
+  Index begin, end;
+};
+
+struct Task {
+  Sequence sequence;
+  Range kv_heads, rows, keys;
+
+  // Forward with split keys: this split's [kv head][row][sum of values, max, sum of weights].
+  float* partial;
+
+  // Backward: how far through the keys this task is, and the one that adds to dk and dv first.
+  Index progress;
+  const Task* predecessor;
+};
+
+// The splits of one sequence and KV head, whose partial results lie `stride` floats apart.
+struct Merge {
+  Sequence sequence;
+  Index kv_head, splits, stride;
+  const float* partial;
+};
+
+// What an instruction set provides.
+struct Kernels {
+  int tile_rows;
+  int few_rows;  // up to this many rows take `decode`
+  bool pairs_bfloat16;
+  void (*forward)(const Problem&, const Task&, void* scratch);
+  void (*decode)(const Problem&, const Task&, void* scratch);
+  void (*merge)(const Problem&, const Merge&, void* scratch);
+  void (*backward)(const Problem&, Task&, void* scratch);
+  double (*multiply_add)(Dtype, Index rounds);  // returns the operations done
+  float (*read)(const char* data, Index bytes);
+};
+
+// Returns once `task` has passed `key`.
+void wait_for(const Task& task, Index key);
+
+static constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
+static constexpr Index greater(Index a, Index b) { return a > b ? a : b; }
+static constexpr Index clamped(Index x, Index low, Index high) {
+  return lesser(greater(x, low), high);
+}
+static constexpr Index divide_up(Index x, Index step) { return (x + step - 1) / step; }
+static constexpr Index round_up(Index x, Index step) { return divide_up(x, step) * step; }
+static constexpr Index round_down(Index x, Index step) { return x / step * step; }
+static constexpr Index size_of(Range range) { return range.end - range.begin; }
+
+// The key that a query is aligned with: the last query meets the last key.
+static constexpr Index diagonal(const Sequence& sequence, Index query) {
+  return query + sequence.keys - sequence.queries;
+}
+
+// The keys that the window leaves to at least one of these rows.
+static constexpr Range keys_in_reach(const Problem& problem, const Sequence& sequence, Range rows) {
+  const Index first = diagonal(sequence, rows.begin / problem.group) - problem.left;
+  const Index last = diagonal(sequence, (rows.end - 1) / problem.group) + problem.right;
+  return {clamped(first, 0, sequence.keys), clamped(last + 1, 0, sequence.keys)};
+}
+
+static constexpr Index partial_size(const Problem& problem) { return problem.value_dim + 2; }
+
+}  // namespace hotshoe

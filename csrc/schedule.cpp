@@ -1,0 +1,182 @@
+#include "schedule.h"
+
+#include <algorithm>
+
+namespace hotshoe {
+namespace {
+
+constexpr double kWorkPerThread = 1 << 20;   // multiply-adds that repay waking a thread
+constexpr int kTasksPerThread = 4;           // enough to even out their ends
+constexpr Index kResidentBytes = 400 << 10;  // a task's rows stay in L2 while the keys pass by
+
+constexpr Index kMostRowsToSplit = 128;  // more rows than this make enough tasks by themselves
+constexpr Index kShortestSplit = 8 * kKeyBlock;
+constexpr Index kMostSplits = 64;
+
+Range all_rows(const Problem& problem, const Sequence& sequence) {
+  return {0, sequence.queries * problem.group};
+}
+
+// In multiply-adds. Reading a key costs about as much as four rows, and a row as much as 16 keys.
+double work(const Problem& problem, Index heads, Index rows, Index keys) {
+  const Index keys_per_row = lesser(keys, problem.left + problem.right + 1);
+  return double(heads) * (problem.head_dim + problem.value_dim) *
+         (double(rows) * (keys_per_row + 16) + 4.0 * keys);
+}
+
+double work(const Problem& problem, const Task& task) {
+  return work(problem, size_of(task.kv_heads), size_of(task.rows), size_of(task.keys));
+}
+
+double total_work(const Problem& problem, const std::vector<Sequence>& sequences) {
+  double total = 0;
+  for (const Sequence& sequence : sequences) {
+    const Range rows = all_rows(problem, sequence);
+    if (rows.end == 0) continue;
+    total +=
+        work(problem, problem.kv_heads, rows.end, size_of(keys_in_reach(problem, sequence, rows)));
+  }
+  return total;
+}
+
+int threads_for(double total, int available) {
+  return int(std::clamp<double>(total / kWorkPerThread, 1, available));
+}
+
+Index operand_bytes(const Problem& problem, const Kernels& kernels) {
+  return problem.dtype == Dtype::kBFloat16 && kernels.pairs_bfloat16 ? 2 : 4;
+}
+
+// The step that cuts `count` into equal parts of at most `limit`.
+Index even_step(Index count, Index limit) {
+  return divide_up(count, divide_up(count, greater(limit, 1)));
+}
+
+Index keys_per_split(Range rows, Range keys) {
+  if (rows.end > kMostRowsToSplit) return kUnlimited;
+  const Index splits = clamped(size_of(keys) / kShortestSplit, 1, kMostSplits);
+  return round_up(greater(divide_up(size_of(keys), splits), 1), kKeyBlock);
+}
+
+class ForwardPlanner {
+ public:
+  ForwardPlanner(const Problem& problem, const Kernels& kernels, double work_per_task,
+                 Schedule& schedule)
+      : problem_(problem), kernels_(kernels), work_per_task_(work_per_task), schedule_(schedule) {}
+
+  void add(const Sequence& sequence) {
+    const Range rows = all_rows(problem_, sequence);
+    if (rows.end == 0) return;
+    const Range keys = keys_in_reach(problem_, sequence, rows);
+    const Index origin = round_down(keys.begin, kKeyBlock);
+    const Index span = keys_per_split(rows, {origin, keys.end});
+    const Index splits = divide_up(keys.end - origin, span);
+    if (splits <= 1) return add_tasks(sequence, keys, nullptr);
+
+    const Index per_head = rows.end * partial_size(problem_);
+    const Index stride = problem_.kv_heads * per_head;
+    std::unique_ptr<float[]> owner(new float[splits * stride]);
+    float* partial = schedule_.partials.emplace_back(std::move(owner)).get();
+    for (Index split = 0; split < splits; ++split) {
+      const Index begin = origin + split * span;
+      const Range part{greater(begin, keys.begin), lesser(begin + span, keys.end)};
+      add_tasks(sequence, part, partial + split * stride);
+    }
+    for (Index head = 0; head < problem_.kv_heads; ++head) {
+      schedule_.merges.push_back({sequence, head, splits, stride, partial + head * per_head});
+    }
+  }
+
+ private:
+  void add_tasks(const Sequence& sequence, Range keys, float* partial) {
+    const Index rows = all_rows(problem_, sequence).end;
+    Index head_step = 1, row_step = rows;
+    if (rows <= kernels_.few_rows) {
+      // Neighbouring heads usually share pages, so one task reads them together.
+      head_step = even_step(problem_.kv_heads, how_many(rows, size_of(keys)));
+    } else {
+      const Index tile = kernels_.tile_rows;
+      row_step = tile * even_step(divide_up(rows, tile), how_many(tile, size_of(keys)));
+    }
+    for (Index head = 0; head < problem_.kv_heads; head += head_step) {
+      for (Index row = 0; row < rows; row += row_step) {
+        const Range own_heads{head, lesser(head + head_step, problem_.kv_heads)};
+        const Range own_rows{row, lesser(row + row_step, rows)};
+        const Range reach = keys_in_reach(problem_, sequence, own_rows);
+        const Range own_keys{clamped(reach.begin, keys.begin, keys.end),
+                             clamped(reach.end, keys.begin, keys.end)};
+        schedule_.tasks.push_back({sequence, own_heads, own_rows, own_keys, partial, 0, nullptr});
+      }
+    }
+  }
+
+  // How many units of this size one task takes.
+  Index how_many(Index rows, Index keys) const {
+    const Index row_bytes = round_up(problem_.head_dim, 32) * operand_bytes(problem_, kernels_) +
+                            round_up(problem_.value_dim, 16) * 4;
+    const Index resident = greater(kResidentBytes / (rows * row_bytes), 2);
+    return Index(std::min<double>(resident, work_per_task_ / work(problem_, 1, rows, keys)));
+  }
+
+  const Problem& problem_;
+  const Kernels& kernels_;
+  const double work_per_task_;
+  Schedule& schedule_;
+};
+
+Index backward_chunk(const Problem& problem, const Kernels& kernels, Index rows) {
+  // q and d_out are held both ways round, beside the running dq.
+  const Index row_bytes =
+      2 * (problem.head_dim + problem.value_dim) * operand_bytes(problem, kernels) +
+      4 * problem.head_dim;
+  const Index limit = clamped(kResidentBytes / row_bytes, 128, 256);
+  const Index tile = kernels.tile_rows;
+  return tile * even_step(divide_up(rows, tile), limit / tile);
+}
+
+}  // namespace
+
+Schedule schedule_forward(const Problem& problem, const std::vector<Sequence>& sequences,
+                          const Kernels& kernels, int threads) {
+  const double total = total_work(problem, sequences);
+  Schedule schedule{threads_for(total, threads), {}, {}, {}};
+  const int wanted_tasks = schedule.threads == 1 ? 1 : schedule.threads * kTasksPerThread;
+  ForwardPlanner planner(problem, kernels, total / wanted_tasks, schedule);
+  for (const Sequence& sequence : sequences) planner.add(sequence);
+  if (schedule.threads > 1) {
+    std::stable_sort(
+        schedule.tasks.begin(), schedule.tasks.end(),
+        [&](const Task& a, const Task& b) { return work(problem, a) > work(problem, b); });
+  }
+  return schedule;
+}
+
+// Note [Turns]. The chunks of rows that share a KV head all add to its dk and dv, block by block
+// and in a fixed order: each waits for its predecessor to pass the block. Tasks are claimed in
+// that order, so the wait always ends. Later rows go first, because under a causal mask they
+// have the most keys, and under a window their first keys are their successor's last.
+Schedule schedule_backward(const Problem& problem, const std::vector<Sequence>& sequences,
+                           const Kernels& kernels, int threads) {
+  Schedule schedule{threads_for(total_work(problem, sequences), threads), {}, {}, {}};
+  std::vector<Task>& tasks = schedule.tasks;
+  for (const Sequence& sequence : sequences) {
+    const Index rows = all_rows(problem, sequence).end;
+    if (rows == 0) continue;
+    const Index chunk = backward_chunk(problem, kernels, rows);
+    for (Index row = round_down(rows - 1, chunk); row >= 0; row -= chunk) {
+      const Range own_rows{row, lesser(row + chunk, rows)};
+      const Range keys = keys_in_reach(problem, sequence, own_rows);
+      const Index start = round_down(keys.begin, kKeyBlock);
+      for (Index head = 0; head < problem.kv_heads; ++head) {
+        tasks.push_back({sequence, {head, head + 1}, own_rows, keys, nullptr, start, nullptr});
+      }
+    }
+  }
+  for (Task& task : tasks) {
+    const bool is_first = task.rows.end == all_rows(problem, task.sequence).end;
+    task.predecessor = is_first ? nullptr : &task - problem.kv_heads;
+  }
+  return schedule;
+}
+
+}  // namespace hotshoe

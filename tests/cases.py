@@ -1,0 +1,177 @@
+"""Random calls over every option at once, and the bounds that their results must hold."""
+
+import os
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate
+from unittest import mock
+
+import torch
+
+import hotshoe
+import oracle
+from hotshoe.providers import cpu
+
+INSTRUCTION_SETS = cpu.instruction_sets()
+ENGINES = ("reference", *INSTRUCTION_SETS)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+# On both sides of a vector, a tile and a key block.
+LENGTHS = (0, 1, 1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 33, 47, 48, 49, 63, 64, 65, 95, 96, 97, 130, 193)
+HEAD_SIZES = (1, 2, 3, 8, 15, 16, 17, 31, 32, 33, 40, 64, 64, 72, 80, 96, 128, 130)
+
+
+@contextmanager
+def engine(name):
+    """`reference`, or `cpu` on one instruction set; the receipts must agree."""
+    forced = {} if name == "reference" else {"HOTSHOE_CPU_ISA": name}
+    backend = "cpu" if forced else name
+    with mock.patch.dict(os.environ, forced), hotshoe.use(backend), hotshoe.record() as log:
+        yield
+    assert {r.build if r.provider == "cpu" else r.provider for r in log.receipts} <= {name}
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@dataclass
+class Case:
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    offsets: tuple = ()
+    options: dict = field(default_factory=dict)
+
+    def run(self):
+        call = hotshoe.varlen_attention if self.offsets else hotshoe.attention
+        return call(self.q, self.k, self.v, *self.offsets, return_lse=True, **self.options)
+
+    def expected(self, dtype=torch.float64):
+        call = oracle.packed if self.offsets else oracle.dense
+        return call(self.q, self.k, self.v, *self.offsets, dtype=dtype, **self.options)
+
+    def __str__(self):
+        options = {name: getattr(value, "shape", value) for name, value in self.options.items()}
+        return f"q {self.q.shape}, k {self.k.shape}, v {self.v.shape}, {self.offsets}, {options}"
+
+
+def random_case(seed, dtype):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    kv_heads, group = rng.choice((1, 2, 3)), rng.choice((1, 1, 2, 3, 4, 5))
+    head_dim = rng.choice(HEAD_SIZES)
+    value_dim = head_dim if rng.random() < 0.6 else rng.choice(HEAD_SIZES)
+    options = _random_options(rng, kv_heads * group)
+    if rng.random() < 0.35:
+        queries, keys = zip(*(_random_lengths(rng) for _ in range(rng.randint(1, 4))), strict=True)
+        offsets = ([0, *accumulate(queries)], [0, *accumulate(keys)])
+        q_shape, k_shape = (sum(queries),), (sum(keys),)
+    else:
+        batch, (queries, keys), offsets = rng.choice((1, 2, 3)), _random_lengths(rng), ()
+        q_shape, k_shape = (batch, queries), (batch, keys)
+        options |= _random_masks(rng, (batch, kv_heads * group, queries, keys), dtype)
+    q = _strided(rng, torch.randn(*q_shape, kv_heads * group, head_dim).to(dtype))
+    k = _strided(rng, torch.randn(*k_shape, kv_heads, head_dim).to(dtype))
+    v = _strided(rng, torch.randn(*k_shape, kv_heads, value_dim).to(dtype))
+    return Case(q, k, v, offsets, options)
+
+
+def _random_lengths(rng):
+    kind = rng.random()
+    if kind < 0.15:  # long enough for the keys to be split
+        return rng.choice((1, 1, 2, 5, 20)), rng.randint(1500, 2500)
+    if kind < 0.2:  # several chunks of rows
+        return rng.randint(260, 400), rng.choice(LENGTHS)
+    queries = rng.choice(LENGTHS)
+    return queries, queries if kind < 0.5 else rng.choice(LENGTHS)
+
+
+def _random_options(rng, heads):
+    sides = (None, -1, 0, 1, 5, 40, 100, 1700)
+    every = dict(
+        causal=True,
+        softmax_scale=rng.choice((0.05, 0.15, 0.0, -0.1)),
+        window_size=(rng.choice(sides), rng.choice(sides)),
+        softcap=rng.choice((0.5, 3.0, 50.0, 0.0, -1.0)),
+        sinks=2 * torch.randn(rng.choice(((heads,), (1, heads), (3, heads)))),
+    )
+    return {name: value for name, value in every.items() if rng.random() < 0.35}
+
+
+def _random_masks(rng, shape, dtype):
+    batch, _, _, keys = shape
+    masks = {}
+    if rng.random() < 0.4:
+        visible = torch.rand(batch, keys) < rng.choice((0.1, 0.7, 1.0))
+        for row in visible:
+            start = rng.choice((0, rng.randint(0, keys)))
+            row[start : rng.choice((keys, rng.randint(start, keys)))] = False
+        masks["key_mask"] = visible.to(rng.choice((torch.bool, torch.int64)))
+    if rng.random() < 0.45:
+        shape = [rng.choice((size, size, 1)) for size in shape][rng.choice((0, 0, 1, 2)) :]
+        visible = torch.rand(shape) < rng.choice((0.05, 0.8))
+        visible[..., : rng.choice((0, shape[-1] // 2))] = False
+        visible[..., : rng.choice((0, shape[-2] // 2)), :] = False
+        bias = torch.randn(shape).to(dtype).masked_fill(~visible, oracle.NEVER)
+        mask = rng.choice((visible, visible, bias, bias.float(), bias.double()))
+        masks["mask"] = mask.mT.contiguous().mT if rng.random() < 0.2 else mask
+    return masks
+
+
+def _strided(rng, tensor):
+    """The same values in another layout, with NaN in every gap."""
+    kind = rng.random()
+    if kind < 0.25:
+        return tensor.transpose(-2, -3).contiguous().transpose(-2, -3)
+    if kind < 0.6:
+        size = tensor.shape[-1]
+        padded = tensor.new_full((*tensor.shape[:-1], 2 * size + 1), torch.nan)
+        view = padded[..., 1::2] if kind < 0.35 else padded[..., 1 : size + 1]
+        return view.copy_(tensor)
+    return tensor
+
+
+def largest(tensor):
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def assert_close(found, exact, tolerance=2e-5, label=""):
+    torch.testing.assert_close(
+        found,
+        exact,
+        rtol=tolerance,
+        atol=tolerance,
+        check_dtype=False,
+        msg=lambda text: f"{label}\n{text}",
+    )
+
+
+def assert_within_twice_plain(found, exact, plain, label):
+    """At most twice the error of plain torch arithmetic in that dtype, plus a rounding step."""
+    step = torch.finfo(found.dtype).eps * largest(exact)
+    error, allowed = largest(found.double() - exact), 2 * largest(plain.double() - exact) + step
+    assert error <= allowed, f"{label}: error {error:.2e} exceeds {allowed:.2e}"
+
+
+def assert_accurate(case, engines=ENGINES):
+    dtype = case.q.dtype
+    exact_out, exact_lse = case.expected()
+    plain_out = None if dtype == torch.float32 else case.expected(dtype)[0]
+    out_tolerance, lse_tolerance = (2e-5, 2e-5) if dtype == torch.float32 else (2e-2, 3e-3)
+    for name in engines:
+        with engine(name):
+            out, lse = case.run()
+        label = f"{name}, {case}"
+        assert (out.dtype, lse.dtype) == (dtype, torch.float32), label
+        assert_close(out, exact_out, out_tolerance, label)
+        assert_close(lse, exact_lse, lse_tolerance, label)
+        if plain_out is not None:
+            assert_within_twice_plain(out, exact_out, plain_out, label)
