@@ -18,12 +18,15 @@ from hotshoe.selection.receipts import Log, Receipt, record
 if _TYPE_CHECKING:
     from hotshoe.api import attention, explain, varlen_attention
     from hotshoe.core.offsets import Offsets
+    from hotshoe.integrations.attachment import Attachment, attach
+    from hotshoe.integrations.sdpa import scaled_dot_product_attention
     from hotshoe.partials import apply_sinks, merge
     from hotshoe.selection.scope import require, use
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Attachment",
     "ConformanceError",
     "FallbackWarning",
     "HotshoeError",
@@ -36,23 +39,28 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "apply_sinks",
+    "attach",
     "attention",
     "explain",
     "merge",
     "record",
     "require",
+    "scaled_dot_product_attention",
     "use",
     "varlen_attention",
 ]
 
 # These load on first use, so that the command line works where torch will not import.
 _HOMES = {
+    "Attachment": "integrations.attachment",
     "Offsets": "core.offsets",
     "apply_sinks": "partials",
+    "attach": "integrations.attachment",
     "attention": "api",
     "explain": "api",
     "merge": "partials",
     "require": "selection.scope",
+    "scaled_dot_product_attention": "integrations.sdpa",
     "use": "selection.scope",
     "varlen_attention": "api",
 }

@@ -9,11 +9,12 @@ from hotshoe.core.plan import Plan
 from hotshoe.core.request import Request
 from hotshoe.selection import receipts, scope
 from hotshoe.selection.choice import choose, plan_for
+from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend, spelled
 
 
 def run(
-    call: Call, backend: Backend | None, module: str | None = None
+    call: Call, backend: Backend | None, module: ModulePath | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """`module` is the caller's path in an attached model, for the receipt."""
     if torch.compiler.is_compiling():
@@ -26,7 +27,8 @@ def run(
     result = kernel.forward(call)
     if receipts.are_wanted():
         captured = is_capturing(call.q)
-        receipts.note(receipts.Kind(provider, kernel.build_for(call), request, module, captured))
+        path = None if module is None else module.text
+        receipts.note(receipts.Kind(provider, kernel.build_for(call), request, path, captured))
     return result
 
 

@@ -21,6 +21,7 @@ from hotshoe.core.request import Request
 from hotshoe.selection import receipts, scope
 from hotshoe.selection.choice import choose
 from hotshoe.selection.dispatch import is_capturing
+from hotshoe.selection.module_paths import ModulePath, text_of
 from hotshoe.selection.names import Backend, spelled
 
 # A constant function can return only plain values, so it parks objects as attributes here.
@@ -31,7 +32,9 @@ _Function = TypeVar("_Function")
 _constant: Callable[[_Function], _Function] = torch.compiler.assume_constant_result
 
 
-def run(call: Call, backend: Backend | None, module: str | None) -> tuple[Tensor, Tensor | None]:
+def run(
+    call: Call, backend: Backend | None, module: ModulePath | None
+) -> tuple[Tensor, Tensor | None]:
     backend = scope.guarded_backend if backend is None else spelled(backend)
     request = tuple(call.request())
     provider, ticket = _choose(backend, scope.guarded_isa, *request)
@@ -40,7 +43,8 @@ def run(call: Call, backend: Backend | None, module: str | None) -> tuple[Tensor
         return call.empty_out(), call.empty_lse()
     kernel = getattr(_parked, ticket)
     out, lse = kernel.forward(call)
-    _note(out.detach(), _written(provider, kernel.build_for(call), module, *request))
+    kind = _written(provider, kernel.build_for(call), *request)
+    _note(out.detach(), kind, None if module is None else module.number)
     return out, lse
 
 
@@ -64,8 +68,8 @@ def _written(*kind: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(written: str, captured: bool) -> receipts.Kind:
-    provider, build, module, *fields = json.loads(written)
+def _read(written: str, module: str | None, captured: bool) -> receipts.Kind:
+    provider, build, *fields = json.loads(written)
     request = Request(*fields)
     left, right = request.window_size
     request = request._replace(window_size=(left, right))
@@ -73,9 +77,10 @@ def _read(written: str, captured: bool) -> receipts.Kind:
 
 
 @torch.library.custom_op("hotshoe::note", mutates_args=())
-def _note(out: Tensor, kind: str) -> None:
+def _note(out: Tensor, kind: str, module: Tensor | None) -> None:
     if receipts.are_wanted():
-        receipts.note(_read(kind, is_capturing(out)))
+        path = None if module is None else text_of(module)
+        receipts.note(_read(kind, path, is_capturing(out)))
 
 
 @torch.library.custom_op("hotshoe::refuse", mutates_args=())
@@ -85,7 +90,7 @@ def _refuse(q: Tensor, ticket: str) -> None:
     raise copy.copy(error) from error.__cause__
 
 
-def _keep_in_graph(op: Any) -> None:
+def keep_in_graph(op: Any) -> None:
     op.register_fake(lambda *arguments: None)
     if hasattr(op, "register_effect"):
         op.register_effect(torch.library.EffectType.ORDERED)
@@ -95,5 +100,5 @@ def _keep_in_graph(op: Any) -> None:
         effects._register_effectful_op(op._opoverload, effects._EffectType.ORDERED)
 
 
-_keep_in_graph(_note)
-_keep_in_graph(_refuse)
+keep_in_graph(_note)
+keep_in_graph(_refuse)

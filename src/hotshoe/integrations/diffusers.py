@@ -1,0 +1,184 @@
+"""diffusers: importing this registers `set_attention_backend("hotshoe")`."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from hotshoe.core.errors import InputError
+from hotshoe.core.options import checked_flag
+from hotshoe.core.validation import checked_call
+from hotshoe.integrations.enums import add_member
+from hotshoe.integrations.refusals import (
+    changed_interface,
+    private_interface,
+    refuse_dropout,
+    unsupported,
+)
+from hotshoe.integrations.sdpa import run_top_left, split_mask
+from hotshoe.integrations.sites import UNATTACHED, Changes, Site
+from hotshoe.selection import dispatch
+
+with private_interface("diffusers"):
+    from diffusers.models import attention_dispatch
+
+__all__: list[str] = []
+
+_NAME = "hotshoe"
+_DISPATCHER = "dispatch_attention_fn"
+_DISPATCHER_PARAMETERS = (
+    "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa",
+    "attention_kwargs", "backend", "parallel_config",
+)  # fmt: skip
+_PROCESSOR = "_hotshoe_processor"
+
+
+def _attention(
+    site: Site,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    _parallel_config: object = None,
+) -> Any:
+    """(B, L, H, D) tensors, with SDPA's meaning. diffusers drops any argument not named here."""
+    refuse_dropout(dropout_p)
+    if _parallel_config is not None:
+        raise unsupported(
+            "context-parallel",
+            "the model has a context-parallel config, and each rank holds only part of the keys",
+            "run it without context parallelism",
+        )
+    batch, keys = key.shape[:2]
+    if attn_mask is not None and attn_mask.shape == (batch, keys):  # as its native backend reads it
+        attn_mask = attn_mask[:, None, None]
+    key_mask, mask = split_mask(attn_mask, batch, keys)
+    call = checked_call(query, key, value, None, key_mask, mask, None, False, scale)
+    is_causal = checked_flag("is_causal", is_causal)
+    if not return_lse:
+        return run_top_left(site, call) if is_causal else site.run(call)
+    if is_causal and query.shape[1] != keys:
+        raise InputError("return_lse with is_causal needs as many queries as keys")
+    call = call._replace(causal=is_causal, return_lse=True)
+    out, lse = dispatch.run(call, site.backend, site.path)
+    assert lse is not None
+    return out, lse.transpose(1, 2)  # diffusers' backends return (B, L, H)
+
+
+class _AttachedBackend:
+    """A processor's `_attention_backend`. To diffusers it equals "hotshoe"; it also holds the site.
+
+    The dispatcher tells a backend nothing about its caller. So in the files that define attached
+    processors, the dispatcher's name is bound to `_dispatch`, which passes on all other calls.
+    """
+
+    value = _NAME
+
+    def __init__(self, site: Site, files: list[str]) -> None:
+        self.site = site
+        self.files = files
+        for file in files:
+            names = vars(sys.modules[file])
+            if names.get(_DISPATCHER) is _stock_dispatch:
+                names[_DISPATCHER] = _dispatch
+            elif names.get(_DISPATCHER, _dispatch) is not _dispatch:
+                raise changed_interface("diffusers", f"{file} has replaced {_DISPATCHER}")
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return _AttachedBackend, (self.site, self.files)
+
+    def __eq__(self, other: object) -> bool:
+        return other == _NAME
+
+    def __hash__(self) -> int:
+        return hash(_NAME)
+
+    def __repr__(self) -> str:
+        return f"<hotshoe on {self.site.backend}>"
+
+
+def _dispatch(*args: Any, backend: Any = None, **kwargs: Any) -> Any:
+    if isinstance(backend, _AttachedBackend):
+        return _dispatch_attached(backend.site, *args, **kwargs)
+    return _stock_dispatch(*args, backend=backend, **kwargs)
+
+
+def _dispatch_attached(
+    site: Site,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    attention_kwargs: dict[str, Any] | None = None,
+    *,
+    parallel_config: object = None,
+) -> Any:
+    extras = dict(attention_kwargs or {})
+    return_lse = extras.pop("return_lse", False)
+    unknown = [name for name, given in extras.items() if given is not None]
+    if unknown:
+        raise unsupported(
+            "argument",
+            f"the processor passes attention_kwargs {unknown}, which might change the result",
+            "leave them out, or attach with skip=[...] for these modules",
+        )
+    options = (dropout_p, is_causal, scale, enable_gqa, return_lse, parallel_config)
+    return _attention(site, query, key, value, attn_mask, *options)
+
+
+def connect(module: nn.Module, site: Site, changes: Changes) -> None:
+    """Point a module's processor at `site`, and notice if the processor is replaced later."""
+    _check_interface()
+    processor = module.processor
+    if hasattr(processor, "_attention_backend"):
+        # `set_attention_backend` is not used: before 0.43 it switches every model in the process.
+        files = [base.__module__ for base in type(processor).__mro__[:-1]]
+        backend = _AttachedBackend(site, list(dict.fromkeys(files)))
+        processor = changes.private_copy(processor, _attention_backend=backend)
+        holder: Any = module._modules if isinstance(processor, nn.Module) else vars(module)
+        changes.put(holder, "processor", processor)
+    if _PROCESSOR not in vars(module):
+        changes.on_undo(module.register_forward_pre_hook(_check_processor).remove)
+    changes.put(vars(module), _PROCESSOR, type(processor))
+
+
+def _check_processor(module: Any, args: object) -> None:
+    processor = module.processor
+    if type(processor) is not getattr(module, _PROCESSOR) or (
+        hasattr(processor, "_attention_backend")
+        and not isinstance(processor._attention_backend, _AttachedBackend)
+    ):
+        raise unsupported(
+            "module",
+            f"the processor or the attention backend of {type(module).__name__} "
+            f"was changed after hotshoe.attach",
+            "call hotshoe.attach again, or detach first",
+        )
+
+
+def _check_interface() -> None:
+    with private_interface("diffusers"):
+        taken = tuple(inspect.signature(attention_dispatch.dispatch_attention_fn).parameters)
+    if taken != _DISPATCHER_PARAMETERS:
+        raise changed_interface("diffusers", f"{_DISPATCHER} now takes {', '.join(taken)}")
+
+
+_check_interface()
+with private_interface("diffusers"):
+    _stock_dispatch = attention_dispatch.dispatch_attention_fn
+    _member = add_member(attention_dispatch.AttentionBackendName, "HOTSHOE", _NAME)
+    attention_dispatch._AttentionBackendRegistry.register(_member)(
+        functools.partial(_attention, UNATTACHED)
+    )

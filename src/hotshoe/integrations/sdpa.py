@@ -1,0 +1,149 @@
+"""torch's `scaled_dot_product_attention`, translated into hotshoe's call."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hotshoe.core.call import Call
+from hotshoe.core.errors import InputError
+from hotshoe.core.options import checked_flag
+from hotshoe.core.validation import check_tensor, checked_call
+from hotshoe.integrations.refusals import refuse_dropout
+from hotshoe.integrations.sites import UNATTACHED, Site
+from hotshoe.selection.names import Backend, spelled
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    backend: Backend | None = None,
+) -> Tensor:
+    """torch's function of this name, on the provider that `backend` names.
+
+    Tensors are (..., H, L, D), and `is_causal` aligns the first query with the first key.
+    Dropout is refused.
+    """
+    site = UNATTACHED if backend is None else Site(spelled(backend))
+    return sdpa_at(site, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def sdpa_at(
+    site: Site,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    refuse_dropout(dropout_p)
+    is_causal = checked_flag("is_causal", is_causal)
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, tensor)
+        if tensor.ndim < 2:
+            raise InputError(f"{name} must be (..., length, head size), got {tuple(tensor.shape)}")
+    ndim = max(query.ndim, key.ndim, value.ndim)
+    q, k, v, batch = _one_batch_dimension(query, key, value, checked_flag("enable_gqa", enable_gqa))
+    bottom_right = False
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # it holds no values
+        if is_causal:
+            raise InputError("attn_mask is a CausalBias, so is_causal must be False")
+        bottom_right = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
+        attn_mask, is_causal = None, not bottom_right
+    if attn_mask is not None:
+        check_tensor("attn_mask", attn_mask, q.device)
+        if len(batch) > 1 and attn_mask.ndim > 3:
+            attn_mask = _folded(attn_mask, batch, "attn_mask")
+    key_mask, mask = split_mask(attn_mask, q.shape[0], k.shape[2])
+    call = checked_call(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None,
+        key_mask, mask, None, bottom_right, scale,
+    )  # fmt: skip
+    out = (run_top_left(site, call) if is_causal else site.run(call)).transpose(1, 2)
+    return out if ndim == 4 else out.reshape((*batch, *out.shape[1:])[-ndim:])
+
+
+def split_mask(mask: Tensor | None, batch: int, keys: int) -> tuple[Tensor | None, Tensor | None]:
+    """`key_mask` and `mask`. A mask is a key mask if its layout proves all its rows equal."""
+    if mask is None or mask.dtype != torch.bool or mask.ndim > 4 or mask.numel() == 0:
+        return None, mask
+    full = mask[(None,) * (4 - mask.ndim)]
+    repeated = all(full.shape[axis] == 1 or full.stride(axis) == 0 for axis in (1, 2))
+    if repeated and (full.shape[0] == 1 or full.shape[0] == batch) and full.shape[3] == keys:
+        return full[:, 0, 0].expand(batch, keys), None
+    return None, mask
+
+
+def run_top_left(site: Site, call: Call) -> Tensor:
+    """A causal call in which query i sees keys 0 to i, whatever the two lengths."""
+    queries, keys = call.q.shape[1], call.k.shape[1]
+    if queries == keys:
+        return site.run(call._replace(causal=True))
+    shared = min(queries, keys)
+    square = site.run(_corner(call, slice(shared), slice(shared))._replace(causal=True))
+    if queries < keys:
+        return square
+    return torch.cat([square, site.run(_corner(call, slice(shared, None), slice(None)))], 1)
+
+
+def _corner(call: Call, rows: slice, columns: slice) -> Call:
+    mask = call.mask
+    if mask is not None:
+        mask = mask.expand(-1, -1, call.q.shape[1], call.k.shape[1])[:, :, rows, columns]
+    return call._replace(
+        q=call.q[:, rows],
+        k=call.k[:, columns],
+        v=call.v[:, columns],
+        key_mask=None if call.key_mask is None else call.key_mask[:, columns],
+        mask=mask,
+    )
+
+
+def _one_batch_dimension(
+    q: Tensor, k: Tensor, v: Tensor, grouped: bool
+) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
+    """(B, H, L, D) tensors after SDPA's broadcasting, and the dimensions folded into B."""
+    usual = q.ndim == k.ndim == v.ndim == 4 and q.shape[0] == k.shape[0] == v.shape[0]
+    if usual and q.shape[1] == k.shape[1] == v.shape[1]:
+        return q, k, v, (q.shape[0],)
+    shapes = (q.shape, k.shape, v.shape)
+    q, k, v = (t[(None,) * (4 - t.ndim)] for t in (q, k, v))
+    counts = [t.shape[-3] for t in (q, k, v)]
+    heads = counts[0] if grouped else max(counts)
+    if any(n == 0 or (heads % n if grouped else n != 1 and n != heads) for n in counts):
+        rule = "divide the query's" if grouped else "be equal or 1 (or pass enable_gqa=True)"
+        raise InputError(f"the numbers of heads must {rule}, got {_described(shapes)}")
+    kv_heads = counts[1] if counts[1] == counts[2] else math.lcm(*counts[1:])
+    k, v = (
+        t if t.shape[-3] == kv_heads else t.repeat_interleave(kv_heads // t.shape[-3], -3)
+        for t in (k, v)
+    )
+    q = q.expand(*q.shape[:-3], heads, -1, -1)
+    try:
+        batch = tuple(torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3]))
+    except RuntimeError:
+        raise InputError(f"the batch dimensions must broadcast, got {_described(shapes)}") from None
+    return _folded(q, batch, "query"), _folded(k, batch, "key"), _folded(v, batch, "value"), batch
+
+
+def _folded(tensor: Tensor, batch: tuple[int, ...], name: str) -> Tensor:
+    try:
+        return tensor.expand(*batch, -1, -1, -1).flatten(0, -4)
+    except RuntimeError:
+        raise InputError(
+            f"{name} must broadcast over the batch dimensions {batch}, got {tuple(tensor.shape)}"
+        ) from None
+
+
+def _described(shapes: tuple[torch.Size, ...]) -> str:
+    return "query {}, key {} and value {}".format(*map(tuple, shapes))

@@ -1,0 +1,279 @@
+"""transformers' mask, kept as what it means: padding, causality, a window and documents.
+
+The model asks for its mask once per forward and hands the result to every layer. It describes the
+mask by a function of indices. Patterns that we do not recognise become a (B, 1, Lq, Lk) mask.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+from transformers.masking_utils import (
+    bidirectional_mask_function,
+    causal_mask_function,
+    eager_mask,
+    sdpa_mask,
+)
+
+from hotshoe.core.offsets import Offsets
+from hotshoe.core.validation import RawPacking
+from hotshoe.integrations.refusals import unsupported
+from hotshoe.selection.tracing import keep_in_graph
+
+
+class _Pattern(NamedTuple):
+    """Query i sees keys i - left to i + right of its own document. None is no limit."""
+
+    left: int | None = None
+    right: int | None = None
+    starts: Tensor | None = None  # bool (B, L): where a document begins
+
+
+class Visibility:
+    """Passes through a model in place of the mask tensor.
+
+    A model that computes with its mask gets the additive tensor of eager attention, which every
+    model understands.
+    """
+
+    ndim = 4
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments  # of transformers' mask functions
+        self.queries: int = arguments["q_length"]
+        self.keys: int = arguments["kv_length"]
+        self.written: int | None = None  # if a static cache holds more slots than keys
+        self.causal = False
+        self.window: tuple[int | None, int | None] | None = None
+        self.key_mask: Tensor | None = None
+        self.mask: Tensor | None = None
+        self.offsets: RawPacking | None = None
+        self.by_positions: Visibility | None = None
+
+    def for_layer(
+        self, queries: int, keys: int, position_ids: Tensor | None, has_bias: bool
+    ) -> "Visibility":
+        if queries != self.queries or keys != self.keys or (has_bias and self.offsets is not None):
+            return _as_matrix(self.arguments)
+        if self.causal and self.offsets is None and not has_bias and position_ids is not None:
+            whole = queries == (keys if self.written is None else self.written)
+            if whole and position_ids.ndim == 2 and position_ids.shape[1] == queries:
+                return self._split_at_restarts(position_ids)
+        return self
+
+    def _split_at_restarts(self, position_ids: Tensor) -> "Visibility":
+        """transformers looks for documents only when there is neither a cache nor a mask."""
+        if torch.compiler.is_compiling():
+            _refuse_restarts(position_ids, self.key_mask)
+            return self
+        if self.by_positions is None:
+            self.by_positions = copy.copy(self)
+            if self.key_mask is None and (position_ids[:, 1:] == 0).any():
+                starts = (position_ids == 0).expand(self.shape[0], -1)
+                self.by_positions.offsets = _offsets(starts)
+        return self.by_positions
+
+    def built_for(self, implementation: str) -> Any:
+        return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.arguments["batch_size"], 1, self.queries, self.keys))
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def to(self, *args: Any, **kwargs: Any) -> "Visibility | Tensor":
+        """Each layer moves what it needs, so a change of device alone changes nothing."""
+        if any(isinstance(given, (torch.dtype, Tensor)) for given in (*args, *kwargs.values())):
+            return self.additive().to(*args, **kwargs)
+        return self
+
+    def additive(self) -> Tensor:
+        additive: Tensor = eager_mask(**{**self.arguments, "allow_is_bidirectional_skip": False})
+        return additive
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.additive(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls.additive, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _on_additive(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(self.additive(), name)(*others)
+
+
+for _name in "getitem add radd sub rsub mul rmul neg eq ne lt le gt ge".split():  # noqa: SIM905
+    setattr(Visibility, f"__{_name}__", _on_additive(f"__{_name}__"))
+
+
+def describe_mask(**arguments: Any) -> Visibility | None:
+    """The mask function that transformers calls."""
+    padding = arguments.get("attention_mask")
+    if isinstance(padding, Visibility):  # `generate` has asked already
+        return padding
+    arguments = {"q_offset": 0, "kv_offset": 0, "mask_function": causal_mask_function, **arguments}
+    tracing = torch.compiler.is_compiling()
+    queries, keys = arguments["q_length"], arguments["kv_length"]
+    first_query, first_key = arguments["q_offset"], arguments["kv_offset"]
+    if isinstance(first_query, Tensor):  # a static cache's counter, which each step overwrites
+        arguments["q_offset"] = first_query.clone()
+    pattern = _guessed(arguments) if tracing else _recognised(arguments["mask_function"])
+    if pattern is None:
+        return _as_matrix(arguments)
+    seen = Visibility(arguments)
+    banded = pattern.left is not None or pattern.right is not None
+    if banded:
+        # A compiled decoding step needs the same shapes each time, so it takes the whole cache.
+        if isinstance(first_query, Tensor) and (tracing or queries == 1):
+            return _as_matrix(arguments)
+        if isinstance(first_query, Tensor):
+            first_query = int(first_query)
+        written = first_query + queries - first_key
+        if written > keys or (written < keys and pattern.right != 0):
+            return _as_matrix(arguments)
+        if written < keys:
+            seen.written = keys = written
+        seen.causal = pattern.right == 0
+        if pattern.left is not None:
+            seen.window = (pattern.left, None if seen.causal else pattern.right)
+        elif queries == 1:
+            seen.causal = False  # the last query sees every key
+    if padding is not None:
+        padding = padding[:, first_key : first_key + keys]
+        padding = torch.nn.functional.pad(padding, (0, keys - padding.shape[1]))
+        if tracing or not padding.all():
+            seen.key_mask = padding.bool().expand(arguments["batch_size"], -1)
+    if pattern.starts is not None:
+        if seen.key_mask is not None or queries != keys:
+            return _as_matrix(arguments)
+        seen.offsets = _offsets(pattern.starts)
+    unmasked = not banded and seen.key_mask is None and seen.offsets is None
+    return None if unmasked and arguments.get("allow_is_bidirectional_skip") else seen
+
+
+def _as_matrix(arguments: dict[str, Any]) -> Visibility:
+    seen = Visibility(arguments)
+    never_none = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    matrix = sdpa_mask(**{**arguments, **never_none})
+    assert matrix is not None
+    if seen.queries == 1:
+        seen.key_mask = matrix[:, 0, 0]
+    else:
+        seen.mask = matrix
+    return seen
+
+
+def _recognised(function: Any) -> _Pattern | None:
+    """Take apart the closures that transformers composes."""
+    if function is causal_mask_function:
+        return _Pattern(right=0)
+    if function is bidirectional_mask_function:
+        return _Pattern()
+    if getattr(function, "__module__", None) != masking_utils.__name__:
+        return None
+    maker = function.__qualname__.partition(".")[0]
+    held = inspect.getclosurevars(function).nonlocals
+    if maker == "sliding_window_overlay" and held["sliding_window"] > 0:
+        return _Pattern(left=held["sliding_window"] - 1)
+    if maker == "sliding_window_bidirectional_overlay":
+        return _Pattern(held["sliding_window"], held["sliding_window"])
+    if maker == "packed_sequence_mask_function":
+        documents = held["packed_sequence_mask"]
+        return _Pattern(starts=documents != documents.roll(1, -1))
+    if maker == "remap_positions_for_packed_sequence":
+        return _recognised(held["mask_function"])  # within a document, distances are the same
+    if maker == "and_masks":
+        return _all_of([_recognised(part) for part in held["mask_functions"]])
+    return None
+
+
+def _all_of(parts: list[_Pattern | None]) -> _Pattern | None:
+    known = [part for part in parts if part is not None]
+    documents = [part.starts for part in known if part.starts is not None]
+    if len(known) < len(parts) or len(documents) > 1:
+        return None
+    left = min((part.left for part in known if part.left is not None), default=None)
+    right = min((part.right for part in known if part.right is not None), default=None)
+    return _Pattern(left, right, *documents)
+
+
+def _guessed(arguments: dict[str, Any]) -> _Pattern | None:
+    """`_recognised` for torch.compile, which cannot open a closure: go by the other arguments."""
+    function, size = arguments["mask_function"], arguments.get("local_size")
+    if function is causal_mask_function or function is bidirectional_mask_function:
+        return _recognised(function)
+    chunked = getattr(arguments.get("config"), "attention_chunk_size", None) is not None
+    if chunked or arguments.get("use_vmap", True) or not function.__qualname__.startswith("and_m"):
+        return None
+    both_ways = "allow_is_bidirectional_skip" in arguments
+    band = _Pattern(size, size) if both_ways else _Pattern(None if size is None else size - 1, 0)
+    if arguments.get("allow_is_causal_skip") or arguments.get("allow_is_bidirectional_skip"):
+        return band  # transformers allows a skip only if it has laid nothing over the band
+    length = arguments["q_length"]
+    if (
+        arguments.get("attention_mask") is not None
+        or length != arguments["kv_length"]
+        or length < 2
+    ):
+        return None
+    if isinstance(arguments["q_offset"], Tensor) or arguments["q_offset"] != 0:
+        return None
+    rows = torch.arange(arguments["batch_size"], device=arguments["device"])[:, None]
+    later = torch.arange(1, length, device=arguments["device"]).expand(len(rows), -1)
+    if not both_ways:
+        _refuse_looking_ahead(function(rows, 0, later - 1, later))
+    starts = torch.nn.functional.pad(~function(rows, 0, later, later - 1), (1, 0))
+    return _Pattern(band.left, band.right, starts)
+
+
+def _offsets(starts: Tensor) -> RawPacking:
+    """The batch's rows laid end to end, and cut where a document starts."""
+    batch, length = starts.shape
+    starts = torch.nn.functional.pad(starts[:, 1:], (1, 0), value=True).flatten()
+    if torch.compiler.is_compiling():  # shapes are fixed, so empty sequences fill the spare places
+        places = torch.arange(1, batch * length + 2, device=starts.device)
+        return torch.searchsorted(starts.cumsum(0), places), None, length, None
+    return Offsets([*starts.nonzero()[:, 0].tolist(), batch * length]), None, None, None
+
+
+@torch.library.custom_op("hotshoe::refuse_restarts", mutates_args=())
+def _refuse_restarts(position_ids: Tensor, key_mask: Tensor | None) -> None:
+    restarts = (position_ids[:, 1:] == 0).any()
+    _refuse_if(
+        restarts if key_mask is None else restarts & key_mask.all(),
+        "position_ids describe packed documents, which this compiled forward cannot separate",
+        "pass use_cache=False and no attention_mask, or pass cu_seq_lens_q",
+    )
+
+
+@torch.library.custom_op("hotshoe::refuse_looking_ahead", mutates_args=())
+def _refuse_looking_ahead(sees_next: Tensor) -> None:
+    _refuse_if(
+        sees_next.any(),
+        "blocks of tokens see each other, which this compiled forward took for a causal mask",
+        "pass attention_mask, even if it is all ones",
+    )
+
+
+def _refuse_if(condition: Tensor, message: str, fix: str) -> None:
+    if not condition.is_cpu:
+        torch._assert_async(~condition, f"{message}: {fix}")
+    elif condition:
+        raise unsupported("compiled-mask", message, fix)
+
+
+keep_in_graph(_refuse_restarts)
+keep_in_graph(_refuse_looking_ahead)
