@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 import hotshoe
+from hotshoe.cli import bench
 from hotshoe.core.errors import HotshoeError, InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(bench.bench)
 
 
 def _show_version(wanted: bool) -> None:

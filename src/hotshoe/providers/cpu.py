@@ -140,7 +140,7 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(_extension().instruction_sets())
 
 
-def _load() -> CpuKernel:
+def load() -> CpuKernel:
     available, forced = instruction_sets(), forced_isa()
     isa = available[0] if forced is None else forced.lower()
     if isa not in available:
@@ -155,4 +155,4 @@ def _load() -> CpuKernel:
 
 _kernel_for = functools.cache(CpuKernel)
 
-PROVIDER = Provider("cpu", "hotshoe's own kernel", CAPABILITIES, _load, embedded=True)
+PROVIDER = Provider("cpu", "hotshoe's own kernel", CAPABILITIES, load, embedded=True)

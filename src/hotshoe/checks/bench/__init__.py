@@ -1,0 +1,1 @@
+"""`hotshoe bench`: hotshoe beside its peers, interleaved in one run."""

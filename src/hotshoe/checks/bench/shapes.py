@@ -1,0 +1,156 @@
+"""The calls that are timed, and how much work each is."""
+
+import re
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hotshoe
+from hotshoe.core.errors import InputError
+
+_MOST_ELEMENTS = 2**31
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    causal: bool = False
+    window: int | None = None  # the last so many keys; implies causal
+    sinks: bool = False
+    hole: tuple[int, int] | None = None  # keys that the last sequence's key mask hides
+    packed: tuple[int, ...] = ()  # lengths, in place of batch, queries and keys
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def description(self) -> str:
+        lengths = f"{self.queries}x{self.keys}"
+        if self.packed:
+            lengths = f"{min(self.packed)}..{max(self.packed)}"
+        extras = {
+            "packed": self.packed,
+            "causal": self.causal,
+            f"window={self.window}": self.window,
+            "sinks": self.sinks,
+            "hole": self.hole,
+        }
+        words = [f"{self.batch}", f"{self.heads}/{self.kv_heads}", lengths, f"{self.head_dim}"]
+        return ",".join([*words, *(word for word, present in extras.items() if present)])
+
+    @property
+    def operations(self) -> int:
+        """Of the forward pass: only visible pairs count, and a multiply-add counts as two."""
+        if self.packed:
+            pairs = sum(length * length for length in self.packed)
+        elif self.causal or self.window:
+            reach = range(max(self.keys - self.queries, 0) + 1, self.keys + 1)
+            pairs = self.batch * sum(min(keys, self.window or keys) for keys in reach)
+        else:
+            hidden = self.hole[1] - self.hole[0] if self.hole else 0
+            pairs = self.queries * (self.batch * self.keys - hidden)
+        return 4 * pairs * self.heads * self.head_dim
+
+    @property
+    def elements(self) -> int:
+        """In q, k, v and the output."""
+        queries, keys = (sum(self.packed) or self.batch * n for n in (self.queries, self.keys))
+        return 2 * self.head_dim * (queries * self.heads + keys * self.kv_heads)
+
+    def inputs(self, dtype: torch.dtype, device: str = "cpu") -> "Inputs":
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*size: int) -> Tensor:
+            return torch.randn(size, generator=generator, device=device, dtype=dtype)
+
+        def tokens(length: int, heads: int) -> Tensor:
+            leading = (sum(self.packed),) if self.packed else (self.batch, length)
+            return normal(*leading, heads, self.head_dim)
+
+        options: dict[str, Any] = {}
+        if self.causal:
+            options["causal"] = True
+        if self.window:
+            options["window_size"] = (self.window - 1, 0)
+        if self.sinks:
+            options["sinks"] = normal(self.heads)
+        if self.hole:
+            options["key_mask"] = torch.ones(self.batch, self.keys, dtype=torch.bool, device=device)
+            options["key_mask"][-1, slice(*self.hole)] = False
+        if self.packed:
+            options["cu_seqlens_q"] = hotshoe.Offsets([0, *accumulate(self.packed)])
+        q = tokens(self.queries, self.heads)
+        k, v = (tokens(self.keys, self.kv_heads) for _ in "kv")
+        return Inputs(self, q, k, v, options)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    shape: Shape
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    options: dict[str, Any]
+
+    def without_sinks(self) -> "Inputs":
+        return replace(self, options={n: v for n, v in self.options.items() if n != "sinks"})
+
+
+# Evenly spread from 16 to 512, in a scrambled order.
+_PACKED_LENGTHS = tuple(16 + (n * 37 % 64) * 496 // 63 for n in range(64))
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("dit", 1, 4, 4, 4096, 4096, 128),
+        Shape("unet", 1, 10, 10, 1024, 1024, 64),
+        Shape("cross", 1, 12, 12, 4096, 512, 128),
+        Shape("vit", 8, 12, 12, 197, 197, 64),
+        Shape("prefill", 1, 8, 2, 2048, 2048, 128, causal=True),
+        Shape("decode", 8, 32, 8, 1, 4096, 128),
+        Shape("decode-one", 1, 8, 1, 1, 262144, 128),
+        Shape("packed", 64, 12, 12, 0, 0, 64, packed=_PACKED_LENGTHS),
+        Shape("window", 1, 16, 2, 4096, 4096, 64, window=128, sinks=True),
+        Shape("holes", 2, 8, 8, 1152, 1152, 128, hole=(32, 128)),
+        Shape("vae", 1, 1, 1, 4096, 4096, 512),
+        Shape("tiny", 1, 1, 1, 16, 16, 64),
+    )
+}
+
+HEADLINE = ("dit", "unet", "cross", "vit", "prefill", "decode")
+
+_SIZE = r"([1-9]\d{0,9})"
+_OWN_SHAPE = re.compile(
+    rf"{_SIZE},{_SIZE}(?:/{_SIZE})?,{_SIZE}(?:x{_SIZE})?,{_SIZE}(,causal)?(?:,window={_SIZE})?"
+)
+
+
+def parse_shape(text: str) -> Shape:
+    """A name, or `batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]`."""
+    text = "".join(text.lower().split())
+    if text in SHAPES:
+        return SHAPES[text]
+    match = _OWN_SHAPE.fullmatch(text)
+    if match is None:
+        raise InputError(
+            f"--shape {text[:80]!r} is neither one of {', '.join(SHAPES)}, nor of the form "
+            f"batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]"
+        )
+    batch, heads, kv_heads, queries, keys, head_dim, causal, window = match.groups()
+    lengths = int(queries), int(keys or queries)
+    sizes = int(batch), int(heads), int(kv_heads or heads), *lengths, int(head_dim)
+    shape = Shape(text, *sizes, causal=bool(causal), window=int(window) if window else None)
+    if shape.heads % shape.kv_heads:
+        raise InputError(f"--shape {text}: {heads} heads are no multiple of {kv_heads} KV heads")
+    if shape.elements > _MOST_ELEMENTS:
+        raise InputError(f"--shape {text} has {shape.elements} elements; the limit is 2**31")
+    return shape

@@ -1,0 +1,197 @@
+"""`hotshoe bench`."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hotshoe.cli.output import JsonFlag, print_json, print_table, with_progress
+from hotshoe.core.errors import InputError
+
+if TYPE_CHECKING:
+    from hotshoe.checks.bench.contest import Entry, Outcome
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def bench(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A name such as dit, or your own: 1,32/8,512x4096,128,causal. Repeatable."
+        ),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(help="bf16, fp16 or fp32. Repeatable; bf16 and fp32 if absent."),
+    ] = None,
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Repeatable. If absent: cpu, or on an accelerator all that are available."
+        ),
+    ] = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps, ...")] = "cpu",
+    backward: Annotated[bool, typer.Option("--backward", help="Forward plus backward.")] = False,
+    growth: Annotated[
+        bool, typer.Option("--growth", help="Time and memory of cpu at ten times the length.")
+    ] = False,
+    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="torch's if absent.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns for each; the best counts.")] = 5,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time hotshoe beside SDPA and the installed peers, interleaved in one run."""
+    dtypes = [
+        _dtype(name) for name in dtype or (("bf16", "fp32") if device == "cpu" else ("bf16",))
+    ]
+    if growth and (shape or backend or device != "cpu"):
+        raise InputError(
+            "--growth measures cpu on its own shapes: drop --shape, --backend, --device"
+        )
+
+    import torch
+
+    if threads is not None:
+        torch.set_num_threads(threads)
+    if growth:
+        _growth(dtypes, backward, rounds, as_json)
+    else:
+        _contests(shape, dtypes, backend, device, backward, rounds, as_json)
+
+
+def _dtype(name: str) -> str:
+    if name.lower() not in (*_DTYPES, *_DTYPES.values()):
+        raise InputError(f"--dtype must be one of {', '.join(_DTYPES)}, got {name!r}")
+    return _DTYPES.get(name.lower(), name.lower())
+
+
+def _contests(
+    shape_names: list[str] | None,
+    dtypes: list[str],
+    backends: list[str] | None,
+    device: str,
+    backward: bool,
+    rounds: int,
+    as_json: bool,
+) -> None:
+    from hotshoe.checks.bench.contest import Bench
+    from hotshoe.checks.bench.machine import checked_backends, describe_machine
+    from hotshoe.checks.bench.shapes import SHAPES, parse_shape
+
+    shapes = [parse_shape(name) for name in shape_names or SHAPES]
+    run = Bench(checked_backends(backends, device), device, backward, rounds)
+    outcomes = [
+        run.contest(shape, dtype)
+        for dtype in dtypes
+        for shape in with_progress(shapes, f"timing {dtype}")
+    ]
+    machine = describe_machine(device)
+    if as_json:
+        results = [asdict(outcome) for outcome in outcomes]
+        peers = {"peers": run.versions, "missing": run.missing}
+        print_json(machine=machine, backward=backward, **peers, results=results)
+    else:
+        _print_heading({**machine, **run.versions}, backward)
+        _print_outcomes(outcomes, list(run.versions))
+        for name, why in run.missing.items():
+            typer.echo(f"{name} is missing (pip install 'hotshoe[bench]'): {why}")
+    timed = [entry for outcome in outcomes for entry in outcome.providers]
+    is_wrong = any(entry.is_wrong for entry in timed)
+    if is_wrong or not any(entry.seconds for entry in timed):
+        raise typer.Exit(1)
+
+
+def _print_heading(facts: dict[str, object], backward: bool) -> None:
+    typer.echo(", ".join(f"{name}: {value}" for name, value in facts.items()))
+    typer.echo(f"Milliseconds per {'forward plus backward' if backward else 'call'}, at best.\n")
+
+
+def _print_outcomes(outcomes: Sequence["Outcome"], peers: list[str]) -> None:
+    columns = ["shape", "dtype", "provider", "hotshoe", "bare", *peers]
+    columns += ["x sdpa", "x best peer", "GFLOP/s", "of limit"]
+    rows = [_row(outcome, entry) for outcome in outcomes for entry in outcome.providers]
+    used = [n for n in range(len(columns)) if any(row[n] for row in rows)]
+    print_table([columns[n] for n in used], [[row[n] for n in used] for row in rows])
+    typer.echo()
+    for dtype in dict.fromkeys(outcome.dtype for outcome in outcomes):
+        _print_summary(dtype, [outcome for outcome in outcomes if outcome.dtype == dtype])
+    for outcome in outcomes:
+        for entry in (*outcome.providers, *outcome.peers):
+            if entry.problem:
+                typer.echo(f"{entry.name}, {outcome.shape}, {outcome.dtype}: {entry.problem}")
+
+
+def _row(outcome: "Outcome", entry: "Entry") -> list[str]:
+    def per_call(amount: float | None, form: str) -> str:
+        return form.format(amount / entry.seconds) if amount and entry.seconds else ""
+
+    return [
+        outcome.shape,
+        outcome.dtype,
+        f"{entry.name} ({entry.setting})" if entry.setting else entry.name,
+        _milliseconds(entry.seconds),
+        _milliseconds(entry.bare_seconds) if entry.bare_seconds else "",
+        *(_milliseconds(peer.seconds) for peer in outcome.peers),
+        per_call(outcome.peers[0].seconds, "{:.2f}"),
+        per_call(outcome.best_peer, "{:.2f}") if len(outcome.peers) > 1 else "",
+        per_call(outcome.operations / 1e9, "{:.0f}"),
+        per_call(outcome.limit_seconds, "{:.0%}"),
+    ]
+
+
+def _print_summary(dtype: str, outcomes: Sequence["Outcome"]) -> None:
+    from hotshoe.checks.bench.shapes import HEADLINE
+
+    peak = max(outcome.peak_flops or 0 for outcome in outcomes)
+    bandwidth = max(outcome.bandwidth or 0 for outcome in outcomes)
+    if peak:
+        typer.echo(f"{dtype} limits: {peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
+    ratios = {
+        outcome.shape: outcome.best_peer / outcome.providers[0].seconds
+        for outcome in outcomes
+        if outcome.shape in HEADLINE and outcome.best_peer and outcome.providers[0].seconds
+    }
+    if len(ratios) == len(HEADLINE):
+        mean = statistics.geometric_mean(ratios.values())
+        typer.echo(f"{dtype} geometric mean over {', '.join(ratios)}: {mean:.2f} x best peer")
+
+
+def _growth(dtypes: list[str], backward: bool, rounds: int, as_json: bool) -> None:
+    from hotshoe.checks.bench.growth import SHAPES, measure_growth
+    from hotshoe.checks.bench.machine import describe_machine
+
+    found = [
+        measure_growth(shape, dtype, backward, rounds)
+        for dtype in dtypes
+        for shape in with_progress(SHAPES, f"growing {dtype}")
+    ]
+    machine = describe_machine("cpu")
+    if as_json:
+        print_json(machine=machine, backward=backward, growth=[asdict(each) for each in found])
+        return
+    _print_heading(machine, backward)
+    print_table(
+        ["shape", "dtype", "tokens", "time", "time over work", "extra MB", "K and V MB"],
+        (
+            [
+                each.shape,
+                each.dtype,
+                " -> ".join(map(str, each.lengths)),
+                " -> ".join(map(_milliseconds, each.seconds)),
+                f"{each.time_over_work:.2f}",
+                " -> ".join(map(_megabytes, each.extra_bytes)),
+                " -> ".join(map(_megabytes, each.kv_bytes)),
+            ]
+            for each in found
+        ),
+    )
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e3:.{4 if seconds < 1e-4 else 2}f}"
+
+
+def _megabytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 1e6:.1f}"
