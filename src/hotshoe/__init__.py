@@ -64,7 +64,7 @@ _HOMES = {
     "use": "selection.scope",
     "varlen_attention": "api",
 }
-_SUBPACKAGES: tuple[str, ...] = ()
+_SUBPACKAGES: tuple[str, ...] = ("hub",)
 
 if not _TYPE_CHECKING:
 

@@ -1,48 +1,271 @@
-"""From the text of a provider's failure to its cause. Nothing here needs torch."""
+"""From the text of a provider's failure to its cause, live or pasted. Nothing here needs torch."""
 
 import re
+from typing import NamedTuple
 
 from hotshoe.core.errors import Reason
 
-_MATCHING_BUILD = "install a build made for this torch; `hotshoe doctor` names one"
+_NOISE = str.maketrans("", "", " \t\r\n_-*'\"`")
+_CONTEXT_REACH = 4000  # characters: about one traceback
+
+
+class Signature(NamedTuple):
+    """Patterns are for `squeezed` text, and begin with a literal so that searches are quick."""
+
+    code: str
+    patterns: tuple[str, ...]
+    meaning: str
+    fix: str
+    context: str | None = None  # for a generic error: what must stand near it
+
+
+_A_BUILD = "install a prebuilt wheel made for this torch"
+_MATCHING_BUILD = (
+    f"{_A_BUILD}, or rebuild it, which can take hours: "
+    "pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall <package>"
+)
+_C10_ERROR = r"zn3c105errorc2ens14sourcelocatione"
+_IN_A_PROVIDER = r"flashattn[^:/\\]{0,60}(?:\.so:undefinedsymbol|cuda:)"
+_IN_A_CALL = r"flashattn\d?(?:func|varlen|interface)|flashattention"
+_TORCHS_OWN = "use torch's own kernels: hotshoe's backend='auto', or attn_implementation='sdpa'"
 
 # The first match wins, so the narrower signature comes first.
-_SIGNATURES = (
-    (r"_ZN3c105ErrorC2ENS_14SourceLocationE", "cxx11-abi-mismatch", _MATCHING_BUILD),
-    (r"undefined symbol|DLL load failed", "torch-abi-mismatch", _MATCHING_BUILD),
-    (
-        r"lib(c10|torch)_cuda\.so: cannot open",
+SIGNATURES = (
+    Signature(
+        "cxx11-abi-mismatch",
+        (_C10_ERROR + "ss",),
+        "an extension was built with the old C++ ABI, and torch with the new one",
+        f"{_A_BUILD}, tagged cxx11abiTRUE",
+    ),
+    Signature(
+        "cxx11-abi-mismatch",
+        (_C10_ERROR + "(?!ss)",),
+        "an extension was built with the new C++ ABI for a torch with the old one (most before "
+        "2.7), or else for another torch release",
+        f"{_A_BUILD}, tagged cxx11abiFALSE if torch.compiled_with_cxx11_abi() is False; "
+        "beside torch 2.6.0+cu124, flash-attn 2.7.4.post1 is reported to work",
+    ),
+    Signature(
+        "torch-abi-mismatch",
+        (
+            rf"undefinedsymbol:?(?!{_C10_ERROR})(?:znk?(?:3c10|2at|5torch)|c10|aotitorch)",
+            r"dllloadfailedwhileimportingflashattn",
+        ),
+        "an extension was built for another torch release; often torch was changed after it",
+        _MATCHING_BUILD,
+    ),
+    Signature(
+        "torch-abi-mismatch",
+        (rf"undefinedsymbol(?!:?{_C10_ERROR})", "dllloadfailed"),
+        "an extension was built for another torch release; often torch was changed after it",
+        _MATCHING_BUILD,
+        context=_IN_A_PROVIDER,
+    ),
+    Signature(
         "torch-without-cuda",
+        (r"lib(?:c10|torch)cuda\.so:cannotopen",),
+        "a CUDA extension is installed beside a torch that was built without CUDA",
         "install a CUDA build of torch, or uninstall this provider",
     ),
-    (
-        r"libcudart\.so[.\d]*: cannot open",
+    Signature(
+        "torch-not-imported",
+        (r"libc10\.so:cannotopen",),
+        "an extension was imported before torch, whose libraries it needs",
+        "import torch first",
+    ),
+    Signature(
         "cuda-runtime-missing",
+        (r"libcudart\.so[.\d]{0,12}:cannotopen",),
+        "an extension was built for another major version of CUDA, or that runtime is not on "
+        "the loader's path",
         "install a build for torch's CUDA major version, or put that runtime on the loader's path",
     ),
-    (r"GLIBC_[\d.]+' not found", "glibc-too-old", "use a newer system image, or build from source"),
-    (
-        r"no kernel image is available|only supports Ampere GPUs or newer",
+    Signature(
+        "glibc-too-old",
+        (r"glibc2\.[\d.]{1,5}notfound",),
+        "a wheel needs a newer glibc than the system has; flash-attn 2.8 needs 2.32",
+        "use a newer system image (Ubuntu 22.04 or later), or build from source",
+    ),
+    Signature(
         "gpu-arch-unsupported",
+        ("onlysupportsamperegpusornewer",),
+        "FlashAttention needs compute capability 8.0, and this GPU is older",
+        _TORCHS_OWN,
+    ),
+    Signature(
+        "gpu-arch-unsupported",
+        ("nokernelimageisavailable", "doesnotsupportthecurrentdevice"),
+        "the build has no code for this GPU, as with FlashAttention 3 on Blackwell",
         "name another provider, or rebuild this one for this GPU",
     ),
-    (r"PTX was compiled with an unsupported toolchain", "driver-too-old", "update the driver"),
-    (
-        r"no attribute 'ThrMma'|fmax\(\) takes 2 positional|cutlass\.utils\.ampere_",
+    Signature(
+        "gpu-arch-unsupported",
+        (r"hopper/flashfwdlaunchtemplate\.h.{0,40}invalidargument",),
+        "FlashAttention 3 was probably launched on a Blackwell GPU; xformers picks it unasked",
+        "turn xformers off, or pip uninstall xformers",
+    ),
+    Signature(
+        "driver-too-old",
+        ("ptxwascompiledwithanunsupportedtoolchain",),
+        "the NVIDIA driver is older than the toolkit that built the kernel",
+        "update the driver, or name another provider",
+    ),
+    Signature(
+        "hub-variant-missing",
+        ("cannotfindabuildvariant", "doesnothavebuild:"),
+        "the kernels client found no Hub build for this torch, CUDA version or CPU type",
+        "ask for a newer version of the kernel (flash-attn2 has stable-ABI builds from v3), "
+        "with kernels 0.15 or later",
+    ),
+    Signature(
+        "hub-offline",
+        ("offlinemodeisenabled", "cannotfindalocalsnapshot", "notavailableinthelocalcache"),
+        "HF_HUB_OFFLINE is set, and clients before kernels 0.18 cannot find their own downloads",
+        "load it once online through hotshoe, or set LOCAL_KERNELS=org/name=<snapshot folder>",
+    ),
+    Signature(
+        "hub-unreachable",
+        ("couldnotverifypublisher",),
+        "the kernels client could not look up the publisher, most often because the Hub is "
+        "unreachable or blocked",
+        "check the network, the proxy and HF_ENDPOINT; do not waive trust for this",
+    ),
+    Signature(
+        "client-pin-conflict",
+        ("eitherarevisionoraversionmustbespecified", "kernelversionorrevisionmustbespecified"),
+        "kernels 0.15 or later is called without a kernel version, as transformers does "
+        "before 5.13",
+        "install a pair that works together: pip install kernels==0.16.2 transformers==5.17.0",
+    ),
+    Signature(
+        "client-pin-conflict",
+        ("requiresflashattentionversion",),
+        "xformers sets an upper bound on flash-attn, and fails as it is imported",
+        "pip uninstall xformers, or install a newer xformers that was built for this torch",
+    ),
+    Signature(
         "cutlass-dsl-mismatch",
+        ("noattributethrmma", r"fmax\(\)takes2positional", r"namedcutlass\.utils\.ampere"),
+        "flash-attn-4 or quack-kernels was written for another release of nvidia-cutlass-dsl",
         "install the nvidia-cutlass-dsl and quack-kernels that this flash-attn-4 asks for",
+    ),
+    Signature(
+        "namespace-collision",
+        (r"nomodulenamedflashattn\.ops",),
+        "only FlashAttention 4 is behind the name flash_attn, and the caller took it for 2",
+        "guard the import of that very submodule, or pip uninstall flash-attn-4",
+    ),
+    Signature(
+        "api-changed",
+        ("keywordargumentwindowsizeleft",),
+        "the caller needs flash-attn 2.7 or later, which split the private window argument",
+        "install flash-attn 2.7 or later, or call hotshoe.attention",
+    ),
+    Signature(
+        "api-changed",
+        ("cannotimportnameflashattnunpadded",),
+        "flash-attn 2.0 renamed the flash_attn_unpadded functions",
+        "write varlen for unpadded in the caller",
+    ),
+    Signature(
+        "api-changed",
+        (r"unflatten:providedsizes", r"expectedatleast2,got1"),
+        "FlashAttention 3 now returns a tensor, and the caller indexes or unpacks it as a tuple",
+        "drop the index, and pass return_attn_probs=True for LSE; or call hotshoe.attention",
+        context=_IN_A_CALL,
+    ),
+    Signature(
+        "api-changed",
+        (r"unpack\(expected4\)",),
+        "unpad_input returns five values from flash-attn 2.7, and the caller takes four",
+        "unpack it as `a, b, c, d, *_ = unpad_input(...)`",
+        context=rf"un?padinput|bertpadding|{_IN_A_CALL}",
+    ),
+    Signature(
+        "not-installed",
+        (
+            r"notfoundinyourenvironment:(?:\w{1,40},){0,8}flashattn",
+            "assertflashattn2available",
+            "packageflashattnseemstobenotinstalled",
+            r"nomodulenamedflashattn(?!\.ops)",
+        ),
+        "flash-attn is absent, or it is broken and a wrapper hides the error",
+        'python -c "import flash_attn" tells which, and so does `hotshoe doctor` on that machine',
+    ),
+    Signature(
+        "not-installed",
+        ("nomodulenamed(?:dropoutlayernorm|rotaryemb(?!edding))",),
+        "an old extension of flash-attn, which is built separately, is absent",
+        "use its Triton successor in flash_attn.ops.triton, or build it from flash-attn's csrc/",
+    ),
+    Signature(
+        "build-isolation",
+        (r"nomodulenamedtorch(?!\.|vision|audio|ao|codec)",),
+        "flash-attn's build runs in an isolated environment, which has no torch",
+        f"{_A_BUILD}, or build it (slow): pip install --no-build-isolation flash-attn",
+        context=r"(?:collecting|install|build|building|downloading|cached|for)flashattn"
+        r"|flashattn[\w.]{0,60}(?:\.tar\.gz|/setup\.py)",
+    ),
+    Signature(
+        "toolkit-missing",
+        ("nvccwasnotfound", "cudahomeenvironmentvariableisnotset"),
+        "a build from source found no CUDA compiler; on a Mac there is none",
+        f"{_A_BUILD}, or the CUDA toolkit; without an NVIDIA GPU, use hotshoe's cpu provider",
+    ),
+    Signature(
+        "no-cuda-device",
+        ("flashattention2isnotavailableoncpu",),
+        "FlashAttention 2 was chosen because it is installed, and the model is on the CPU",
+        "move the model to a GPU, or use hotshoe's cpu provider",
+    ),
+    Signature(
+        "bad-varlen-metadata",
+        ("illegalmemoryaccess",),
+        "cu_seqlens or max_seqlen of a varlen call probably do not match its tensors; 32-bit "
+        "indexing of a huge tensor is the other suspect",
+        "check the offsets: hotshoe.varlen_attention does, and names the one that is wrong",
+        context=r"varlen(?:func|fwd|bwd|forward|backward|qkv|kv|call)|attnvarlen|cuseqlens",
     ),
 )
 
 
+def squeezed(text: str) -> str:
+    """Without all that wrapping, quoting and Markdown can add or take away."""
+    return text.lower().translate(_NOISE)
+
+
+def signatures_in(text: str) -> list[Signature]:
+    """Every signature that a squeezed log bears, in linear time."""
+    return [
+        signature
+        for signature in SIGNATURES
+        if any(_occurs(pattern, signature.context, text) for pattern in signature.patterns)
+    ]
+
+
 def known_cause(text: str) -> Reason | None:
-    """The cause behind an error message, if it bears a known signature."""
-    for pattern, code, fix in _SIGNATURES:
-        if re.search(pattern, text):
-            return Reason(code, text, fix)
+    """The cause behind a provider's own error message, if it bears a known signature."""
+    message = squeezed(text)
+    for signature in SIGNATURES:
+        applies = signature.context in (None, _IN_A_PROVIDER)
+        if applies and any(re.search(pattern, message) for pattern in signature.patterns):
+            return Reason(signature.code, text, signature.fix)
     return None
 
 
 def described(error: BaseException) -> str:
     """One line, however much the error has to say."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
+
+
+def _occurs(pattern: str, context: str | None, text: str) -> bool:
+    if context is None:
+        return re.search(pattern, text) is not None
+    supports = (support.start() for support in re.finditer(context, text))
+    support = -_CONTEXT_REACH - 1
+    for found in re.finditer(pattern, text):
+        while support < found.start() - _CONTEXT_REACH:
+            support = next(supports, len(text) + _CONTEXT_REACH + 1)
+        if support <= found.start() + _CONTEXT_REACH:
+            return True
+    return False

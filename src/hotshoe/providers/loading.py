@@ -14,8 +14,11 @@ from hotshoe.providers.base import Kernel
 _outcomes: dict[Callable[[], Kernel], Kernel | UnavailableError] = {}
 
 
-def once(load: Callable[[], Kernel]) -> Callable[[], Kernel]:
-    """Keeps the kernel, or the first error: a second try at a broken import tells another story."""
+def once(load: Callable[[], Kernel], passing: tuple[str, ...] = ()) -> Callable[[], Kernel]:
+    """Keeps the kernel, or the first error: a second try at a broken import tells another story.
+
+    An error with one of the `passing` codes is not kept.
+    """
     lock = threading.RLock()
 
     def loaded() -> Kernel:
@@ -25,6 +28,8 @@ def once(load: Callable[[], Kernel]) -> Callable[[], Kernel]:
                 try:
                     outcome = load()
                 except UnavailableError as error:
+                    if any(reason.code in passing for reason in error.reasons):
+                        raise
                     outcome = error
                 _outcomes[load] = outcome
         if isinstance(outcome, UnavailableError):

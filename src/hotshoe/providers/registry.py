@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from hotshoe.core.host import Host
-from hotshoe.providers import cpu, imported, reference
+from hotshoe.providers import cpu, hub, imported, reference
 from hotshoe.providers.base import Provider
 
 PROVIDERS: dict[str, Provider] = {
@@ -11,6 +11,7 @@ PROVIDERS: dict[str, Provider] = {
     for provider in (
         cpu.PROVIDER,
         reference.PROVIDER,
+        *hub.PROVIDERS,
     )
 }
 
@@ -18,7 +19,7 @@ PROVIDERS: dict[str, Provider] = {
 FAMILIES: dict[str, tuple[str, ...]] = {}
 
 # For names of the form "prefix:target". Each raises InputError for a malformed target.
-PREFIXES: dict[str, Callable[[str], Provider]] = {"import": imported.provider}
+PREFIXES: dict[str, Callable[[str], Provider]] = {"import": imported.provider, "hub": hub.provider}
 
 
 def auto_order(host: Host) -> tuple[str, ...]:

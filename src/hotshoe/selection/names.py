@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from hotshoe.core.errors import InputError
 from hotshoe.core.host import Host
 from hotshoe.core.options import shown
+from hotshoe.hub import sources
 from hotshoe.providers.base import Provider
 from hotshoe.providers.registry import FAMILIES, PREFIXES, PROVIDERS, auto_order
 
@@ -15,7 +16,7 @@ Backend = str | Sequence[str]
 AUTO = "auto"
 
 # What vLLM-Omni, diffusers and transformers call the same kernels, folded as `_canonical` folds.
-ALIASES: dict[str, str] = {}
+ALIASES: dict[str, str] = {**sources.ALIASES}
 
 
 def spelled(backend: object) -> str:

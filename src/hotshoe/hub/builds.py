@@ -1,0 +1,128 @@
+"""The names of the folders under a kernel repository's `build/`, as values."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+Pair = tuple[int, int]  # major and minor
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+class Backend(NamedTuple):
+    """What a build, or a torch, was compiled for."""
+
+    family: str  # "cuda", "rocm", "xpu", "cpu", "metal", ...
+    version: Pair | None = None
+
+    def __str__(self) -> str:
+        name = {"cpu": "the CPU", "rocm": "ROCm", "metal": "Metal"}.get(self.family)
+        name = name or self.family.upper()
+        return f"{name} {dotted(self.version)}" if self.version else name
+
+
+class Kind(IntEnum):
+    """In the clients' order of preference."""
+
+    STABLE_ABI = 0
+    EXACT = 1
+    TVM_FFI = 2
+    COMPILED_SDK = 3
+    NOARCH = 4
+    SDK = 5
+
+
+@dataclass(frozen=True)
+class Build:
+    """A field that is None puts no condition on the machine."""
+
+    name: str
+    kind: Kind
+    since: Pair  # the first client that understands such a name
+    backend: Backend | None = None
+    framework: Pair | None = None  # the version of torch, of its stable ABI, or of tvm-ffi
+    cxx11_abi: bool | None = None
+    python: Pair | None = None  # the lowest
+    free_threaded: bool = False
+    arch: str | None = None
+    os: str | None = None
+    needs_mlx: bool = False
+
+
+_N = r"\d{1,6}"
+_SYSTEM = r"(?P<arch>[^-]+)-(?P<os>[^-]+)"
+_CXX = r"(?:-(?P<cxx>cxx11|cxx98))?"
+_OLD_TAIL = rf"-(?P<backend>[^-]+)-{_SYSTEM}"
+_NEW_TAIL = (
+    rf"(?:-(?P<backend>[a-z]+-{_N}\.{_N}|cpu|metal|neuron|tpu)){{}}"
+    rf"-cpython-(?P<python>{_N}\.{_N})-(?P<abi>abi3t?)-{_SYSTEM}"
+)
+_JOINED, _DOTTED = rf"(?P<major>\d)(?P<minor>{_N})", rf"-(?P<major>{_N})\.(?P<minor>{_N})"
+_COMPILED = [
+    (kind, since, re.compile(pattern, re.ASCII))
+    for kind, since, pattern in (
+        (Kind.EXACT, (0, 0), f"torch{_JOINED}{_CXX}{_OLD_TAIL}"),
+        (Kind.TVM_FFI, (0, 0), f"tvm-ffi{_JOINED}{_OLD_TAIL}"),
+        (Kind.STABLE_ABI, (0, 15), f"torch-stable-abi{_JOINED}{_OLD_TAIL}"),
+        (Kind.EXACT, (0, 19), f"torch{_DOTTED}{_CXX}{_NEW_TAIL.replace('{}', '')}"),
+        (Kind.TVM_FFI, (0, 19), f"tvm-ffi{_DOTTED}{_NEW_TAIL.replace('{}', '')}"),
+        (Kind.STABLE_ABI, (0, 19), f"torch-stable-abi{_DOTTED}{_NEW_TAIL.replace('{}', '')}"),
+        (Kind.COMPILED_SDK, (0, 19), f"sdk{_NEW_TAIL.replace('{}', '?')}"),
+    )
+]
+_PLAIN_FAMILIES = ("cpu", "metal", "neuron", "tpu")
+_FAMILIES = (*_PLAIN_FAMILIES, "cuda", "rocm", "xpu", "cann", "npu")
+_JOINED_BACKEND = re.compile(rf"(cu|rocm|xpu|cann)({_N})(\d)", re.ASCII)
+_DOTTED_BACKEND = re.compile(rf"(cuda|rocm|xpu|cann)-({_N})\.({_N})", re.ASCII)
+
+
+def parse_backend(tag: str) -> Backend | None:
+    """From `cu130`, `cuda-13.0` or `cpu`."""
+    if tag in _PLAIN_FAMILIES:
+        return Backend(tag)
+    if tag == "rocm714":  # the one tag whose minor version has two digits
+        return Backend("rocm", (7, 14))
+    if found := _JOINED_BACKEND.fullmatch(tag) or _DOTTED_BACKEND.fullmatch(tag):
+        return Backend("cuda" if found[1] == "cu" else found[1], (int(found[2]), int(found[3])))
+    return None
+
+
+def parse_build(name: str) -> Build | None:
+    """None if no client would ever select a folder of this name."""
+    for kind, since, pattern in _COMPILED:
+        if found := pattern.fullmatch(name):
+            return _compiled(name, kind, since, found.groupdict())
+    if name == "sdk":
+        return Build(name, Kind.SDK, (0, 19))
+    prefix, _, family = name.partition("-")
+    if prefix == "sdk" and family in _FAMILIES:
+        return Build(name, Kind.SDK, (0, 19), Backend(family))
+    if prefix in ("torch", "mlx") and family in (*_FAMILIES, "universal"):
+        backend = None if family == "universal" else Backend(family)
+        mlx = prefix == "mlx"
+        return Build(name, Kind.NOARCH, (0, 19) if mlx else (0, 0), backend, needs_mlx=mlx)
+    return None
+
+
+def _compiled(name: str, kind: Kind, since: Pair, parts: dict[str, str | None]) -> Build | None:
+    tag = parts["backend"]
+    backend = parse_backend(tag) if tag else None
+    major, minor = map(int, (parts.get("python") or "3.9").split("."))
+    free_threaded = parts.get("abi") == "abi3t"
+    if (tag and backend is None) or (free_threaded and (major, minor) < (3, 15)):
+        return None
+    return Build(
+        name,
+        kind,
+        max(since, (0, 17)) if tag == "tpu" else since,
+        backend,
+        (int(parts["major"] or 0), int(parts["minor"] or 0)) if "major" in parts else None,
+        parts["cxx"] == "cxx11" if parts.get("cxx") else None,
+        (major, minor),
+        free_threaded,
+        parts["arch"],
+        parts["os"],
+    )

@@ -1,0 +1,91 @@
+"""A note of each successful load, kept in the kernel's cache folder, for loads without a Hub.
+
+Clients before 0.18 cannot find their own downloads offline, and no client can tell a complete
+build folder from a cut download.
+"""
+
+import json
+import logging
+import os
+import uuid
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from hotshoe.hub.rules import choose
+from hotshoe.hub.sources import Source
+from hotshoe.hub.target import Target
+
+_logger = logging.getLogger("hotshoe")
+_FOLDER = "hotshoe-loads"
+
+
+@dataclass(frozen=True)
+class Entry:
+    repository: str
+    version: str | None
+    commit: str
+    build: str
+    files: list[str]
+    machine: str  # and client: a build that loaded there needs no model to say that it fits
+    trust_waived: bool
+
+    @property
+    def folder(self) -> Path:
+        return _cache(self.repository) / "snapshots" / self.commit / "build" / self.build
+
+
+def machine_key(client: Version, target: Target) -> str:
+    return f"kernels {client}, {target!r}"
+
+
+def files_in(folder: Path) -> list[str]:
+    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return sorted(path.as_posix() for path in found if "__pycache__" not in path.parts)
+
+
+def note(entry: Entry) -> None:
+    """A file for each version, commit and build, so that processes need no lock."""
+    name = f"{entry.version or 'pinned'}-{entry.commit}-{entry.build}.json"
+    path = _cache(entry.repository) / _FOLDER / name
+    draft = path.with_name(f"{uuid.uuid4().hex}.part")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        draft.write_text(json.dumps(asdict(entry), indent=1), encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        _logger.warning("cannot note %s for offline use: %s", entry.repository, error)
+
+
+def find(source: Source, client: Version, target: Target) -> Entry | None:
+    """The latest load that `source` asks for, that fits this machine and is still complete."""
+    entries = _entries(source.repository)
+    for revision in source.revisions:
+        for entry in entries:
+            asked = entry.version == revision or entry.commit.startswith(revision)
+            if asked and (
+                entry.machine == machine_key(client, target)
+                or choose([entry.build], client, target).selected
+            ):
+                return entry
+    return None
+
+
+def _entries(repository: str) -> list[Entry]:
+    dated = []
+    for path in (_cache(repository) / _FOLDER).glob("*.json"):
+        try:
+            entry = Entry(**json.loads(path.read_text(encoding="utf-8")))
+            if all((entry.folder / name).is_file() for name in entry.files):
+                dated.append((path.stat().st_mtime_ns, entry))
+        except (OSError, ValueError, TypeError) as error:
+            _logger.warning("ignoring the damaged note %s: %s", path, error)
+    return [entry for _, entry in sorted(dated, key=lambda pair: -pair[0])]
+
+
+def _cache(repository: str) -> Path:
+    from huggingface_hub import constants
+
+    root = Path(os.environ.get("KERNELS_CACHE") or constants.HF_HUB_CACHE).expanduser()
+    return root / f"kernels--{repository.replace('/', '--')}"

@@ -1,0 +1,268 @@
+"""Loading a Hub kernel. The `kernels` client chooses, checks trust, downloads and imports."""
+
+import importlib
+import json
+import logging
+import os
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from packaging.version import Version
+
+from hotshoe.core.causes import described, known_cause
+from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.hub import ledger, network, pairs
+from hotshoe.hub.builds import parse_build
+from hotshoe.hub.misses import explain_miss
+from hotshoe.hub.rules import OLDEST_CLIENT
+from hotshoe.hub.sources import PREFIX, Source, is_version
+from hotshoe.hub.target import detect_target
+
+_logger = logging.getLogger("hotshoe")
+_lock = threading.RLock()  # clients before 0.19 would import one build twice
+_Answer = TypeVar("_Answer")
+
+_IN_CACHE = re.compile(
+    r"(?P<folder>.*/kernels--(?P<org>[^/]+?)--(?P<name>[^/]+)"
+    r"/snapshots/(?P<commit>[0-9a-f]{40})/build/(?P<build>[^/]+))/"
+)
+_NO_BUILD = "Cannot find a build variant"
+_NOT_CACHED = re.compile("local cache|local snapshot|offline mode|" + _NO_BUILD)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: ModuleType
+    repository: str
+    version: str | None  # "v1"; None for a commit that no version points to
+    commit: str | None  # None under LOCAL_KERNELS
+    folder: Path
+
+    @property
+    def family(self) -> str | None:
+        """The backend that the build was made for; None if it is for any."""
+        if build := parse_build(self.folder.name):
+            return build.backend.family if build.backend else None
+        return str(self._declared_backend()["type"])
+
+    @property
+    def archs(self) -> list[str]:
+        """The GPU architectures that the build declares; none if it does not say."""
+        return list(self._declared_backend().get("archs") or ())
+
+    def _declared_backend(self) -> Any:
+        return json.loads((self.folder / "metadata.json").read_text(encoding="utf-8"))["backend"]
+
+    def __str__(self) -> str:
+        if self.commit is None:
+            return f"{self.repository} from LOCAL_KERNELS, {self.folder}"
+        version = f" {self.version}" if self.version else ""
+        return f"{self.repository}{version}, {self.folder.name}, commit {self.commit}"
+
+
+def load(source: Source) -> Loaded:
+    """Raises `UnavailableError`, and never returns another kernel than `source` names."""
+    with _lock:
+        return _Load(source).run()
+
+
+class _Load:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.stack = pairs.installed_stack()
+        self.kernels = self._import_client()
+        self.client = self.stack.versions["kernels"]
+        self.target = detect_target()
+        trusted = os.environ.get("HOTSHOE_HUB_TRUST", "").replace(",", " ").split()
+        self.trust_waived = source.repository in trusted
+        network.timeout()  # a malformed setting is the caller's error, not the Hub's
+
+    def run(self) -> Loaded:
+        overrides = os.environ.get("LOCAL_KERNELS", "").split(":")
+        if any(entry.startswith(f"{self.source.repository}=") for entry in overrides):
+            return self._from_override()
+        try:
+            return self._from_clients_cache() if network.is_offline() else self._from_hub()
+        except UnavailableError as error:
+            if error.reasons[0].code not in network.HUB_IS_AWAY or not (
+                noted := self._from_ledger()
+            ):
+                raise
+            _logger.warning("%s; using the cached %s", error.reasons[0].message, noted)
+            return noted
+
+    def _import_client(self) -> ModuleType:
+        client = self.stack.versions.get("kernels")
+        if client is None or client.release < OLDEST_CLIENT.release:
+            raise self._error(client_reason(self.stack))
+        try:
+            return importlib.import_module("kernels")
+        except Exception as error:
+            conflicted = any(conflict.fatal for conflict in pairs.conflicts(self.stack))
+            reason = Reason(
+                "client-pin-conflict" if conflicted else "import-failed",
+                f"kernels {client} does not import: {described(error)}",
+                pairs.repair(self.stack) if conflicted else f"pip install kernels=={client}",
+            )
+            raise self._error(reason) from error
+
+    def _from_override(self) -> Loaded:
+        module = self._get(self.source.revisions[0])
+        if module is None:
+            reason = Reason(
+                "hub-variant-missing",
+                f"the folder that LOCAL_KERNELS names has no build for {self.target}",
+                f"take {self.source.repository} out of LOCAL_KERNELS",
+            )
+            raise self._error(reason)
+        folders = Path(module.__file__ or "").parents
+        folder = next((f for f in folders if (f / "metadata.json").exists()), folders[0])
+        return Loaded(module, self.source.repository, None, None, folder)
+
+    def _from_hub(self) -> Loaded:
+        commits = self._ask(lambda: network.published_commits(self.source))
+        published = [revision for revision in self.source.revisions if revision in commits]
+        if not published:
+            newest = next(iter(commits), "<commit>")
+            reason = Reason(
+                network.NOT_FOUND,
+                f"{self.source} does not exist; its versions are {', '.join(commits) or 'none'}",
+                f"name the backend {PREFIX}{self.source.repository}@{newest}",
+            )
+            raise self._error(reason)
+        for revision in published:
+            commit = commits[revision]
+            if module := self._get(commit):
+                versions = (name for name in (revision, *commits) if is_version(name))
+                version = next((name for name in versions if commits[name] == commit), None)
+                loaded = self._identified(module, version, commit)
+                self._note(loaded, commit)
+                return loaded
+        listings = self._ask(lambda: network.published_builds(self.source, commits))
+        raise self._error(*explain_miss(self.source, listings, self.target, self.stack))
+
+    def _from_clients_cache(self) -> Loaded:
+        """Offline. Another library may have filled the cache in a way that the client can use."""
+        if noted := self._from_ledger():
+            return noted
+        for revision in self.source.revisions:
+            if module := self._get(revision):
+                if is_version(revision):
+                    return self._identified(module, revision, "")
+                return self._identified(module, None, revision)
+        raise self._error(network.offline_reason(self.source))
+
+    def _from_ledger(self) -> Loaded | None:
+        entry = ledger.find(self.source, self.client, self.target)
+        if entry is None:
+            return None
+        if entry.trust_waived and not self.trust_waived:
+            raise self._error(self._untrusted())
+        module = self._call(lambda: self.kernels.get_local_kernel(entry.folder))
+        return self._identified(module, entry.version, entry.commit) if module else None
+
+    def _get(self, revision: str) -> ModuleType | None:
+        which = {"version": int(revision[1:])} if is_version(revision) else {"revision": revision}
+        trust = {"trust_remote_code": True} if self.trust_waived else {}
+        return self._call(lambda: self.kernels.get_kernel(self.source.repository, **which, **trust))
+
+    def _call(self, client_call: Callable[[], ModuleType]) -> ModuleType | None:
+        """None where the client has no build to import."""
+        try:
+            with network.bounded_requests():
+                return client_call()
+        except Exception as error:
+            reason = self._reason(error)
+            missing = isinstance(error, FileNotFoundError) and str(error).startswith(_NO_BUILD)
+            uncached = reason.code == network.OFFLINE or _NOT_CACHED.search(str(error))
+            if missing or (network.is_offline() and uncached):
+                return None
+            raise self._error(reason) from error
+
+    def _ask(self, question: Callable[[], _Answer]) -> _Answer:
+        try:
+            return question()
+        except Exception as error:
+            reason = network.network_reason(error, self.source) or network.garbled_reason(error)
+            raise self._error(reason) from error
+
+    def _identified(self, module: ModuleType, version: str | None, commit: str) -> Loaded:
+        """The module's own path says what was imported, which a redirect can change."""
+        found = _IN_CACHE.match(Path(module.__file__ or "").as_posix())
+        repository = f"{found['org']}/{found['name']}" if found else None
+        if found and repository == self.source.repository and found["commit"].startswith(commit):
+            return Loaded(module, repository, version, found["commit"], Path(found["folder"]))
+        other = f"{repository}@{found['commit']}" if found else module.__file__
+        reason = Reason(
+            "hub-redirected",
+            f"kernels {self.client} returned {other} in its place: the repository redirects, "
+            f"UNSTABLE_KERNELS_ALL_LATEST is set, or a build with the same id is already imported",
+            f"if that kernel will do, name the backend {PREFIX}{other}",
+        )
+        raise self._error(reason)
+
+    def _note(self, loaded: Loaded, commit: str) -> None:
+        ledger.note(
+            ledger.Entry(
+                loaded.repository,
+                loaded.version,
+                commit,
+                loaded.folder.name,
+                ledger.files_in(loaded.folder),
+                ledger.machine_key(self.client, self.target),
+                self.trust_waived,
+            )
+        )
+
+    def _reason(self, error: Exception) -> Reason:
+        if reason := network.network_reason(error, self.source):
+            return reason
+        text = str(error)
+        # With the network ruled out, a publisher that cannot be looked up is no organisation.
+        if "not from a trusted publisher" in text or "could not verify publisher" in text:
+            return self._untrusted()
+        if needed := re.search(r"requires kernels>=(\d+(?:\.\d+)*)", text):
+            fix = pairs.repair(self.stack, Version(needed[1]))
+            return Reason("hub-client-too-old", described(error).partition(" Upgrade")[0], fix)
+        if "unsupported kernel dependency" in text or "No kernel module found" in text:
+            later = Version(f"{self.client.major}.{self.client.minor + 1}")
+            if later <= pairs.known_releases("kernels")[-1]:
+                return Reason("hub-client-too-old", text, pairs.repair(self.stack, later))
+        if package := re.search(r"requires Python dependency `([\w.-]+)`", text):
+            return Reason(
+                "not-installed", text.partition(" Please")[0], f"pip install {package[1]}"
+            )
+        if "does not support the current device" in text:
+            message = text.partition(" The declared")[0]
+            return Reason("gpu-arch-unsupported", message, "let backend='auto' choose")
+        if "do not match the digest" in text:
+            fix = f"delete kernels--{self.source.repository.replace('/', '--')} from the Hub cache"
+            return Reason("hub-build-damaged", described(error), fix)
+        fix = "name another version of the kernel, or another provider"
+        return known_cause(described(error)) or Reason("import-failed", described(error), fix)
+
+    def _untrusted(self) -> Reason:
+        repository = self.source.repository
+        return Reason(
+            "hub-untrusted",
+            f"the Hub does not list {repository.partition('/')[0]} as a trusted kernel publisher",
+            f"if you trust its code to run here, set HOTSHOE_HUB_TRUST={repository}",
+        )
+
+    def _error(self, *reasons: Reason) -> UnavailableError:
+        return UnavailableError(f"{self.source} cannot be loaded", reasons)
+
+
+def client_reason(stack: pairs.Stack) -> Reason:
+    """For a client that is absent, or older than any that reads kernel repositories."""
+    client = stack.versions.get("kernels")
+    fix = pairs.repair(stack, pairs.STABLE_ABI_CLIENT)
+    if client is None:
+        return Reason("not-installed", "Hub kernels need the `kernels` package", fix)
+    message = f"Hub providers need kernels {OLDEST_CLIENT} or later, and it is {client}"
+    return Reason("hub-client-too-old", message, fix)

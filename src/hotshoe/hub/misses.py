@@ -1,0 +1,113 @@
+"""Why a client found no build, from the published names alone."""
+
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from hotshoe.core.errors import Reason
+from hotshoe.hub import pairs
+from hotshoe.hub.builds import Build, parse_build
+from hotshoe.hub.rules import NEWEST_CLIENT, WIDER_CLIENTS, choose
+from hotshoe.hub.sources import PREFIX, Listings, Source
+from hotshoe.hub.target import Target
+
+_ANOTHER_PROVIDER = "name a provider that needs no download, such as torch-sdpa"
+_HARD_TO_CHANGE = {"build-arch": 100, "build-os": 100, "build-client": 0}
+
+
+def first_fit(
+    revisions: tuple[str, ...], listings: Listings, client: Version, target: Target
+) -> tuple[str, str] | None:
+    """The first of `revisions` that has a build for the machine, and that build."""
+    for revision in revisions:
+        if selected := choose(listings.get(revision, ()), client, target).selected:
+            return revision, selected
+    return None
+
+
+def explain_miss(
+    source: Source, listings: Listings, target: Target, stack: pairs.Stack
+) -> list[Reason]:
+    """`listings` may hold versions that `source` does not ask for."""
+    client = stack.versions["kernels"]
+    reasons = list(_ways_out(source, listings, client, target, stack))
+    reasons = reasons or [_nothing_fits(source, listings, client, target)]
+    if not choose((), client, target).client_known:
+        reasons.append(unknown_client(client))
+    return reasons
+
+
+def unknown_client(client: Version) -> Reason:
+    return Reason(
+        "hub-client-unknown",
+        f"kernels {client} is newer than hotshoe's model of it, which ends at {NEWEST_CLIENT}, "
+        f"so this account of its choice may be wrong",
+        "pip install --upgrade hotshoe",
+    )
+
+
+def _ways_out(
+    source: Source, listings: Listings, client: Version, target: Target, stack: pairs.Stack
+) -> Iterator[Reason]:
+    newer = [later for later in WIDER_CLIENTS if later > client]
+    for later in newer:
+        if fit := first_fit(source.revisions, listings, later, target):
+            yield Reason(
+                "hub-client-too-old",
+                f"{source.repository}@{fit[0]} publishes {fit[1]}, which fits {target}, but "
+                f"kernels {client} cannot select it; the lowest client that can is {later}",
+                pairs.repair(stack, later),
+            )
+            return
+    others = tuple(revision for revision in listings if revision not in source.revisions)
+    for able in (client, *newer):
+        if fit := first_fit(others, listings, able, target):
+            upgrade = f", with kernels {able} or later: {pairs.repair(stack, able)}"
+            yield Reason(
+                "hub-variant-missing",
+                f"{source} has no build for {target}, but {fit[0]} has {fit[1]}",
+                f"name the backend {PREFIX}{source.repository}@{fit[0]}"
+                f"{upgrade if able != client else ''}",
+            )
+            return
+
+
+def _nothing_fits(source: Source, listings: Listings, client: Version, target: Target) -> Reason:
+    if fit := first_fit(source.revisions, listings, client, target):
+        message = f"kernels {client} passed over {fit[1]}, although its name fits {target}"
+        return Reason("hub-variant-missing", message, _ANOTHER_PROVIDER)
+    candidates = [
+        (_distance(build, reasons, target), revision, name, reasons)
+        for revision in source.revisions
+        for name, reasons in choose(listings.get(revision, ()), client, target).rejected.items()
+        if (build := parse_build(name))
+    ]
+    if not candidates:
+        message = f"{source} publishes no build that kernels {client} can read"
+        return Reason("hub-variant-missing", message, _ANOTHER_PROVIDER)
+    distance, revision, name, reasons = min(candidates, key=lambda candidate: candidate[0])
+    fix = _ANOTHER_PROVIDER
+    if distance[0] < _HARD_TO_CHANGE["build-os"]:
+        fix += f"; or, for that build, {' and '.join(reason.fix for reason in reasons)}"
+    return Reason(
+        "hub-variant-missing",
+        f"{source} has no build for {target}. The nearest is {name} in {revision}: "
+        f"{'; '.join(reason.message for reason in reasons)}",
+        fix,
+    )
+
+
+def _distance(build: Build, reasons: tuple[Reason, ...], target: Target) -> tuple[int, ...]:
+    """What would have to change, then by how much."""
+
+    def gap(a: tuple[int, int] | None, b: tuple[int, int] | None) -> int:
+        return abs(100 * (a[0] - b[0]) + a[1] - b[1]) if a and b else 0
+
+    codes = [reason.code for reason in reasons]
+    other_hardware = build.backend is not None and build.backend.family != target.backend.family
+    return (
+        sum(_HARD_TO_CHANGE.get(code, 1) for code in codes) + 10 * other_hardware,
+        len(codes),
+        gap(build.framework, target.torch) if "build-torch" in codes else 0,
+        gap(build.backend.version if build.backend else None, target.backend.version),
+    )

@@ -1,0 +1,252 @@
+"""The real clients against a local Hub. One child visits many repositories: torch loads once."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from local_hub import (
+    ANY_TORCH,
+    INSTALLED,
+    KERNEL,
+    OLD_CLIENTS,
+    OLDER_EXACT,
+    STABLE_ABI,
+    LocalHub,
+)
+
+FA3 = "kernels-community/flash-attn3"
+CLIENTS = [
+    *OLD_CLIENTS,
+    INSTALLED,
+    *(pytest.param(version, marks=pytest.mark.slow) for version in ("0.17.3", "0.18.3")),
+]
+# A repository's name, the requests of it that go wrong, and how.
+FAULTS = {
+    "forbidden": ("", 403),
+    "failing": ("", 503),
+    "failing-late": ("/resolve/.*__init__", 500),
+    "cut": ("/resolve/.*__init__", "cut"),
+    "silent": ("", "stall"),
+    "silent-late": ("/tree/", "stall"),
+    "portal": ("", "page"),
+}
+
+
+def named(name, revision="v1"):
+    return f"hub:{name if '/' in name else f'kernels-community/{name}'}@{revision}"
+
+
+def start(environment, *backends):
+    command = [sys.executable, Path(__file__).with_name("visitor.py"), *backends]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def outcomes(child):
+    output, _ = child.communicate(timeout=300)
+    assert child.returncode == 0
+    return json.loads(output)
+
+
+def visit(environment, *backends):
+    return dict(zip(backends, outcomes(start(environment, *backends)), strict=True))
+
+
+@pytest.fixture(scope="module", params=CLIENTS)
+def world(request, tmp_path_factory):
+    """What one client made of a Hub, and then of its cache with HF_HUB_OFFLINE."""
+    with LocalHub(trusted=("kernels-community", "blocked")) as hub:
+
+        def publish(name, builds=(ANY_TORCH,), branch="v1", **more):
+            repository = name if "/" in name else f"kernels-community/{name}"
+            return hub.publish(repository, branch, list(builds), **more)
+
+        commits = {
+            "incident": publish(FA3, [OLDER_EXACT, STABLE_ABI]),
+            "superseded": publish("moving", files={"__init__.py": f"{KERNEL}\n# older"}),
+            "moving": publish("moving"),
+            "fallback": publish("flash-attn2", branch="v2"),
+        }
+        publish("flash-attn2", [OLDER_EXACT], "v3")
+        publish("unfit", [OLDER_EXACT, "torch213-cxx11-cu130-riscv64-linux"])
+        publish("elsewhere", [OLDER_EXACT])
+        publish("elsewhere", branch="v2")
+        publish(
+            "unloadable", files={"__init__.py": "raise ImportError('undefined symbol: _ZN2at')"}
+        )
+        publish("needy", metadata={"python-depends": ["tvm-ffi"]})
+        publish("shapeless", files={"__init__.py": "relu = abs"})
+        redirect = 'kind = "redirect"\ndestination = "kernels-community/moving"\nrevision = "v1"'
+        publish("redirecting", root={"kernel-status.toml": redirect})
+        for name in ("stranger/attention", "friend/attention", "blocked/attention", *FAULTS):
+            publish(name)
+        hub.faults = {f"/{name}\\b(?!-){part}": fault for name, (part, fault) in FAULTS.items()}
+        hub.faults["/organizations/blocked/"] = 403
+
+        pinned = named("moving", commits["superseded"][:8])
+        kept = ["FLASH_ATTN_3_HUB", "fa2-hub", named("moving"), pinned, named("friend/attention")]
+        others = ["unfit", "elsewhere", "unloadable", "needy", "shapeless", "redirecting", "absent"]
+        others += ["stranger/attention", "blocked/attention", *FAULTS]
+        home = tmp_path_factory.mktemp("home")
+        environment = hub.environment(home, request.param)
+        online = visit(
+            environment | {"HOTSHOE_HUB_TRUST": "friend/attention"},
+            *(*kept, named("moving", "v7"), *map(named, others)),
+        )
+        requests = list(hub.requests)
+        offline = visit(environment | {"HF_HUB_OFFLINE": "1"}, *kept, named("cut"), "fa4-hub")
+        assert hub.requests == requests
+        yield SimpleNamespace(
+            client=request.param,
+            commits=commits,
+            pinned=pinned,
+            online=online,
+            offline=offline,
+            requests=requests,
+        )
+
+
+def test_the_incident_is_loud_on_the_old_client_and_absent_on_the_others(world):
+    outcome = world.online["FLASH_ATTN_3_HUB"]
+    if world.client == "0.14.1":
+        assert outcome["codes"][0] == "hub-client-too-old"
+        assert STABLE_ABI in outcome["text"]
+        assert "the lowest client that can is 0.15.1" in outcome["text"]
+    else:
+        build = f"{FA3} v1, {STABLE_ABI}, commit {world.commits['incident']}"
+        assert outcome == {"provider": "fa3-hub", "build": build}
+
+
+def test_a_name_takes_its_first_version_that_has_a_build(world):
+    assert (
+        f"v2, {ANY_TORCH}, commit {world.commits['fallback']}" in world.online["fa2-hub"]["build"]
+    )
+
+
+def test_a_commit_stays_put_when_its_version_moves(world):
+    assert world.commits["moving"] in world.online[named("moving")]["build"]
+    assert world.commits["superseded"] in world.online[world.pinned]["build"]
+
+
+def test_a_miss_names_the_nearest_build_and_what_differs(world):
+    outcome = world.online[named("unfit")]
+    assert outcome["codes"] == ["hub-variant-missing"]
+    assert f"nearest is {OLDER_EXACT} in v1: it is built for torch 2.8, and" in outcome["text"]
+
+
+def test_a_miss_names_another_version_that_fits_and_does_not_load_it(world):
+    outcome = world.online[named("elsewhere")]
+    assert outcome["codes"] == ["hub-variant-missing"]
+    assert f"fix: name the backend {named('elsewhere', 'v2')}" in outcome["text"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "code"),
+    [
+        (named("forbidden"), "hub-access-denied"),
+        (named("blocked/attention"), "hub-access-denied"),
+        *((named(name), "hub-unreachable") for name in FAULTS if name != "forbidden"),
+        (named("absent"), "hub-not-found"),
+        (named("stranger/attention"), "hub-untrusted"),
+        (named("unloadable"), "torch-abi-mismatch"),
+        (named("needy"), "not-installed"),
+    ],
+)
+def test_each_failure_has_its_own_cause(world, backend, code):
+    outcome = world.online[backend]
+    assert outcome["codes"] == [code]
+    assert outcome["chained"]
+    assert ("trust" in outcome["text"]) == (code == "hub-untrusted")
+
+
+def test_a_silent_hub_is_given_up_on_at_the_stated_limit(world):
+    for name in ("silent", "silent-late"):
+        assert (
+            "no answer in time (HOTSHOE_HUB_TIMEOUT is 0.3 s)" in world.online[named(name)]["text"]
+        )
+
+
+def test_an_unknown_version_lists_those_that_exist(world):
+    assert "its versions are v1" in world.online[named("moving", "v7")]["text"]
+
+
+def test_a_kernel_of_another_kind_is_refused(world):
+    assert world.online[named("shapeless")]["codes"] == ["api-changed"]
+
+
+def test_a_redirect_never_serves_another_kernel(world):
+    outcome = world.online[named("redirecting")]
+    if world.client in OLD_CLIENTS:
+        assert outcome["codes"] == ["hub-redirected"]
+    else:
+        assert outcome["build"].startswith("kernels-community/redirecting v1")
+
+
+def test_untrusted_code_is_fetched_only_on_the_users_word(world):
+    assert not [path for path in world.requests if "stranger/attention/resolve" in path]
+    assert world.online[named("friend/attention")]["provider"] == named("friend/attention")
+    assert world.offline[named("friend/attention")]["codes"] == ["hub-untrusted"]
+
+
+def test_one_load_makes_offline_loads_work(world):
+    loaded = ["fa2-hub", named("moving"), world.pinned]
+    for backend in loaded if world.client == "0.14.1" else [*loaded, "FLASH_ATTN_3_HUB"]:
+        assert "build" in world.online[backend]
+        assert world.offline[backend] == world.online[backend]
+
+
+def test_offline_with_a_cold_cache_or_a_cut_download_says_so(world):
+    assert world.offline["fa4-hub"]["codes"][0] == "hub-offline"
+    assert world.offline[named("cut")]["codes"] == ["hub-offline"]
+
+
+@pytest.fixture
+def hub():
+    with LocalHub() as hub:
+        yield hub
+
+
+@pytest.mark.parametrize(
+    "client",
+    [
+        "0.14.1",
+        INSTALLED,
+        *(pytest.param(version, marks=pytest.mark.slow) for version in OLD_CLIENTS[1:]),
+    ],
+)
+def test_two_processes_load_at_once_and_the_cache_outlives_the_hub(hub, tmp_path, client):
+    names = [f"kernel{number}" for number in range(4)]
+    for name in names:
+        hub.publish(f"kernels-community/{name}", "v1", [ANY_TORCH])
+    backends = list(map(named, names))
+    environment = hub.environment(tmp_path / "first", client)
+    first, second = map(outcomes, [start(environment, *backends) for _ in range(2)])
+    assert first == second
+    assert all("build" in outcome for outcome in first)
+
+    shutil.move(tmp_path / "first", tmp_path / "moved")
+    next((tmp_path / "moved").glob("hub/*kernel0/snapshots/*/build/*/__init__.py")).unlink()
+    with socket.socket() as closed:  # bound, so that nothing else can answer there
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://name:secret@127.0.0.1:{closed.getsockname()[1]}"
+        away = hub.environment(tmp_path / "moved", client, HF_ENDPOINT=endpoint)
+        damaged, *whole = outcomes(start(away, *backends))
+    assert whole == first[1:]
+    assert damaged["codes"] == ["hub-unreachable"]
+    assert "secret" not in damaged["text"]
+
+
+def test_local_kernels_needs_no_hub_and_shows_in_the_receipt(hub, tmp_path):
+    commit = hub.publish(FA3, "v1", [STABLE_ABI])
+    for path, content in hub.trees[FA3, commit].items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_bytes(content)
+    environment = hub.environment(tmp_path / "home", LOCAL_KERNELS=f"{FA3}={tmp_path}")
+    build = visit(environment, "_flash_3_hub")["_flash_3_hub"]["build"]
+    assert build == f"{FA3} from LOCAL_KERNELS, {tmp_path / 'build' / STABLE_ABI}"
+    assert not hub.requests
