@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 
 import oracle
+from hotshoe.core.call import Packing
 from hotshoe.core.request import Request
 from hotshoe.selection import choice, scope
 
@@ -149,6 +150,15 @@ def pretend(monkeypatch, host):
     for module in (choice, scope):
         monkeypatch.setattr(module, "detect_host", lambda device: host)
     choice.forget()
+
+
+def compute(release, q, k, v, *packing, **given):
+    """`(out, lse)` from that release's kernel. `packing` is as in its varlen function, or None."""
+    given |= dict(zip(Packing._fields, packing, strict=False), q=q, k=k, v=v)
+    packed = given.get("cu_seqlens_q") is not None
+    _check_arguments(HABITS[release], packed, given)
+    out, lse = _compute(HABITS[release], packed, given, ())
+    return out.to(q.dtype), lse.float()
 
 
 def _attend(habits, calls, function, given):

@@ -1,7 +1,7 @@
 """What a provider can compute, as data that is checked before any kernel runs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
@@ -52,6 +52,9 @@ class Capabilities:
     rocm: bool = True  # AMD's GPUs are "cuda" devices too
     head_dim_step: int = 1
     sink_dtypes: tuple[str, ...] | None = None  # None is any
+
+    def ruled(self, *rules: Rule) -> "Capabilities":
+        return replace(self, rules=(*self.rules, *rules))
 
     def obstacles(self, host: Host) -> tuple[Reason, ...]:
         """Why no call at all can run on a machine whose best device is `host`."""

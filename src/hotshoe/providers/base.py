@@ -18,6 +18,7 @@ class Kernel(ABC):
 
     build: str  # for receipts: the instruction set, package version or Hub commit
     capabilities: Capabilities  # of this build, which may lack some of its provider's
+    lse_gradient = True  # whether a gradient that arrives for LSE reaches the inputs
 
     @abstractmethod
     def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:

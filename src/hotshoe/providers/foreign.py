@@ -1,5 +1,6 @@
 """What every kernel that we did not write needs around it to keep hotshoe's contract."""
 
+import contextlib
 from abc import abstractmethod
 from typing import Any
 
@@ -18,7 +19,7 @@ FOR_EMPTY_CALLS = reference.PROVIDER.load()
 
 
 class ForeignKernel(Kernel):
-    lse_gradient = False  # whether a gradient that arrives for LSE reaches the inputs
+    lse_gradient = False
     guards_own_gradients = False  # whether it raises by itself for a second derivative
 
     @abstractmethod
@@ -59,6 +60,13 @@ def aligned(tensor: Tensor) -> Tensor:
     if fits or (tensor.stride(-1) == 1 and tensor.is_contiguous()):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """The inputs have been cast already, and float64 ones must stay as they are."""
+    if not torch._C._is_any_autocast_enabled() or tensor.is_meta:
+        return contextlib.nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)
 
 
 def with_empty_rows(call: Call, lse: Tensor, empty: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 
+from packaging.version import InvalidVersion, Version
+
 from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.providers.base import Kernel
@@ -67,3 +69,19 @@ def installed_version(distribution: str) -> str | None:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def is_absent(error: UnavailableError) -> bool:
+    return all(reason.code == "not-installed" for reason in error.reasons)
+
+
+def is_older(version: str | None, than: str) -> bool:
+    """An unknown version is not."""
+    try:
+        return Version(str(version)) < Version(than)
+    except InvalidVersion:
+        return False
+
+
+def build_text(distribution: str, version: str | None, module: str) -> str:
+    return f"{distribution} {version or 'of unknown version'}, {module}"

@@ -3,24 +3,58 @@
 from collections.abc import Callable
 
 from hotshoe.core.host import Host
-from hotshoe.providers import cpu, hub, imported, reference
+from hotshoe.providers import aiter, cpu, fa2, fa3, fa4, hub, imported, reference, vllm
 from hotshoe.providers.base import Provider
+from hotshoe.providers.builtin import flash, flex, fused, sdpa
 
 PROVIDERS: dict[str, Provider] = {
     provider.name: provider
     for provider in (
         cpu.PROVIDER,
         reference.PROVIDER,
+        *vllm.PROVIDERS,
+        fa2.PROVIDER,
+        fa3.PROVIDER,
+        fa4.PROVIDER,
+        aiter.PROVIDER,
         *hub.PROVIDERS,
+        flash.PROVIDER,
+        *fused.PROVIDERS,
+        flex.PROVIDER,
+        sdpa.PROVIDER,
     )
 }
 
 # One generation each, in the order of preference.
-FAMILIES: dict[str, tuple[str, ...]] = {}
+FAMILIES = {name: (f"{name}-vllm", f"{name}-standalone") for name in ("fa2", "fa3", "fa4")}
 
 # For names of the form "prefix:target". Each raises InputError for a malformed target.
 PREFIXES: dict[str, Callable[[str], Provider]] = {"import": imported.provider, "hub": hub.provider}
 
 
 def auto_order(host: Host) -> tuple[str, ...]:
-    return ("cpu", "reference") if host.device_type == "cpu" else ("reference",)
+    """The generation written for the GPU comes first. docs/providers.md lists every order."""
+    fa2, fa3, fa4 = FAMILIES.values()
+    flash: tuple[str, ...]
+    match host.device_type, host.capability:
+        case "cpu", _:  # torch-flex would compile for longer than most CPU calls take
+            return ("cpu", "torch-flash", "torch-sdpa", "reference")
+        case "musa", _:
+            return ("fa3-standalone", "torch-sdpa", "reference")
+        case "xpu", _:
+            return ("torch-sdpa", "torch-flex", "reference")
+        case "cuda", _ if host.rocm is not None:
+            flash = ("aiter", "fa2-standalone", "torch-flash")
+        case "cuda", (8, _):
+            flash = (*fa2, "fa3-standalone", "torch-flash", "fa4-standalone", "torch-cudnn")
+        case "cuda", (9, _):
+            flash = (*fa3, *fa4, *fa2, "torch-flash", "torch-cudnn")
+        case "cuda", (10 | 11, _):
+            flash = (*fa4, *fa2, "torch-flash", "torch-cudnn")
+        case "cuda", (major, _) if major >= 12:
+            flash = (*fa2, "torch-flash", "fa4-standalone", "torch-cudnn")
+        case "cuda", _:
+            flash = ()
+        case _:
+            return ("torch-sdpa", "reference")
+    return (*flash, "torch-efficient", "torch-flex", "torch-sdpa", "reference")

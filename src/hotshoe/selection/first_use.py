@@ -90,6 +90,9 @@ def _verdict(provider: Provider, kernel: Kernel, request: Request) -> RefusalErr
     verdict: RefusalError
     if isinstance(failure, Exception) and (cause := known_cause(described(failure))):
         verdict = UnavailableError(f"{provider.name} cannot run here", [cause])
+    elif isinstance(failure, ImportError):  # some providers import their kernel at the first call
+        cause = Reason("import-failed", described(failure), "run `hotshoe doctor`")
+        verdict = UnavailableError(f"{provider.name} cannot run here", [cause])
     else:
         request, failure = _narrowed(kernel, request, failure)
         verdict = _blame(provider, kernel, request, failure)

@@ -16,7 +16,18 @@ Backend = str | Sequence[str]
 AUTO = "auto"
 
 # What vLLM-Omni, diffusers and transformers call the same kernels, folded as `_canonical` folds.
-ALIASES: dict[str, str] = {**sources.ALIASES}
+ALIASES: dict[str, str] = {
+    **dict.fromkeys(("flash", "flash-varlen", "flash-attention-2"), "fa2"),
+    **dict.fromkeys(("flash-3", "flash-varlen-3", "flash-attention-3"), "fa3"),
+    "flash-attention-4": "fa4",
+    "flash-attn": "fa3,fa2",  # vLLM-Omni's one name for both
+    **dict.fromkeys(("sdpa", "native"), "torch-sdpa"),
+    "native-flash": "torch-flash",
+    **dict.fromkeys(("native-cudnn", "cudnn-attn"), "torch-cudnn"),
+    "native-efficient": "torch-efficient",
+    **dict.fromkeys(("flex", "flex-attention"), "torch-flex"),
+    **sources.ALIASES,
+}
 
 
 def spelled(backend: object) -> str:
@@ -31,7 +42,8 @@ def spelled(backend: object) -> str:
 @functools.lru_cache(maxsize=256)
 def parse(backend: str) -> tuple[str, ...]:
     """The canonical names in a backend, in the caller's order."""
-    return tuple(dict.fromkeys(_canonical(name.strip()) for name in backend.split(",")))
+    canonical = ",".join(_canonical(name.strip()) for name in backend.split(","))
+    return tuple(dict.fromkeys(canonical.split(",")))
 
 
 def candidates(backend: str, host: Host) -> list[Provider]:
@@ -55,9 +67,8 @@ def _canonical(name: str) -> str:
         return PREFIXES[prefix.lower()](target.strip()).name
     known = [AUTO, *FAMILIES, *PROVIDERS]
     folded = name.lower().replace("_", "-").removeprefix("-")
-    folded = ALIASES.get(folded, folded)
-    if folded in known:
-        return folded
+    if folded in known or folded in ALIASES:
+        return ALIASES.get(folded, folded)
     matches = difflib.get_close_matches(folded[:100], [*known, *ALIASES])
     close = dict.fromkeys(ALIASES.get(match, match) for match in matches)
     hint = f"did you mean {' or '.join(map(repr, close))}? " if close else ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -97,7 +98,7 @@ def case(request: Request, lengths: Lengths = TINY) -> Call:
         values = values > -0.5 if request.mask == "bool" else values
         mask = placed(values, request.mask, request.mask_gradients)
     if request.sinks is not None:
-        values = torch.linspace(3, 1, request.heads, device="cpu")
+        values = torch.linspace(0.5, -1.5, request.heads, device="cpu") + math.log(max(keys))
         sinks = placed(values, request.sinks, request.sink_gradients)
     q = normal(*q_rows, request.heads, request.head_dim)
     k = normal(*k_rows, request.kv_heads, request.head_dim)
@@ -138,7 +139,7 @@ def measured(kernel: Kernel, request: Request, call: Call) -> list[Measure]:
         else:
             narrow = name in ("d_sinks", "d_mask") and getattr(request, name[2:]) != request.dtype
             floor = _TOLERANCES[getattr(request, name[2:])][2] if narrow else 0.0
-            scale = max(1.0, truth.abs().max().item())
+            scale = max(1.0 if name == "d_sinks" else 0.1, truth.abs().max().item())
             results.append(Measure(name, error / scale, max(for_gradients, floor)))
     inputs = zip(call[:3], exact[:3], strict=True)
     if change := max(_distance(after, before) for after, before in inputs):
@@ -157,7 +158,7 @@ def _results(kernel: Kernel, request: Request, call: Call, tried: Kernel) -> dic
         results |= {"dq from lse": shares.q, "dk from lse": shares.k, "dv from lse": shares.v}
     if request.gradients:
         outputs, seeds = [out], [d_out]
-        if lse is not None and getattr(tried, "lse_gradient", True):
+        if lse is not None and tried.lse_gradient:
             outputs, seeds = [out, lse], [d_out, _pattern(lse).masked_fill(lse.isinf(), 0.0)]
         inputs = {name: getattr(call, name) for name in _INPUTS}
         inputs = {name: t for name, t in inputs.items() if t is not None and t.requires_grad}
@@ -198,7 +199,9 @@ def _distance(found: Tensor, truth: Tensor) -> float:
     found, truth = found.detach().cpu().double(), truth.detach()
     if found.shape != truth.shape:
         return torch.inf
-    gaps = (found - truth).abs().masked_fill(found == truth, 0.0)
+    gaps = (
+        (found - truth).abs().masked_fill((found == truth) | (found.isnan() & truth.isnan()), 0.0)
+    )
     return gaps.nan_to_num(torch.inf, torch.inf).max().item() if gaps.numel() else 0.0
 
 

@@ -24,6 +24,7 @@ class Dialect:
     capabilities: Capabilities
     fixed: tuple[tuple[str, object], ...] = ()  # keyword arguments of every call
     dense: bool = True  # whether `flash_attn_func` works, where there is one
+    varlen: bool = True  # the same for `flash_attn_varlen_func`
     dense_backward: bool = True  # if not, calls with gradients go through the packed function
     lse_gradient: bool = False  # whether its backward pass takes in the gradient of LSE
     zeroes_empty_rows: bool = False  # whether a row that sees no key is known to give zeros
@@ -32,7 +33,7 @@ class Dialect:
         return self.limited(features=self.capabilities.features - set(features))
 
     def ruled(self, *rules: Rule) -> "Dialect":
-        return self.limited(rules=(*self.capabilities.rules, *rules))
+        return replace(self, capabilities=self.capabilities.ruled(*rules))
 
     def limited(self, **fields: Any) -> "Dialect":
         """With these fields of its capabilities replaced."""

@@ -23,6 +23,10 @@ from hotshoe.providers.opaque import sink_gradient
 DENSE, VARLEN = "flash_attn_func", "flash_attn_varlen_func"
 
 
+def has_functions(module: object) -> bool:
+    return hasattr(module, DENSE) or hasattr(module, VARLEN)
+
+
 class FlashKernel(foreign.ForeignKernel):
     """`module` is anything with `flash_attn_func`, `flash_attn_varlen_func` or both.
 
@@ -35,7 +39,7 @@ class FlashKernel(foreign.ForeignKernel):
         self.dialect = dialect
         self.lse_gradient = dialect.lse_gradient
         dense = getattr(module, DENSE, None) if dialect.dense else None
-        varlen = getattr(module, VARLEN, None)
+        varlen = getattr(module, VARLEN, None) if dialect.varlen else None
         self._dense = Function(dense, False, dict(dialect.fixed)) if callable(dense) else None
         self._varlen = Function(varlen, True, dict(dialect.fixed)) if callable(varlen) else None
         self._backward = backward.find(module, varlen) if callable(varlen) else None

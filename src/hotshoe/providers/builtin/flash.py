@@ -1,0 +1,136 @@
+"""`torch-flash`: torch's FlashAttention 2 on a GPU, and its own flash kernel on a CPU."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.attention
+from torch import Tensor
+
+from hotshoe.core.call import Call, Gradients
+from hotshoe.core.capabilities import Capabilities, lacking
+from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.core.host import Host
+from hotshoe.core.request import Feature, Request
+from hotshoe.providers import fa2, foreign
+from hotshoe.providers.base import Kernel, Provider
+from hotshoe.providers.builtin import cuda_flash, masked
+from hotshoe.providers.builtin.masked import Block
+from hotshoe.providers.flash import FlashKernel
+
+_BUILD = f"torch {torch.__version__}, flash"
+_CPU_OP = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+class _CpuKernel(masked.MaskedKernel):
+    build = _BUILD
+    capabilities = Capabilities(
+        devices=("cpu",),
+        dtypes=("bfloat16", "float16", "float32", "float64"),
+        features=masked.FEATURES - {Feature.VALUE_DIM, Feature.MASK_GRADIENTS},
+        rules=(masked.exact_mask,),
+    )
+
+    def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+        bias = None if block.bias is None else block.bias.detach()
+        out, lse = _CPU_OP(*block[:3], 0.0, block.is_causal, attn_mask=bias, scale=block.scale)
+        return out, lse
+
+    def bare(self, call: Call) -> Callable[[], object] | None:
+        if call.packing is not None or foreign.is_empty(call):
+            return None
+        part, *others = masked.parts(call)
+        q, k, v, bias, is_causal, scale, _ = masked.block_of(part)
+        bound = functools.partial(_CPU_OP, q, k, v, 0.0, is_causal, attn_mask=bias, scale=scale)
+        return None if others else bound
+
+
+def replacement() -> str | None:
+    """What `activate_flash_attention_impl` has put behind torch's CUDA flash ops, if anything."""
+    current = getattr(torch.nn.attention, "current_flash_attention_impl", None)
+    return None if current is None else current()
+
+
+def _replaced(name: str) -> Reason:
+    return Reason(
+        "torch-flash-replaced",
+        f"activate_flash_attention_impl has replaced torch's kernel with {name} in this process",
+        "call torch.nn.attention.restore_flash_attention_impl(), or name that provider itself",
+    )
+
+
+def _gpu_limits(request: Request, host: Host) -> Iterator[Reason]:
+    if name := replacement():
+        yield _replaced(name)
+    if torch.backends.cuda.is_built() and not torch.backends.cuda.is_flash_attention_available():
+        message = "this build of torch was compiled without FlashAttention"
+        yield Reason("not-installed", message, "let backend='auto' choose")
+    major, minor = host.capability or (9, 0)
+    little_shared_memory = major == 12 or (major == 8 and minor > 0)
+    if request.gradients and little_shared_memory and 192 < request.head_dim <= 224:
+        condition = f"at head size {request.head_dim} on compute capability {major}.{minor}"
+        yield lacking(Feature.GRADIENTS, request, condition)
+
+
+_GPU = (
+    fa2.DIALECT.without(Feature.SOFTCAP)
+    .limited(head_dim_step=8)
+    .ruled(_gpu_limits, masked.repeatable_backward)
+)
+
+
+def _by_device(request: Request, host: Host) -> Iterator[Reason]:
+    if request.device_type == "cpu":
+        yield from _CpuKernel.capabilities.refusals(request, host)
+    elif request.device_type == "cuda":
+        yield from _GPU.capabilities.refusals(request, host)
+
+
+class TorchFlashKernel(Kernel):
+    build = _BUILD
+    capabilities = Capabilities(
+        devices=("cpu", "cuda"),
+        dtypes=_CpuKernel.capabilities.dtypes,
+        features=_CpuKernel.capabilities.features | _GPU.capabilities.features,
+        rules=(_by_device,),
+    )
+    lse_gradient = False
+
+    def __init__(self) -> None:
+        self._cpu = _CpuKernel("torch-flash")
+        self._gpu = FlashKernel(cuda_flash, _GPU, _BUILD)
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        return self._for(call).forward(call)
+
+    def backward(
+        self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
+    ) -> Gradients:
+        return self._for(call).backward(call, out, lse, d_out, d_lse)
+
+    def bare(self, call: Call) -> Callable[[], object] | None:
+        return self._for(call).bare(call)
+
+    def reservations(self, request: Request) -> tuple[Reason, ...]:
+        return () if request.device_type == "cpu" else self._gpu.reservations(request)
+
+    def _for(self, call: Call) -> Kernel:
+        if call.q.is_cpu:
+            return self._cpu
+        if torch.compiler.is_compiling():
+            from hotshoe.providers.builtin import traced  # it imports torch's compiler
+
+            name = traced.flash_replacement()
+        else:
+            name = replacement()  # it can change after the choice was cached
+        if name:
+            raise UnavailableError("torch-flash cannot run here", [_replaced(name)])
+        return self._gpu
+
+
+PROVIDER = Provider(
+    "torch-flash",
+    "torch's flash kernels",
+    TorchFlashKernel.capabilities,
+    functools.cache(TorchFlashKernel),
+)

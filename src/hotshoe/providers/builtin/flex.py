@@ -1,0 +1,179 @@
+"""`torch-flex`: FlexAttention, which torch compiles for each kind of call."""
+
+import functools
+import importlib.util
+import itertools
+import os
+import shutil
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotshoe.core.call import Call
+from hotshoe.core.capabilities import ANOTHER_PROVIDER, Capabilities, lacking, not_with
+from hotshoe.core.errors import Reason
+from hotshoe.core.host import Host
+from hotshoe.core.request import NO_WINDOW, Feature, Request
+from hotshoe.providers import foreign
+from hotshoe.providers.base import Provider
+from hotshoe.providers.flash import HALVES, packs
+
+_RECOMPILATIONS = 64  # torch specialises on lengths of 1, on short queries and on whole blocks
+_serial_numbers = itertools.count()
+
+
+def _by_device(request: Request, host: Host) -> Iterator[Reason]:
+    if request.device_type == "cpu":
+        # The sinks are added through the LSE, and torch's CPU template returns none.
+        for feature in sorted(request.features & {Feature.LSE, Feature.SINKS, Feature.GRADIENTS}):
+            yield lacking(feature, request, "on a CPU")
+        if shutil.which(os.environ.get("CXX", "g++")) is None:
+            message = "torch compiles it at first use, and finds no C++ compiler"
+            yield Reason("not-installed", message, "install g++")
+        return
+    if min(request.head_dim, request.value_dim) < 16:
+        message = f"q and v have head sizes {request.head_dim} and {request.value_dim}, below 16"
+        yield Reason("unsupported-head-dim", message, ANOTHER_PROVIDER)
+    if request.dtype == "bfloat16" and (host.capability or (8, 0)) < (8, 0):
+        message = "q is bfloat16, which it takes from compute capability 8.0"
+        yield Reason("unsupported-dtype", message, "cast q, k and v to float16")
+
+
+def _has_triton(request: Request, host: Host) -> Iterator[Reason]:
+    if request.device_type in ("cuda", "xpu") and importlib.util.find_spec("triton") is None:
+        yield Reason("not-installed", "torch compiles it with Triton", "`pip install triton`")
+
+
+CAPABILITIES = Capabilities(
+    devices=("cuda", "xpu", "cpu"),
+    dtypes=(*HALVES, "float32"),
+    features=frozenset(Feature) - {Feature.EXTERNAL_BACKWARD},
+    max_head_dim=256,
+    # A mask's gradient is summed with atomic additions.
+    rules=(_by_device, not_with(Feature.MASK_GRADIENTS, Feature.DETERMINISTIC)),
+    nvidia=("7.0+",),
+)
+
+
+class FlexKernel(foreign.ForeignKernel):
+    build = f"torch {torch.__version__}, flex_attention"
+    capabilities = CAPABILITIES.ruled(_has_triton)
+    lse_gradient = True
+    guards_own_gradients = True
+
+    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        q, k, v = (foreign.aligned(t if call.packing is None else t[None]) for t in call[:3])
+        if call.key_mask is not None:
+            k, v = (torch.where(call.key_mask[:, :, None, None], t, 0.0) for t in (k, v))
+        mask = call.mask
+        if mask is not None:
+            mask = mask.expand(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+        if not call.needs_gradients:  # torch looks at requires_grad, even under no_grad
+            q, k, v = q.detach(), k.detach(), v.detach()
+            mask = None if mask is None else mask.detach()
+        with_lse = call.return_lse or call.sinks is not None
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        first, last = _reach(call)
+        run = _flex if torch.compiler.is_dynamo_compiling() else _compiled_for(call.request())
+        with foreign.without_autocast(q):
+            out, lse = run(
+                q, k, v, first, last, call.key_mask, mask, call.scale, call.softcap, with_lse
+            )
+        if call.sinks is not None and lse is not None:
+            out, lse = _with_sinks(out, lse, call.sinks)
+        out = out.transpose(1, 2).contiguous()
+        if call.packing is None:
+            return out, lse
+        return out[0], None if lse is None else lse[0]
+
+
+def _reach(call: Call) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """Each query's first and last key. As tensors, no length becomes a constant of the kernel."""
+    if call.packing is None and call.band == NO_WINDOW:
+        return None, None
+    if call.packing is None:
+        queries, keys = call.q.shape[1], call.k.shape[1]
+        position = torch.arange(keys - queries, keys, device=call.q.device)
+        first, last = torch.zeros_like(position), torch.full_like(position, keys - 1)
+    else:
+        sequence, place = packs.places(call)
+        cu_seqlens_q, cu_seqlens_k = (offsets.long() for offsets in call.packing[:2])
+        first, last = cu_seqlens_k[sequence], cu_seqlens_k[sequence + 1] - 1
+        position = last + 1 + place - cu_seqlens_q.diff()[sequence]
+    left, right = call.band
+    first = first if left < 0 else first.maximum(position - left)
+    last = last if right < 0 else last.minimum(position + right)
+    return first.int(), last.int()
+
+
+def _flex(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first: Tensor | None,
+    last: Tensor | None,
+    key_mask: Tensor | None,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    with_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    from torch.nn.attention import flex_attention as flex  # it imports torch's compiler
+
+    bias = None if mask is None or mask.dtype == torch.bool else mask
+    allowed = mask if bias is None else None
+
+    def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        seen = j >= 0
+        if first is not None and last is not None:
+            seen = (j >= first[i]) & (j <= last[i])
+        if key_mask is not None:
+            seen = seen & key_mask[b, j]
+        return seen if allowed is None else seen & allowed[b, h, i, j]
+
+    def scored(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if softcap > 0:
+            score = softcap * torch.tanh(score / softcap)
+        return score if bias is None else score + bias[b, h, i, j]
+
+    blocks = None
+    if first is not None or key_mask is not None or allowed is not None:
+        batch = q.shape[0] if key_mask is not None or allowed is not None else None
+        heads = None if allowed is None else q.shape[1]
+        blocks = flex.create_block_mask(visible, batch, heads, q.shape[2], k.shape[2], q.device)
+    options: dict[str, Any] = dict(scale=scale, enable_gqa=bool(q.shape[1] != k.shape[1]))
+    if not with_lse:
+        return flex.flex_attention(q, k, v, scored, blocks, **options), None
+    out, aux = flex.flex_attention(
+        q, k, v, scored, blocks, return_aux=flex.AuxRequest(lse=True), **options
+    )
+    return out, aux.lse
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_for(request: Request) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """torch counts recompilations by code object, so each kind of call gets its own copy."""
+    code = _flex.__code__.replace(co_name=f"flex_{next(_serial_numbers)}")
+    compiled = torch.compile(types.FunctionType(code, globals()), fullgraph=True)
+
+    def run(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+        with torch._dynamo.config.patch(recompile_limit=_RECOMPILATIONS):
+            out, lse = compiled(*arguments)
+        return out, lse
+
+    return run
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """Exact in both directions, since this kernel carries the gradient of its LSE."""
+    sinks = sinks.to(lse.dtype).unsqueeze(-1)
+    empty = lse == -torch.inf
+    lse = lse.masked_fill(empty, 0.0)
+    kept = torch.sigmoid(lse - sinks).unsqueeze(-1)
+    return (out * kept).to(out.dtype), torch.where(empty, sinks, torch.logaddexp(lse, sinks))
+
+
+PROVIDER = Provider("torch-flex", "FlexAttention", CAPABILITIES, functools.cache(FlexKernel))

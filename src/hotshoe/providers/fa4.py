@@ -1,0 +1,100 @@
+"""`fa4-standalone`: the flash-attn-4 package."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hotshoe.core.capabilities import ANOTHER_PROVIDER, Capabilities, lacking, not_with
+from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.core.host import Host
+from hotshoe.core.request import Feature, Request
+from hotshoe.providers import loading
+from hotshoe.providers.base import Kernel, Provider
+from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel
+
+_MODULE = "flash_attn.cute"
+_INSTALL = "`pip install --pre flash-attn-4`"
+_REINSTALL = "`pip install --pre --force-reinstall --no-deps flash-attn-4`"
+
+
+def dialect_of(version: str | None) -> Dialect:
+    """An unknown release counts as the newest, and the first-use check has the last word."""
+    dialect = Dialect(
+        Capabilities(
+            devices=("cuda",),
+            dtypes=HALVES,
+            features=FEATURES - {Feature.EXTERNAL_BACKWARD},
+            max_head_dim=256,
+            rules=(functools.partial(_by_generation, version),),
+            nvidia=("8.x", "9.x", "10.x", "11.x", "12.x"),
+            rocm=False,
+            head_dim_step=8,
+            sink_dtypes=(*HALVES, "float32"),
+        ),
+        lse_gradient=not loading.is_older(version, "4.0.0b5"),
+        zeroes_empty_rows=True,
+    )
+    if loading.is_older(version, "4.0.0b26"):
+        dialect = dialect.without(Feature.SINK_GRADIENTS).limited(sink_dtypes=("bfloat16",))
+    if loading.is_older(version, "4.0.0b9"):  # its backward pass ignores softcap
+        return dialect.ruled(not_with(Feature.GRADIENTS, Feature.SOFTCAP))
+    if loading.is_older(version, "4.0.0b24"):
+        return dialect.ruled(_dense_softcap_backward)
+    return dialect
+
+
+def _by_generation(version: str | None, request: Request, host: Host) -> Iterator[Reason]:
+    if host.capability is None:
+        return
+    major, minor = host.capability
+    here = f"on compute capability {major}.{minor}"
+    sizes = request.head_dim, request.value_dim
+    if major in (10, 11) and max(sizes) > 128 and sizes not in ((192, 128), (256, 256)):
+        message = (
+            f"q and v have head sizes {sizes[0]} and {sizes[1]}, and {here} "
+            f"it takes up to 128, or 192 and 128, or 256 and 256"
+        )
+        yield Reason("unsupported-head-dim", message, ANOTHER_PROVIDER)
+    if major == 8 and request.gradients:
+        yield lacking(Feature.GRADIENTS, request, here)
+    if major in (8, 12) and request.sinks is not None:
+        if loading.is_older(version, "4.0.0b43"):
+            yield lacking(Feature.SINKS, request, f"{here} before 4.0.0b43")
+        elif request.gradients:
+            yield lacking(Feature.SINKS, request, f"with gradients {here}")
+    if major == 12 and request.gradients and request.deterministic:
+        yield lacking(Feature.DETERMINISTIC, request, f"with gradients {here}")
+
+
+def _dense_softcap_backward(request: Request, host: Host) -> Iterator[Reason]:
+    if request.gradients and request.softcap > 0 and (request.packed or request.key_mask):
+        yield lacking(Feature.SOFTCAP, request, "with gradients of a pack before 4.0.0b24")
+
+
+def _load() -> Kernel:
+    # Its own `__version__` asks for the wrong distribution, and reads 0.0.0.
+    version = loading.installed_version("flash-attn-4") or loading.installed_version("fa4")
+    absent = Reason("not-installed", "there is no flash-attn-4", _INSTALL)
+    try:
+        module = loading.import_provider(_MODULE, _INSTALL)
+    except UnavailableError as error:
+        if version is None and loading.installed_version("flash-attn"):
+            raise loading.unavailable(absent) from None  # the failure is FlashAttention 2's
+        (reason,) = error.reasons
+        if "flash_attn_2_cuda" in reason.message:
+            fix = "it is imported through flash-attn, which is broken: mend or uninstall that"
+            reason = replace(reason, fix=f"{fix}, then {_REINSTALL}")
+        raise loading.unavailable(reason) from error.__cause__
+    if getattr(module, "__version__", None) == "0.1.0":
+        message = f"{_MODULE} is the early copy that flash-attn 2 ships"
+        if version is None:
+            raise loading.unavailable(replace(absent, message=f"{absent.message}; {message}"))
+        message += f", which overwrote flash-attn-4 {version}"
+        raise loading.unavailable(Reason("namespace-collision", message, _REINSTALL))
+    build = loading.build_text("flash-attn-4", version, _MODULE)
+    return FlashKernel(module, dialect_of(version), build)
+
+
+PROVIDER = Provider(
+    "fa4-standalone", "flash-attn-4", dialect_of(None).capabilities, loading.once(_load)
+)

@@ -1,0 +1,73 @@
+"""`fa2-vllm`, `fa3-vllm` and `fa4-vllm`: the kernels that vLLM bundles behind one function."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from types import ModuleType
+
+from hotshoe.core.capabilities import lacking, not_with
+from hotshoe.core.causes import known_cause
+from hotshoe.core.errors import Reason
+from hotshoe.core.host import Host
+from hotshoe.core.request import Feature, Request
+from hotshoe.providers import fa2, fa3, fa4, loading
+from hotshoe.providers.base import Kernel, Provider
+from hotshoe.providers.flash import Dialect, FlashKernel
+
+_MODULE = "vllm.vllm_flash_attn"
+
+
+def _few_heads(request: Request, host: Host) -> Iterator[Reason]:
+    if request.sinks is not None and request.heads > 64:
+        yield lacking(Feature.SINKS, request, f"for {request.heads} heads; its limit is 64")
+
+
+def _bundled(generation: int, dialect: Dialect) -> Dialect:
+    """Without `fa_version` it runs FlashAttention 2 on every GPU. None has a backward pass."""
+    dialect = dialect.without(Feature.GRADIENTS, Feature.SINK_GRADIENTS, Feature.EXTERNAL_BACKWARD)
+    dialect = dialect.limited(rocm=False, head_dim_step=8)
+    return replace(dialect, fixed=(("fa_version", generation),), dense=False)
+
+
+_DIALECTS = {
+    2: fa2.DIALECT,
+    3: fa3.DIALECT.limited(nvidia=("9.x",), sink_dtypes=("bfloat16",)).ruled(
+        _few_heads, not_with(Feature.VALUE_DIM, Feature.SINKS)
+    ),
+    # It carries a copy of its own, which may be one that takes only bfloat16 sinks.
+    4: fa4.dialect_of(None).limited(nvidia=("9.x", "10.x", "11.x"), sink_dtypes=("bfloat16",)),
+}
+
+
+def _provider(generation: int) -> Provider:
+    dialect = _bundled(generation, _DIALECTS[generation])
+
+    def load() -> Kernel:
+        module = loading.import_provider(_MODULE, "`pip install vllm`, which brings its own torch")
+        version = loading.installed_version("vllm")
+        _require_generation(module, generation)
+        drops_sinks = generation == 4 and loading.is_older(version, "0.20.0")
+        build = loading.build_text("vllm", version, f"{_MODULE}, fa_version={generation}")
+        return FlashKernel(module, dialect.without(*[Feature.SINKS] * drops_sinks), build)
+
+    return Provider(
+        f"fa{generation}-vllm", "bundled with vLLM", dialect.capabilities, loading.once(load)
+    )
+
+
+def _require_generation(module: ModuleType, generation: int) -> None:
+    """The attention function itself never asks."""
+    try:
+        if module.is_fa_version_supported(generation):
+            return
+        why = str(module.fa_version_unsupported_reason(generation))
+    except (AssertionError, AttributeError, ValueError) as error:
+        message = f"this vLLM bundles no FlashAttention {generation}"
+        raise loading.unavailable(Reason("not-installed", message, "upgrade vllm")) from error
+    if "compute capability" in why:
+        reason = Reason("gpu-arch-unsupported", why, "let backend='auto' choose for this GPU")
+    else:
+        reason = known_cause(why) or Reason("import-failed", why, "reinstall vllm")
+    raise loading.unavailable(reason)
+
+
+PROVIDERS = tuple(map(_provider, _DIALECTS))

@@ -1,0 +1,38 @@
+"""The real provider packages, each fetched once into a lane."""
+
+import os
+import subprocess
+import sys
+import tarfile
+
+import lanes
+
+FA2 = "flash-attn==2.8.3.post2"
+CUDA_STACK = ("torch==2.14.1", "flash-attn-4[cu13]==4.0.0b43", "numpy", "pytest", "hypothesis")
+
+
+def fa2_source():
+    """The unpacked source release: FA2's Python layer, its old `cute`, and FA3 in hopper/."""
+
+    def build(folder):
+        command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+        tools = lanes.overlay("fa2-build-tools", "setuptools", "wheel", "psutil", "ninja")
+        # Its setup.py runs for the metadata. With this switch it compiles nothing.
+        switches = {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE", "PYTHONPATH": str(tools)}
+        command += ["--no-build-isolation", "--dest", folder, FA2]
+        subprocess.run(command, check=True, env=os.environ | switches)
+        with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+            wanted = [member for member in archive if member.name.endswith(".py")]
+            archive.extractall(folder, wanted, filter="data")
+
+    return next(lanes.built_once("fa2-source", FA2, build).glob("flash_attn-*/setup.py")).parent
+
+
+def cuda_python():
+    """An interpreter with a CUDA build of torch and flash-attn-4. It needs no GPU or driver."""
+
+    def build(folder):
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        lanes.pip("install", "--no-compile", *CUDA_STACK, python=folder / "bin/python")
+
+    return lanes.built_once("cuda-stack", CUDA_STACK, build) / "bin/python"
