@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hotshoe.core.errors import Reason
 
-_NOISE = str.maketrans("", "", " \t\r\n_-*'\"`")
+_NOISE = str.maketrans("", "", " \t\r\n_-*[]'\"`")
 _CONTEXT_REACH = 4000  # characters: about one traceback
 
 

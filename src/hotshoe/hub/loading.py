@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from packaging.version import Version
 
@@ -18,14 +18,13 @@ from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.hub import ledger, network, pairs
 from hotshoe.hub.builds import parse_build
-from hotshoe.hub.misses import explain_miss
+from hotshoe.hub.misses import client_reason, explain_miss
 from hotshoe.hub.rules import OLDEST_CLIENT
 from hotshoe.hub.sources import PREFIX, Source, is_version
 from hotshoe.hub.target import detect_target
 
 _logger = logging.getLogger("hotshoe")
 _lock = threading.RLock()  # clients before 0.19 would import one build twice
-_Answer = TypeVar("_Answer")
 
 _IN_CACHE = re.compile(
     r"(?P<folder>.*/kernels--(?P<org>[^/]+?)--(?P<name>[^/]+)"
@@ -125,7 +124,7 @@ class _Load:
         return Loaded(module, self.source.repository, None, None, folder)
 
     def _from_hub(self) -> Loaded:
-        commits = self._ask(lambda: network.published_commits(self.source))
+        commits = network.published_commits(self.source)
         published = [revision for revision in self.source.revisions if revision in commits]
         if not published:
             newest = next(iter(commits), "<commit>")
@@ -143,7 +142,7 @@ class _Load:
                 loaded = self._identified(module, version, commit)
                 self._note(loaded, commit)
                 return loaded
-        listings = self._ask(lambda: network.published_builds(self.source, commits))
+        listings = network.published_builds(self.source, commits)
         raise self._error(*explain_miss(self.source, listings, self.target, self.stack))
 
     def _from_clients_cache(self) -> Loaded:
@@ -182,13 +181,6 @@ class _Load:
             uncached = reason.code == network.OFFLINE or _NOT_CACHED.search(str(error))
             if missing or (network.is_offline() and uncached):
                 return None
-            raise self._error(reason) from error
-
-    def _ask(self, question: Callable[[], _Answer]) -> _Answer:
-        try:
-            return question()
-        except Exception as error:
-            reason = network.network_reason(error, self.source) or network.garbled_reason(error)
             raise self._error(reason) from error
 
     def _identified(self, module: ModuleType, version: str | None, commit: str) -> Loaded:
@@ -256,13 +248,3 @@ class _Load:
 
     def _error(self, *reasons: Reason) -> UnavailableError:
         return UnavailableError(f"{self.source} cannot be loaded", reasons)
-
-
-def client_reason(stack: pairs.Stack) -> Reason:
-    """For a client that is absent, or older than any that reads kernel repositories."""
-    client = stack.versions.get("kernels")
-    fix = pairs.repair(stack, pairs.STABLE_ABI_CLIENT)
-    if client is None:
-        return Reason("not-installed", "Hub kernels need the `kernels` package", fix)
-    message = f"Hub providers need kernels {OLDEST_CLIENT} or later, and it is {client}"
-    return Reason("hub-client-too-old", message, fix)

@@ -7,12 +7,14 @@ from packaging.version import Version
 from hotshoe.core.errors import Reason
 from hotshoe.hub import pairs
 from hotshoe.hub.builds import Build, parse_build
-from hotshoe.hub.rules import NEWEST_CLIENT, WIDER_CLIENTS, choose
+from hotshoe.hub.rules import NEWEST_CLIENT, OLDEST_CLIENT, WIDER_CLIENTS, choose, is_known
 from hotshoe.hub.sources import PREFIX, Listings, Source
 from hotshoe.hub.target import Target
 
 _ANOTHER_PROVIDER = "name a provider that needs no download, such as torch-sdpa"
-_HARD_TO_CHANGE = {"build-arch": 100, "build-os": 100, "build-client": 0}
+# What it takes to mend a mismatch. Each of the others costs 1.
+_OTHER_HARDWARE = 10
+_COSTS = {"build-arch": 100, "build-os": 100, "build-client": 0}
 
 
 def first_fit(
@@ -32,9 +34,19 @@ def explain_miss(
     client = stack.versions["kernels"]
     reasons = list(_ways_out(source, listings, client, target, stack))
     reasons = reasons or [_nothing_fits(source, listings, client, target)]
-    if not choose((), client, target).client_known:
+    if not is_known(client):
         reasons.append(unknown_client(client))
     return reasons
+
+
+def client_reason(stack: pairs.Stack) -> Reason:
+    """For a client that is absent, or older than any that reads kernel repositories."""
+    client = stack.versions.get("kernels")
+    fix = pairs.repair(stack, pairs.STABLE_ABI_CLIENT)
+    if client is None:
+        return Reason("not-installed", "Hub kernels need the `kernels` package", fix)
+    message = f"Hub providers need kernels {OLDEST_CLIENT} or later, and it is {client}"
+    return Reason("hub-client-too-old", message, fix)
 
 
 def unknown_client(client: Version) -> Reason:
@@ -54,8 +66,8 @@ def _ways_out(
         if fit := first_fit(source.revisions, listings, later, target):
             yield Reason(
                 "hub-client-too-old",
-                f"{source.repository}@{fit[0]} publishes {fit[1]}, which fits {target}, but "
-                f"kernels {client} cannot select it; the lowest client that can is {later}",
+                f"{Source(source.repository, fit[:1])} publishes {fit[1]}, which fits {target}, "
+                f"but kernels {client} cannot select it; the lowest client that can is {later}",
                 pairs.repair(stack, later),
             )
             return
@@ -86,12 +98,12 @@ def _nothing_fits(source: Source, listings: Listings, client: Version, target: T
         message = f"{source} publishes no build that kernels {client} can read"
         return Reason("hub-variant-missing", message, _ANOTHER_PROVIDER)
     distance, revision, name, reasons = min(candidates, key=lambda candidate: candidate[0])
-    fix = _ANOTHER_PROVIDER
-    if distance[0] < _HARD_TO_CHANGE["build-os"]:
+    place, fix = f" in {revision}" if revision else "", _ANOTHER_PROVIDER
+    if distance[0] < _OTHER_HARDWARE:
         fix += f"; or, for that build, {' and '.join(reason.fix for reason in reasons)}"
     return Reason(
         "hub-variant-missing",
-        f"{source} has no build for {target}. The nearest is {name} in {revision}: "
+        f"{source} has no build for {target}. The nearest is {name}{place}: "
         f"{'; '.join(reason.message for reason in reasons)}",
         fix,
     )
@@ -106,7 +118,7 @@ def _distance(build: Build, reasons: tuple[Reason, ...], target: Target) -> tupl
     codes = [reason.code for reason in reasons]
     other_hardware = build.backend is not None and build.backend.family != target.backend.family
     return (
-        sum(_HARD_TO_CHANGE.get(code, 1) for code in codes) + 10 * other_hardware,
+        sum(_COSTS.get(code, 1) for code in codes) + _OTHER_HARDWARE * other_hardware,
         len(codes),
         gap(build.framework, target.torch) if "build-torch" in codes else 0,
         gap(build.backend.version if build.backend else None, target.backend.version),

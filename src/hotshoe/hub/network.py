@@ -1,15 +1,20 @@
-"""What the Hub publishes, asked within a time limit, and its failures told apart."""
+"""What the Hub publishes, asked within a time limit, and its failures told apart.
+
+A question that gets no answer raises `UnavailableError`.
+"""
 
 import contextlib
+import functools
+import importlib.util
 import math
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from hotshoe.core.errors import InputError, Reason
+from hotshoe.core.errors import InputError, Reason, UnavailableError
 from hotshoe.hub.sources import Listings, Source, is_version
 
 OFFLINE, UNREACHABLE, DENIED = "hub-offline", "hub-unreachable", "hub-access-denied"
@@ -43,7 +48,7 @@ def published_commits(source: Source) -> dict[str, str]:
                 commits[revision] = str(info.sha)
         return commits
 
-    return _in_time(ask)
+    return _in_time(ask, source)
 
 
 def published_builds(source: Source, commits: dict[str, str]) -> Listings:
@@ -60,10 +65,20 @@ def published_builds(source: Source, commits: dict[str, str]) -> Listings:
             return []
 
     return {
-        revision: _in_time(lambda commit=commit: ask(commit))  # type: ignore[misc]
+        revision: _in_time(functools.partial(ask, commit), source)
         for position, (revision, commit) in enumerate(commits.items())
         if position < _MOST_VERSIONS or revision in source.revisions
     }
+
+
+def listings_now(source: Source) -> Listings:
+    if importlib.util.find_spec("huggingface_hub") is None:
+        reason = Reason(OFFLINE, "huggingface_hub is not installed", "pip install huggingface-hub")
+    elif is_offline():
+        reason = Reason(OFFLINE, "HF_HUB_OFFLINE is set", "unset it, to ask the Hub")
+    else:
+        return published_builds(source, published_commits(source))
+    raise UnavailableError("the Hub cannot be asked", [reason])
 
 
 @contextlib.contextmanager
@@ -100,7 +115,7 @@ def timeout() -> float:
 
 def network_reason(error: BaseException, source: Source) -> Reason | None:
     """None unless the Hub or the way to it is at fault. The clients blame trust for some."""
-    for link in chain(error):
+    for link in _chain(error):
         kinds = {kind.__name__ for kind in type(link).__mro__}
         status = getattr(getattr(link, "response", None), "status_code", None)
         if "OfflineModeIsEnabled" in kinds:
@@ -136,11 +151,7 @@ def offline_reason(source: Source) -> Reason:
     )
 
 
-def garbled_reason(error: BaseException) -> Reason:
-    return _unreachable(f"does not answer like a Hub ({type(error).__name__})")
-
-
-def chain(error: BaseException | None) -> Iterator[BaseException]:
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
     """An error, and those behind it."""
     seen = set()
     while error is not None and id(error) not in seen:
@@ -164,7 +175,7 @@ def _endpoint() -> str:
     return urlsplit(constants.ENDPOINT).netloc.rpartition("@")[2]
 
 
-def _in_time(ask: Callable[[], _Result]) -> _Result:
+def _in_time(ask: Callable[[], _Result], source: Source) -> _Result:
     """In a thread, since neither a name look-up nor a trickling answer obeys a socket's limit."""
     future: Future[_Result] = Future()
     seconds = timeout()
@@ -177,6 +188,9 @@ def _in_time(ask: Callable[[], _Result]) -> _Result:
             future.set_exception(error)
 
     threading.Thread(target=run, name="hotshoe-hub", daemon=True).start()
-    if not wait([future], seconds).done:
-        raise TimeoutError(f"no answer in {seconds:g} s")
-    return future.result()
+    try:
+        return future.result(seconds)
+    except Exception as error:
+        garbled = _unreachable(f"does not answer like a Hub ({type(error).__name__})")
+        reason = network_reason(error, source) or garbled
+        raise UnavailableError(f"{source} cannot be loaded", [reason]) from error

@@ -95,9 +95,9 @@ class Stack:
 
     def beyond_the_table(self) -> Iterator[str]:
         """The packages that are newer than any release whose ranges are known."""
-        for package, series in _SERIES.items():
+        for package in ("transformers", "diffusers"):
             version = self.versions.get(package)
-            newer = version and version.release[:2] > Version(series[-1].last).release[:2]
+            newer = version is not None and _is_newer_than_known(package, version)
             if newer and (package, HUB) not in self.declared:
                 yield package
 
@@ -236,11 +236,12 @@ def _command(stack: Stack, mended: Stack) -> str:
 
 
 def _series(package: str, version: Version) -> _Series | None:
-    for series in reversed(_SERIES[package]):
-        if version.release[:2] >= Version(series.first).release:
-            newest = Version(_SERIES[package][-1].last)
-            return series if version.release[:2] <= newest.release[:2] else None
-    return None
+    begun = [it for it in _SERIES[package] if version.release[:2] >= Version(it.first).release]
+    return begun[-1] if begun and not _is_newer_than_known(package, version) else None
+
+
+def _is_newer_than_known(package: str, version: Version) -> bool:
+    return version.release[:2] > known_releases(package)[-1].release[:2]
 
 
 def _checks_range(transformers: Version) -> bool:

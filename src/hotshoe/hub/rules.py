@@ -77,8 +77,11 @@ def choose(names: Iterable[str], client: Version, target: Target) -> BuildChoice
     for build in fitting[1:]:
         message = f"it fits, but {fitting[0].name} ranks higher"
         rejected[build.name] = (Reason("build-outranked", message, "none is needed"),)
-    known = client.release[:2] <= NEWEST_CLIENT.release[:2]
-    return BuildChoice(fitting[0].name if fitting else None, rejected, known)
+    return BuildChoice(fitting[0].name if fitting else None, rejected, is_known(client))
+
+
+def is_known(client: Version) -> bool:
+    return client.release[:2] <= NEWEST_CLIENT.release[:2]
 
 
 def _checked_client(client: str) -> Version:
@@ -151,7 +154,8 @@ def _backend_mismatches(
     else:
         fits = built == own
     if not fits:
-        yield _differs("backend", built, f"a torch built for {own}")
+        message = f"it is built for {built}, and the machine's torch for {own}"
+        yield Reason("build-backend", message, f"use a torch built for {built}")
     elif compiled and own.family == "metal" and client.release >= (0, 17) and target.macos[0] < 26:
         yield _differs("os", "macOS 26 or later", f"macOS {dotted(target.macos)}")
 

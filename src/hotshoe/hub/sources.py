@@ -14,9 +14,11 @@ PREFIX = "hub:"
 
 class Source(NamedTuple):
     repository: str
-    revisions: tuple[str, ...]  # the first that has a build for the machine is loaded
+    revisions: tuple[str, ...]  # the first with a build for the machine is loaded; "" is unknown
 
     def __str__(self) -> str:
+        if not all(self.revisions):
+            return self.repository
         return f"{self.repository}@{'/'.join(self.revisions)}"
 
 
@@ -26,6 +28,14 @@ SOURCES = {
     "fa3-hub": Source("kernels-community/flash-attn3", ("v1", "v2")),
     "fa4-hub": Source("kernels-community/flash-attn4", ("v0", "v2")),
     "fa3-hub-vllm": Source("kernels-community/vllm-flash-attn3", ("v1",)),
+}
+
+# The NVIDIA GPUs that each runs on. A build's name does not say, and older clients do not check.
+GPUS = {
+    "fa2-hub": ("8.0+",),
+    "fa3-hub": ("8.0", "8.6", "8.9", "9.0"),
+    "fa4-hub": ("8.x", "9.x", "10.x", "11.x", "12.x"),
+    "fa3-hub-vllm": ("8.0", "8.6", "8.9", "9.0"),
 }
 
 # What vLLM-Omni, diffusers and transformers call them, in lower case and with hyphens.
@@ -49,6 +59,16 @@ def parse_source(name: str) -> Source:
         )
     revision = found[2].lower()
     return Source(found[1], (f"v{int(revision[1:])}" if is_version(revision) else revision,))
+
+
+def source_named(name: str) -> tuple[str, Source] | None:
+    """The canonical name and source of a Hub provider, in any of its spellings."""
+    if name.lower().startswith(PREFIX):
+        source = parse_source(name)
+        return f"{PREFIX}{source}", source
+    folded = name.lower().replace("_", "-").removeprefix("-")
+    folded = ALIASES.get(folded, folded)
+    return (folded, SOURCES[folded]) if folded in SOURCES else None
 
 
 def is_version(revision: str) -> bool:

@@ -3,46 +3,48 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from hotshoe.core.capabilities import Capabilities, not_with
-from hotshoe.core.request import Feature
+from hotshoe.core.capabilities import Capabilities, lacking, not_with
+from hotshoe.core.errors import Reason
+from hotshoe.core.host import Host
+from hotshoe.core.request import Feature, Request
 from hotshoe.hub import loading as hub
 from hotshoe.hub.network import HUB_IS_AWAY
 from hotshoe.hub.sources import PREFIX, SOURCES, Source, parse_source
-from hotshoe.providers import loading
+from hotshoe.providers import fa2, fa3, fa4, loading
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel
+from hotshoe.providers.flash import HALVES, Dialect, FlashKernel
 from hotshoe.providers.imported import UNKNOWN
 
-_FLASH = Dialect(Capabilities(("cuda",), HALVES, FEATURES, max_head_dim=256))
-_FA2 = _FLASH.limited(nvidia=("8.0+",)).without(Feature.VALUE_DIM, Feature.SINKS)
-_FA3 = _FLASH.limited(nvidia=("8.x", "9.0"), rocm=False, head_dim_step=8)
-_FA3_VLLM = _FA3.limited(sink_dtypes=("bfloat16",)).without(Feature.SINK_GRADIENTS)
-_FA4 = (
-    _FLASH.limited(nvidia=("9.0", "10.x", "11.x"), rocm=False, head_dim_step=8)
-    .without(Feature.SINK_GRADIENTS)
-    .ruled(not_with(Feature.GRADIENTS, Feature.SOFTCAP))
+
+def _hopper_sinks(request: Request, host: Host) -> Iterator[Reason]:
+    off_hopper = (host.capability or (9, 0))[0] != 9
+    if request.sinks is not None and (off_hopper or request.heads > 64):
+        yield lacking(Feature.SINKS, request, "except on compute capability 9.0, up to 64 heads")
+
+
+_FA3_OF_VLLM = (
+    fa3.DIALECT.without(Feature.SINK_GRADIENTS)
+    .limited(sink_dtypes=("bfloat16",))
+    .ruled(_hopper_sinks, not_with(Feature.VALUE_DIM, Feature.SINKS))
 )
+# Both accept softcap and ignore it. The CPU's is a packed forward pass and nothing more.
 _FA2_ON_XPU = Dialect(
-    Capabilities(("xpu",), HALVES, _FA2.capabilities.features - {Feature.SOFTCAP})
+    Capabilities(("xpu",), HALVES, fa2.DIALECT.capabilities.features - {Feature.SOFTCAP})
 )
-_FA2_ON_CPU = Dialect(
-    Capabilities(
-        ("cpu",),
-        HALVES,
-        frozenset(
-            {Feature.PACKED, Feature.GQA, Feature.CAUSAL, Feature.KEY_MASK, Feature.DETERMINISTIC}
-        ),
-    ),
-    dense=False,
-)
+_FORWARD = {Feature.PACKED, Feature.GQA, Feature.CAUSAL, Feature.KEY_MASK, Feature.DETERMINISTIC}
+_FA2_ON_CPU = Dialect(Capabilities(("cpu",), HALVES, frozenset(_FORWARD)), dense=False)
+_EARLY_FA4 = fa4.dialect_of("4.0.0b8")  # of which v0 is a copy
 
 # For each repository, by the device of the build. The first is the usual one.
 _DIALECTS = {
-    SOURCES["fa2-hub"].repository: {"cuda": _FA2, "xpu": _FA2_ON_XPU, "cpu": _FA2_ON_CPU},
-    SOURCES["fa3-hub"].repository: {"cuda": _FA3},
-    SOURCES["fa4-hub"].repository: {"cuda": _FA4},
-    SOURCES["fa3-hub-vllm"].repository: {"cuda": _FA3_VLLM},
+    SOURCES["fa2-hub"].repository: {"cuda": fa2.DIALECT, "xpu": _FA2_ON_XPU, "cpu": _FA2_ON_CPU},
+    SOURCES["fa3-hub"].repository: {
+        "cuda": fa3.DIALECT.without(Feature.SINKS, Feature.SINK_GRADIENTS)
+    },
+    SOURCES["fa4-hub"].repository: {"cuda": _EARLY_FA4},
+    SOURCES["fa3-hub-vllm"].repository: {"cuda": _FA3_OF_VLLM},
 }
 _DEVICES = {"rocm": "cuda", "metal": "mps", "cann": "npu", "tpu": "xla"}
 
@@ -58,7 +60,7 @@ def _provider(name: str, source: Source) -> Provider:
     dialects = _DIALECTS.get(source.repository, {})
     capabilities = next(iter(dialects.values()), UNKNOWN).capabilities
     if dialects:
-        capabilities = Dialect(capabilities).limited(devices=tuple(dialects)).capabilities
+        capabilities = replace(capabilities, devices=tuple(dialects))
     return Provider(name, f"{source} on the Hub", capabilities, _loader(source), remote=True)
 
 
@@ -78,7 +80,8 @@ def _dialect(loaded: hub.Loaded) -> Dialect:
         return UNKNOWN
     device = _DEVICES.get(family, family)
     if known := _DIALECTS.get(loaded.repository, {}).get(device):
-        return known
+        later_fa4 = known is _EARLY_FA4 and loaded.version not in (None, "v0")
+        return fa4.dialect_of(None) if later_fa4 else known
     nvidia = tuple(_admitted(loaded.archs)) if family == "cuda" else ()
     return UNKNOWN.limited(devices=(device,), nvidia=nvidia or None)
 

@@ -1,0 +1,1 @@
+"""What `hotshoe doctor` finds. Only `probe`, which runs in a child process, imports torch."""

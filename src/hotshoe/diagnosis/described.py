@@ -1,0 +1,194 @@
+"""The diagnosis of another machine, from a paste and from `--set`. The paste is never echoed."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from packaging.version import Version
+
+from hotshoe.core.causes import Signature, signatures_in, squeezed
+from hotshoe.core.errors import InputError, Reason
+from hotshoe.diagnosis import forecast, paste
+from hotshoe.diagnosis.facts import Wheel, read_reports
+from hotshoe.diagnosis.forecast import NOT_KNOWN, Published
+from hotshoe.diagnosis.machine import Facts, Machine
+from hotshoe.diagnosis.packages import version_findings, with_wheel
+from hotshoe.diagnosis.report import Finding, Report, Status, state_for
+from hotshoe.hub import pairs
+from hotshoe.hub.builds import dotted
+from hotshoe.hub.misses import explain_miss, first_fit
+from hotshoe.hub.sources import SOURCES, Source, source_named
+
+_MISS = re.compile(r"cannotfindabuildvariant(?:forthissystemin([\w./]{1,200}))?")
+_MISS_REACH = 30_000  # characters after it, in which the client lists the builds
+_BUILD = re.compile(
+    r"torch(stableabi)?(\d{2,3})(cxx11|cxx98)?(cu\d{3}|rocm\d{2,3}|xpu\d{5}|cpu|metal)"
+    r"(x8664|aarch64)(linux|darwin|windows)"
+)
+_GENERATIONS = {"flash-attn": "fa2-hub", "flash-attn-3": "fa3-hub", "flash-attn-4": "fa4-hub"}
+_FROM_FLASH_ATTN = re.compile(r"flashattn2cuda|flashattncuda")
+
+
+def diagnose(text: str | None, settings: Facts, required: Sequence[str] = ()) -> Report:
+    wanted = {backend: _sources(backend) for backend in required}
+    readings = paste.readings(text) if text is not None else []
+    facts, doubts, wheel = read_reports(readings) if readings else ({}, {}, None)
+    machine = Machine(facts).amended(settings)
+    stack = machine.stack
+    report = Report(host=dict(machine.facts))
+    findings = report.findings
+
+    findings += version_findings(machine, stack)
+    findings += _install_findings(machine, wheel)
+    findings += _error_findings([squeezed(reading) for reading in readings], machine, findings[:])
+    if wanted:
+        for backend, sources in wanted.items():
+            _judge(backend, sources, machine, report)
+    elif machine.target and "kernels" in machine.facts:
+        report.providers = list(forecast.unasked_forecasts(machine, stack))
+        blamed = {finding.provider for finding in findings}
+        findings += forecast.faults([it for it in report.providers if it.name not in blamed], stack)
+        findings.append(forecast.dated_notice())
+    findings += _unknowns(machine, {key: why for key, why in doubts.items() if key not in settings})
+    return report.settled()
+
+
+def _judge(backend: str, sources: dict[str, Source], machine: Machine, report: Report) -> None:
+    statuses = []
+    for name, source in sources.items():
+        published = forecast.ask_the_hub(source, report.findings)
+        if isinstance(published, Reason):
+            statuses.append(Status.of(name, state_for(published), published))
+        else:
+            statuses.append(forecast.forecast(name, source, published, machine, machine.stack))
+            report.findings += [forecast.dated_notice()] if published.dated else []
+    served = next((status.name for status in statuses if status.state == "ready"), None)
+    report.required[backend] = served
+    report.providers += statuses
+    report.findings += [] if served else [status.finding("error") for status in statuses]
+
+
+def _sources(backend: str) -> dict[str, Source]:
+    named = [source_named(name.strip()) for name in backend.split(",")]
+    if None in named:
+        raise InputError(
+            f"of a described machine, only Hub providers can be judged, and {backend!r:.60} is not "
+            f"one ({', '.join(SOURCES)}, hub:org/name@v1); run doctor there for the others"
+        )
+    return dict(filter(None, named))
+
+
+def _error_findings(
+    texts: Sequence[str], machine: Machine, earlier: Sequence[Finding]
+) -> Iterator[Finding]:
+    found = dict.fromkeys(signature for text in texts for signature in signatures_in(text))
+    explained = any(f.code == "client-pin-conflict" and f.severity == "error" for f in earlier)
+    for signature in found:
+        if signature.code == "hub-variant-missing":
+            yield _hub_miss(signature, texts[-1], machine)
+        elif not (explained and "kernel version" in signature.meaning):
+            fix = signature.fix
+            if signature.code != "not-installed" and any(map(_FROM_FLASH_ATTN.search, texts)):
+                fix = with_wheel(signature.code, fix, machine)
+            yield Finding(signature.code, "error", signature.meaning, fix)
+
+
+def _hub_miss(signature: Signature, text: str, machine: Machine) -> Finding:
+    """The client's message lists the published builds, and its form dates the client."""
+    miss = _MISS.search(text)
+    after = text[miss.end() : miss.end() + _MISS_REACH] if miss else ""
+    builds = list(dict.fromkeys(map(_build_name, _BUILD.finditer(after))))
+    repository = (miss[1] or "") if miss else ""
+    name = next((n for n, it in SOURCES.items() if squeezed(it.repository) == repository), None)
+    stack, target = machine.stack, machine.target
+    if "kernels" not in stack.versions and "availablevariants:" in after[:300]:
+        stack = stack.with_versions({"kernels": Version("0.14")})
+    client = stack.versions.get("kernels")
+    source = Source(SOURCES[name].repository if name else "the repository", ("",))
+    listings = Published.from_copy(SOURCES[name]).listings if name else {}
+    basis = ""
+    if builds:
+        listings = {source.revisions[0]: builds, **listings}
+    elif name:
+        source, basis = SOURCES[name], f" (by {Published.from_copy(SOURCES[name]).origin})"
+    if client and target and listings:
+        fits = first_fit(source.revisions, listings, client, target)
+        if not fits or builds:
+            reason = explain_miss(source, listings, target, stack)[0]
+            return Finding(reason.code, "error", reason.message + basis, reason.fix, name)
+    elif client and client < pairs.STABLE_ABI_CLIENT and any("stable" in it for it in builds):
+        message = (
+            "stable-ABI builds are published, which kernels cannot select before 0.15; "
+            "whether one fits depends on torch and its CUDA version"
+        )
+        fix = pairs.repair(stack, pairs.STABLE_ABI_CLIENT)
+        return Finding("hub-client-too-old", "error", message, fix, name)
+    return Finding(signature.code, "error", signature.meaning, signature.fix, name)
+
+
+def _build_name(found: re.Match[str]) -> str:
+    stable, torch, cxx, backend, arch, system = found.groups()
+    parts = (f"torch-stable-abi{torch}" if stable else f"torch{torch}", cxx, backend, arch, system)
+    return "-".join(filter(None, parts)).replace("x8664", "x86_64")
+
+
+def _install_findings(machine: Machine, wheel: Wheel | None) -> Iterator[Finding]:
+    """What a live doctor would learn by importing."""
+    for package, provider in _GENERATIONS.items():
+        if machine.version(package) and (reason := forecast.wrong_gpu(provider, machine)):
+            message = f"{package} is installed; {reason.message}"
+            yield Finding.of(replace(reason, message=message), "warning")
+    flash_attn, glibc = machine.pair("flash-attn"), machine.pair("glibc")
+    if flash_attn == (2, 8) and glibc and glibc < (2, 32):
+        message = f"the wheels of flash-attn 2.8 need glibc 2.32, and it is {dotted(glibc)}"
+        fix = "unless it was built from source here, use a newer system image"
+        yield Finding("glibc-too-old", "warning", message, fix)
+    if flash_attn == (2, 8) and machine.version("flash-attn-4"):
+        message = "flash-attn 2.8 and flash-attn-4 both write flash_attn/cute; the later one wins"
+        fix = "pip install --pre --force-reinstall --no-deps flash-attn-4"
+        yield Finding("namespace-collision", "warning", message, fix)
+    if wheel is not None:
+        yield from _wheel_findings(machine, wheel)
+
+
+def _wheel_findings(machine: Machine, wheel: Wheel) -> Iterator[Finding]:
+    def finding(code: str, built: str, present: str) -> Finding:
+        message = f"the flash-attn wheel is built for {built}, and the machine has {present}"
+        fix = with_wheel(code, "pip install --no-deps a wheel made for this torch", machine)
+        return Finding(code, "error", message, fix)
+
+    torch, cuda = machine.pair("torch"), machine.pair("cuda")
+    linux = machine.facts.get("os", "linux") == "linux"
+    if torch and torch != wheel.torch:
+        yield finding("torch-abi-mismatch", f"torch {dotted(wheel.torch)}", dotted(torch))
+    elif cuda and cuda[0] != wheel.cuda_major:
+        present = f"a torch for CUDA {dotted(cuda)}"
+        yield finding("cuda-runtime-missing", f"CUDA {wheel.cuda_major}", present)
+    elif torch and cuda and linux and wheel.cxx11_abi not in (None, machine.cxx11_abi):
+        tag = f"cxx11abi{str(wheel.cxx11_abi).upper()}"
+        yield finding("cxx11-abi-mismatch", tag, "a torch whose wheels use the other ABI")
+
+
+def _unknowns(machine: Machine, doubts: dict[str, str]) -> Iterator[Finding]:
+    for key, why in doubts.items():
+        yield Finding("version-uncertain", "warning", why, f"settle it with --set {key}=<version>")
+    missing = {
+        "torch": "torch's version" * (machine.version("torch") is None),
+        "cuda": "what torch was built for" * (machine.backend is None),
+        **{
+            package: f"{package}' version" * (package not in machine.facts)
+            for package in ("kernels", "transformers")
+        },
+        "gpu": "the GPU" * ("capability" not in machine.facts and bool(machine.pair("cuda"))),
+    }
+    if target := machine.target:
+        missing["os"] = f"the OS ({target.os} assumed)" * ("os" not in machine.facts)
+        missing["arch"] = f"the CPU ({target.arch} assumed)" * ("arch" not in machine.facts)
+    if unknown := {key: what for key, what in missing.items() if what}:
+        yield Finding(
+            NOT_KNOWN,
+            "info",
+            f"could not tell {', '.join(unknown.values())}; a package that a report does not "
+            f"list may still be installed",
+            f"paste `pip list` too, or add {' '.join(f'--set {key}=...' for key in unknown)}",
+        )

@@ -1,0 +1,199 @@
+"""The facts in environment reports, package listings and logs, however they are mixed.
+
+The patterns run on `paste.readings`. Each begins with a literal, which `re` finds quickly.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
+
+from hotshoe.diagnosis.machine import ABSENT, GPU, PACKAGES, VERSION, Facts, implied
+from hotshoe.hub.pairs import known_releases
+from hotshoe.hub.target import canonical_arch
+
+_STATED, _LISTED, _MENTIONED = 2, 1, 0  # how far a version can be trusted
+_SPELLINGS = {name: (name,) for name in (*PACKAGES, "python")} | {"torch": ("torch", "pytorch")}
+_LIKELY_MAJORS = {"torch": "123", "transformers": "3456", "python": "3", "kernels": "0"}
+
+_AFTER_NAME = (
+    r"(?:\[[\w,-]{1,60}\])?(?P<label>\.-{0,2}version-{0,2}| version)?(?: ?\(\w{1,12}\?\))?"
+    rf"(?P<link> ?(?:={{1,3}}|:) ?|[ -]|)v?(?P<version>{VERSION})(?!\.?\d|\.\*)"
+    r"(?!-(?:cxx|cuda|rocm|xpu|cpu|metal))"  # the name of a Hub build
+)
+_NOT_INSTALLED = re.compile(
+    r"(?:build|built for|requires|needs|uninstall(?:ing|ed)|existing installation:) $"
+)
+_IN_A_COMMAND = re.compile(r"(?:install|add)(?: -[\w-]+| [\w\[\],-]+[=<>~]\S+)* $")
+_RANGE = r"(?:\[[\w,-]{1,60}\])? ?((?:[=<>~!]=? ?\d[\d.]{0,12}\*?,? ?){1,3})"
+
+_PAIR = r"(\d{1,4}\.\d{1,2})"
+_ARCH = r"(x86-64|amd64|aarch64|arm64)"
+# For each fact, its sources from the most to the least reliable. nvcc's version and the driver's
+# ceiling are also called "CUDA version", and say nothing about torch.
+_SOURCES = {
+    "cuda": (
+        rf"cuda used to build pytorch ?: ?{_PAIR}",
+        rf"torch\.version\.cuda ?[:=]? ?{_PAIR}",
+        rf"system cuda version \({_PAIR}\)",
+    ),
+    "rocm": (rf"rocm used to build pytorch ?: ?{_PAIR}",),
+    "arch": (
+        rf"platform ?: ?[a-z]{{5,7}}-\S{{0,80}}?{_ARCH}",
+        rf"architecture ?: ?{_ARCH}",
+        rf"os ?: ?[^:]{{0,60}}\({_ARCH}\)",
+        rf"system cpu \({_ARCH}\)",
+        rf"\.cpython-3\d\d-{_ARCH}",
+    ),
+    "os": (
+        r"platform ?: ?(linux|windows|macos|darwin)",
+        r"os(?<![a-z-]os) ?: ?(?:microsoft )?(nt|windows|macos|ubuntu|debian|linux)\b",
+        r"\.cpython-3\d\d-[\w-]{1,8}-(linux)",
+        r"\\lib\\site-packages\\()",
+    ),
+    "glibc": (r"libc version ?: ?glibc-(2\.\d\d)", r"with-glibc(2\.\d\d)"),
+    "driver": (r"driver version ?: ?(\d{3}\.\d{1,3}(?:\.\d{1,3})?)",),
+    "gpu": tuple(rf"{maker} (?:geforce )?({GPU})" for maker in ("nvidia", "tesla", "geforce")),
+    "capability": (rf"compute capability ?: ?{_PAIR}",),
+    "cxx11-abi": (r"glibcxx-use-cxx11-abi ?[=:] ?(0|1|true|false)\b",),
+}
+# For a torch whose version has lost its tag.
+_CUDA_HINTS = (
+    rf"-cuda{_PAIR}-cudnn",
+    rf"pytorch-cuda(?: |==?){_PAIR}",
+    rf"nvidia-cuda-runtime(?:-cu1\d)?(?: ?==? ?|[ -]| version: ){_PAIR}",
+    r"/whl/(?:nightly/)?cu(\d{3})\b",
+)
+_SYSTEMS = {"macos": "darwin", "nt": "windows", "": "windows", "ubuntu": "linux", "debian": "linux"}
+_WHEEL = re.compile(
+    r"flash-attn(?:-3)?(?:==|[ -])\d[\w.]{1,20}\+cu(?P<cuda>1\d)\d?\.?\d?"
+    r"torch(?P<torch>2\.\d\d?|2\d{2,3})(?:\.\d)?(?:\.?cxx11abi(?P<abi>true|false))?"
+)
+
+
+class Wheel(NamedTuple):
+    """What a flash-attn wheel's name says that it was built for."""
+
+    cuda_major: int
+    torch: tuple[int, int]
+    cxx11_abi: bool | None
+
+
+class Reading(NamedTuple):
+    facts: Facts
+    doubts: dict[str, str]  # a fact -> why it may be wrong
+    wheel: Wheel | None
+
+
+def read_reports(readings: Sequence[str]) -> Reading:
+    facts: Facts = {}
+    doubts: dict[str, str] = {}
+    for package in _SPELLINGS:
+        versions = _versions(package, readings)
+        if versions:
+            facts[package] = versions[-1]
+        elif pinned := _newest_in_range(package, readings):
+            facts[package] = pinned
+            doubts[package] = f"{package} is given as a range, in which {pinned} is the newest"
+        if len({Version(version).public for version in versions}) > 1:
+            listed = ", ".join(versions[-4:])
+            doubts[package] = f"{package} appears as {listed}, and the last was taken"
+    if facts.get("torch") == "2.10":
+        doubts["torch"] = "a typed 'torch 2.10' sometimes means 2.1.0"
+    for name, patterns in _SOURCES.items():
+        if (value := _first(patterns, readings)) is not None:
+            facts[name] = _canonical(name, value)
+    facts = implied(facts)
+    if not {"cuda", "rocm"} & set(facts) and not facts.get("torch", "").endswith("+xpu"):
+        if _first([r"cuda used to build pytorch ?: ?(none)"], readings) or (
+            facts.get("os") == "darwin"
+        ):
+            facts["cuda"] = ABSENT
+        elif hint := _first(_CUDA_HINTS, readings):
+            facts["cuda"] = hint if "." in hint else f"{hint[:2]}.{hint[2]}"
+    return Reading(facts, doubts, _wheel(readings))
+
+
+def _versions(package: str, readings: Sequence[str]) -> list[str]:
+    """The most trusted versions of a package, in the order of their last appearance."""
+    found: dict[int, dict[str, None]] = {}
+    for text in readings:
+        for trust, version in _mentions(package, text):
+            seen = found.setdefault(trust, {})
+            seen.pop(version, None)
+            seen[version] = None
+    best = list(found[max(found)])[-20:] if found else []
+    every = [version for seen in found.values() for version in list(seen)[-20:]]
+    # A shorter form of another is the same version: wrapped, abridged or without its tag.
+    longest = (max((o for o in every if o.startswith(version)), key=len) for version in best)
+    return list(dict.fromkeys(longest))
+
+
+def _mentions(package: str, text: str) -> Iterator[tuple[int, str]]:
+    for name in _SPELLINGS[package]:
+        for found in re.finditer(_name(name) + _AFTER_NAME, text, re.ASCII):
+            before = text[max(0, found.start() - 120) : found.start()]
+            version = found["version"]
+            if _NOT_INSTALLED.search(before[-24:]):
+                continue
+            if found["label"]:
+                yield _STATED, version
+            elif (
+                package not in _LIKELY_MAJORS or version[:2].rstrip(".") in _LIKELY_MAJORS[package]
+            ):
+                listed = found["link"] and not _IN_A_COMMAND.search(before)
+                yield _LISTED if listed else _MENTIONED, version
+    if package == "torch":  # from the reasons that a `kernels` client gives
+        for found in re.finditer(rf"environment torch version \({_PAIR}\)", text, re.ASCII):
+            yield _STATED, found[1]
+
+
+def _newest_in_range(package: str, readings: Sequence[str]) -> str | None:
+    """For a requirements file. A range that is open at the top says nothing of what is there."""
+    releases = known_releases(package)
+    for found in re.finditer(_name(package) + _RANGE, readings[0], re.ASCII) if releases else ():
+        if _NOT_INSTALLED.search(readings[0][max(0, found.start() - 24) : found.start()]):
+            continue
+        try:
+            accepted = SpecifierSet(found[1].strip(", "))
+        except InvalidSpecifier:
+            continue
+        if "999" not in accepted:
+            return next((str(new) for new in reversed(releases) if new in accepted), None)
+        return None
+    return None
+
+
+def _name(name: str) -> str:
+    """A whole name: neither `sentence-transformers` nor the `torch` in a wheel's tag."""
+    return rf"{name}(?<![a-z0-9.+]{name})(?<![a-z0-9]-{name})"
+
+
+def _first(patterns: Sequence[str], readings: Sequence[str]) -> str | None:
+    for pattern in patterns:
+        found = (re.search(pattern, text, re.ASCII) for text in readings)
+        if values := [match[1] for match in found if match]:
+            return max(values, key=len)
+    return None
+
+
+def _canonical(name: str, value: str) -> str:
+    if name == "arch":
+        return canonical_arch(value.replace("-", "_"))
+    if name == "cxx11-abi":
+        return "true" if value in ("1", "true") else "false"
+    return value.upper() if name == "gpu" else _SYSTEMS.get(value, value)
+
+
+def _wheel(readings: Sequence[str]) -> Wheel | None:
+    found = next(filter(None, map(_WHEEL.search, reversed(readings))), None)
+    if found is None:
+        return None
+    torch = found["torch"]  # "2.8", or with a patch level and no dots: "280", "2100"
+    minor = torch[2:] if "." in torch else torch[1:-1]
+    if re.fullmatch(r"21\d", torch):  # 2.1.x or 2.1x: the name cannot tell
+        return None
+    abi = found["abi"] == "true" if found["abi"] else None
+    return Wheel(int(found["cuda"]), (2, int(minor)), abi)

@@ -1,0 +1,107 @@
+"""What a Hub provider would do on a machine, from build names alone. Nothing is downloaded."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from hotshoe.core.capabilities import Capabilities
+from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.core.host import Host
+from hotshoe.diagnosis.machine import ABSENT, Machine
+from hotshoe.diagnosis.report import Finding, Status, state_for
+from hotshoe.hub import network
+from hotshoe.hub.misses import client_reason, explain_miss, first_fit
+from hotshoe.hub.pairs import Stack
+from hotshoe.hub.rules import OLDEST_CLIENT
+from hotshoe.hub.sources import GPUS, SOURCES, Listings, Source, dated_listings
+
+NOT_KNOWN = "cannot-tell"
+
+
+class Published(NamedTuple):
+    listings: Listings
+    origin: str = ""  # empty if the Hub has just said so
+    partial: frozenset[str] = frozenset()  # versions of which only some builds are known
+    dated: bool = False
+
+    @classmethod
+    def from_copy(cls, source: Source) -> "Published":
+        copy = dated_listings(source.repository)
+        return cls(copy.listings, f"hotshoe's listing of {copy.date}", copy.partial, dated=True)
+
+
+def ask_the_hub(source: Source, findings: list[Finding]) -> Published | Reason:
+    """The dated copy stands in for a Hub that is away, and `findings` learns of it."""
+    try:
+        return Published(network.listings_now(source))
+    except UnavailableError as error:
+        (reason,) = error.reasons
+    if reason.code not in network.HUB_IS_AWAY:
+        return reason
+    findings.append(Finding.of(reason, "info"))
+    return Published.from_copy(source)
+
+
+def forecast(
+    name: str, source: Source, published: Published, machine: Machine, stack: Stack
+) -> Status:
+    client, target = stack.versions.get("kernels"), machine.target
+    if reason := wrong_gpu(_generation(source), machine):
+        return Status.of(name, "wrong-device", reason)
+    if machine.facts.get("kernels") == ABSENT or (client and client < OLDEST_CLIENT):
+        reason = client_reason(stack)
+        return Status.of(name, state_for(reason), reason)
+    if client is None or target is None:
+        return _unknown(name, "it depends on torch, its CUDA version and kernels", "see --set")
+    basis = f" (by {published.origin})" if published.origin else ""
+    if fit := first_fit(source.revisions, published.listings, client, target):
+        return Status(name, "ready", f"would load {fit[1]} of {fit[0]}{basis}")
+    complete = published.listings.keys() - published.partial
+    if published.dated and not complete & set(source.revisions):
+        return _unknown(name, "hotshoe has no complete listing of it", how_to_try(name))
+    reason = explain_miss(source, published.listings, target, stack)[0]
+    return Status(name, state_for(reason), reason.message + basis, reason.code, reason.fix)
+
+
+def unasked_forecasts(machine: Machine, stack: Stack) -> Iterator[Status]:
+    for name, source in SOURCES.items():
+        yield forecast(name, source, Published.from_copy(source), machine, stack)
+
+
+def faults(statuses: Iterable[Status], stack: Stack) -> Iterator[Finding]:
+    """Of providers that nobody named, only a client that hides a published build is a fault."""
+    blinded = {it.detail: it for it in statuses if it.code == "hub-client-too-old"}
+    for status in blinded.values():
+        # One that is too old for hotshoe may still serve the libraries that came with it.
+        yield status.finding("warning" if stack.versions["kernels"] < OLDEST_CLIENT else "error")
+
+
+def how_to_try(name: str) -> str:
+    return f"to ask the Hub, add --require {name}"
+
+
+def dated_notice() -> Finding:
+    dates = {dated_listings(source.repository).date for source in SOURCES.values()}
+    days = sorted({day for date in dates for day in date.split(" and ")})
+    return Finding(
+        "hub-listing-dated",
+        "info",
+        f"Hub builds were judged from hotshoe's copy of the listings, dated {' and '.join(days)}",
+        "name a Hub provider with --require, online, to ask the Hub itself",
+    )
+
+
+def wrong_gpu(provider: str | None, machine: Machine) -> Reason | None:
+    capability = machine.pair("capability")
+    if provider is None or capability is None:
+        return None
+    host = Host("cuda", machine.facts.get("gpu", ""), capability)
+    limits = Capabilities(("cuda",), (), frozenset(), nvidia=GPUS[provider], rocm=False)
+    return next(iter(limits.obstacles(host)), None)
+
+
+def _generation(source: Source) -> str | None:
+    return next((n for n, known in SOURCES.items() if known.repository == source.repository), None)
+
+
+def _unknown(name: str, message: str, fix: str) -> Status:
+    return Status(name, "not-checked", message, NOT_KNOWN, fix)

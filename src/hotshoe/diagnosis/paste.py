@@ -1,0 +1,143 @@
+"""From what people paste to plain text. Every step takes linear time."""
+
+import codecs
+import html
+import os
+import re
+import stat
+import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from hotshoe.core.errors import InputError
+
+LIMIT = 50_000_000
+_CHUNK = 2**20
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"%PDF", b"PK\x03\x04", b"\x1f\x8b")
+
+# What launchers, loggers and mail put before every line.
+_PREFIX = "|".join(
+    (
+        r">+",
+        "\u2502",  # the edge of a box around a traceback
+        r"\[(?:rank|default)?\d{1,5}(?:,\d{1,5})?\](?:<std\w{3}>)?:?",  # torchrun, mpirun
+        r"\([\w.:-]{1,60} pid=\d{1,9}[^()\n]{0,40}\)",  # Ray, vLLM
+        r"(?:debug|info|warning|error) [\d-]{5,10} [\d:.]{8,15}(?: \[?[\w./]{1,60}:\d{1,6}\])?",
+        r"\[?\d{4}-\d\d-\d\d[t ][\d:]{8}(?:[.,]\d{1,9})?z?(?: [\w ]{1,20}(?=\]))?\]?",
+        r"\[?\d\d:\d\d:\d\d(?:\.\d{1,9})?\]?",
+        r"\[(?:debug|info|warning|error)\]",
+        r"#\d{1,4} \d{1,6}\.\d{1,3}",  # docker build
+        r"[\w.-]{1,60}[-_]\d{1,3} {1,40}\|",  # docker compose
+        r"e(?=  )",  # pytest
+        r"\d{1,4}:(?= )",  # srun
+    )
+)
+_RUN_OF_PREFIXES = rf"(?:[ \t]{{0,8}}(?:{_PREFIX})){{1,6}}"
+_PREFIXES = re.compile(rf"\n{_RUN_OF_PREFIXES}")
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,20}[a-z]")
+_LINKS = re.compile(r"\]\((?:https?|file|vscode[\w-]{0,30}):[^()\s]{0,500}\)")
+_TAGS = re.compile(r"</?(?:details|summary|pre|code|p|b|strong|td|tr|li) ?/?>")
+_COMMENTS = re.compile(r"\n[ \t]{0,8}# ?[\w.-]{1,60} ?[=<>~]=[^\n]*")  # a pin that is switched off
+_LONG_LINES = re.compile(r"\n([^\n]{40,})")
+_DECORATION = str.maketrans(
+    {
+        **dict.fromkeys("`*\"'\u2018\u2019\u201c\u201d\u200b\ufeff\x00"),
+        **dict.fromkeys([*map(chr, range(0x2500, 0x2580)), "|"], " "),
+        **dict.fromkeys("_\u2010\u2011\u2013", "-"),
+    }
+)
+
+
+def read(source: str) -> str:
+    """The text of a file, or of standard input for "-"."""
+    name = "standard input" if source == "-" else source
+    try:
+        if source == "-":
+            data = _within_limit(sys.stdin.buffer, name)
+        else:
+            with Path(source).expanduser().open("rb") as file:
+                data = _within_limit(file, name)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from error
+    if data.startswith(_NOT_TEXT):
+        raise InputError(f"{name} is an image or an archive; doctor reads the text itself")
+    text = data.decode(_encoding(data), errors="replace")
+    if not text.strip("\ufeff \t\r\n"):
+        raise InputError(f"{name} is empty")
+    return text
+
+
+def readings(text: str) -> list[str]:
+    """The text as one line in lower case, without decoration, with hyphens for underscores.
+
+    A second reading follows if a terminal may have wrapped it, with those lines joined again.
+    """
+    lines = "".join(_unescaped(chunk) for chunk in _chunks(text))
+    plain = _flattened(lines)
+    unwrapped = _unwrapped(lines)
+    return [plain] if len(unwrapped) == len(lines) else [plain, _flattened(unwrapped)]
+
+
+def _within_limit(file: BinaryIO, name: str) -> bytes:
+    status = os.fstat(file.fileno())
+    known_too_long = stat.S_ISREG(status.st_mode) and status.st_size > LIMIT
+    data = b"" if known_too_long else file.read(LIMIT + 1)
+    if known_too_long or len(data) > LIMIT:
+        raise InputError(f"{name} is over {LIMIT // 10**6} MB; keep the part around the error")
+    return data
+
+
+def _encoding(data: bytes) -> str:
+    for bom, encoding in _BOMS:
+        if data.startswith(bom):
+            return encoding
+    head = data[:4096]
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > 0.4 * len(head):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def _chunks(text: str) -> Iterator[str]:
+    """Runs of whole lines: a substitution over all of a large log would take gigabytes."""
+    start = 0
+    while start < len(text):
+        ends = (text.find(mark, start + _CHUNK, start + 2 * _CHUNK) for mark in "\n ")
+        end = next((end + 1 for end in ends if end >= 0), start + 2 * _CHUNK)
+        yield text[start:end]
+        start = end
+
+
+def _unescaped(chunk: str) -> str:
+    chunk = chunk.replace("\r\n", "\n").replace("\r", "\n").replace("\\n", "\n")
+    chunk = re.sub(r"&#?\w{2,7};", lambda entity: html.unescape(entity[0]), chunk)
+    chunk = _ESCAPES.sub("", unicodedata.normalize("NFKC", chunk).lower())
+    return re.sub(r"<br ?/?>| \u2502\n", "\n", chunk)
+
+
+def _unwrapped(text: str) -> str:
+    widths = Counter(len(line[1]) for line in _LONG_LINES.finditer(f"\n{text}"))
+    width = max(widths, key=lambda width: (widths[width], width), default=0)
+    if not 0 < width <= 1000:
+        return text
+    after_a_full_line = rf"\n(?<=\n[^\n]{{{width - 1}}}\S\n)(?:{_RUN_OF_PREFIXES} ?)?"
+    return re.sub(after_a_full_line, "", f"\n{text}")[1:]
+
+
+def _flattened(text: str) -> str:
+    def flatten(chunk: str) -> str:
+        chunk = _COMMENTS.sub("\n", _PREFIXES.sub("\n", f"\n{chunk}"))
+        chunk = _TAGS.sub(" ", _LINKS.sub("]", chunk)).replace("\\_", "_").replace("%2b", "+")
+        return " ".join(chunk.translate(_DECORATION).split())
+
+    return " ".join(map(flatten, _chunks(text)))

@@ -1,0 +1,292 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hotshoe
+from hotshoe.core.causes import SIGNATURES, known_cause, signatures_in, squeezed
+from hotshoe.diagnosis import described, paste
+from mangling import MANGLINGS
+
+PASTES = {
+    path.stem: path.read_text(encoding="utf-8")
+    for path in (Path(__file__).parent.parent / "data/pastes").iterdir()
+}
+SO = "ImportError: /venv/flash_attn_2_cuda.cpython-311-x86_64-linux-gnu.so: undefined symbol: "
+C10_ERROR = "_ZN3c105ErrorC2ENS_14SourceLocationE"
+IN_A_CALL = '  File "/src/attention.py", line 97\n    x = flash_attn_varlen_func(q, k, v)[0]\n'
+MISS = "FileNotFoundError: Cannot find a build variant for this system in some/kernel (revision: 1)"
+# A message that says nothing of attention by itself, and the context in which it does.
+GENERIC = [
+    (
+        "unflatten: Provided sizes [1, 512] don't multiply up to the size of dim 0 (40)",
+        IN_A_CALL,
+        "api-changed",
+    ),
+    ("not enough values to unpack (expected at least 2, got 1)", IN_A_CALL, "api-changed"),
+    (
+        "ValueError: too many values to unpack (expected 4)",
+        "    q, indices, offsets, longest = unpad_input(q, mask)\n",
+        "api-changed",
+    ),
+    (
+        "ModuleNotFoundError: No module named 'torch'",
+        "Collecting flash-attn\n  Getting requirements to build wheel did not run successfully.\n",
+        "build-isolation",
+    ),
+    ("CUDA error: an illegal memory access was encountered", IN_A_CALL, "bad-varlen-metadata"),
+    ("undefined symbol: cuTensorMapEncodeTiled", SO.partition("undef")[0], "torch-abi-mismatch"),
+]  # fmt: skip
+ERRORS = [
+    (SO + "_ZN3c104cuda9SetDeviceEi", "torch-abi-mismatch"),
+    (SO + "_ZN3c104cuda29c10_cuda_check_implementationEiPKcS2_ib", "torch-abi-mismatch"),
+    (SO + "_ZN2at4_ops5zeros4callEN3c108ArrayRef", "torch-abi-mismatch"),
+    ("undefined symbol: _ZN3c10... #1234", "torch-abi-mismatch"),
+    ("ImportError: DLL load failed while importing flash_attn_2_cuda: ...", "torch-abi-mismatch"),
+    (SO + C10_ERROR + "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE", "cxx11-abi-mismatch"),
+    (SO + C10_ERROR + "Ss", "cxx11-abi-mismatch"),
+    ("ImportError: libc10.so: cannot open shared object file", "torch-not-imported"),
+    ("ImportError: libc10_cuda.so: cannot open shared object file", "torch-without-cuda"),
+    ("ImportError: libcudart.so.11.0: cannot open shared object file", "cuda-runtime-missing"),
+    ("ImportError: /lib/libc.so.6: version `GLIBC_2.32' not found (required by", "glibc-too-old"),
+    ("CUDA error: no kernel image is available for execution", "gpu-arch-unsupported"),
+    (
+        "CUDA error (/third_party/flash-attention/hopper/flash_fwd_launch_template.h:188): "
+        "invalid argument",
+        "gpu-arch-unsupported",
+    ),
+    ("RuntimeError: FlashAttention only supports Ampere GPUs or newer.", "gpu-arch-unsupported"),
+    ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "driver-too-old"),
+    (MISS, "hub-variant-missing"),
+    (
+        "FileNotFoundError: Kernel `a/b` at revision main does not have build: "
+        "torch29-cxx11-cu130-aarch64-linux",
+        "hub-variant-missing",
+    ),
+    (f"{MISS}. Available variants: torch-stable-abi29-cu130-x86_64-linux", "hub-client-too-old"),
+    ("huggingface_hub.errors.OfflineModeIsEnabled: Cannot reach the endpoint", "hub-offline"),
+    ("ValueError: Kernel repository 'a/b' could not verify publisher trust", "hub-unreachable"),
+    ("ValueError: Either a revision or a version must be specified.", "client-pin-conflict"),
+    ("Requires Flash-Attention version >=2.7.1,<=2.8.2 but got 2.8.3.", "client-pin-conflict"),
+    ("module 'cutlass.cute.core' has no attribute 'ThrMma'", "cutlass-dsl-mismatch"),
+    ("TypeError: fmax() takes 2 positional arguments but 3 were given", "cutlass-dsl-mismatch"),
+    ("ModuleNotFoundError: No module named 'cutlass.utils.ampere_helpers'", "cutlass-dsl-mismatch"),
+    ("ModuleNotFoundError: No module named 'flash_attn.ops'", "namespace-collision"),
+    ("TypeError: forward() got an unexpected keyword argument 'window_size_left'", "api-changed"),
+    ("ImportError: cannot import name 'flash_attn_unpadded_qkvpacked_func' from", "api-changed"),
+    ("packages that were not found in your environment: einops, flash_attn. Run", "not-installed"),
+    ("    assert FLASH_ATTN_2_AVAILABLE\nAssertionError", "not-installed"),
+    ("ModuleNotFoundError: No module named 'dropout_layer_norm'", "not-installed"),
+    ("ModuleNotFoundError: No module named 'rotary_emb'", "not-installed"),
+    ("UserWarning: flash_attn was requested, but nvcc was not found.", "toolkit-missing"),
+    ("OSError: CUDA_HOME environment variable is not set.", "toolkit-missing"),
+    ("ValueError: Flash Attention 2 is not available on CPU.", "no-cuda-device"),
+    *((context + message, code) for message, context, code in GENERIC),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("message", "code"), ERRORS)
+def test_each_error_is_recognised_however_it_is_mangled(doctor, message, code):
+    clean = doctor(message)
+    assert clean["faults"] == {(code, "error")}
+    assert all(finding["message"] and finding["fix"] for finding in clean["findings"])
+    for name, mangle in MANGLINGS.items():
+        if isinstance(mangled := mangle(message), str):
+            found = described.diagnose(mangled, {}).findings
+            assert [it.code for it in found if it.severity == "error"] == [code], name
+
+
+def test_every_signature_has_an_example():
+    assert {it for text, _ in ERRORS for it in signatures_in(squeezed(text))} == set(SIGNATURES)
+
+
+@pytest.mark.parametrize(("message", "context", "code"), GENERIC)
+def test_a_generic_error_is_not_blamed_on_attention_without_context(doctor, message, context, code):
+    assert not doctor(f"flash_attn 2.7.4\ntorch 2.5.1\n{message}")["faults"]
+    assert not doctor(f"{context}{'step 1 loss 0.5 ' * 1000}{message}")["faults"]
+
+
+def test_a_live_error_is_read_by_the_same_table_but_never_by_a_guess():
+    assert known_cause(SO + C10_ERROR + "Ss").code == "cxx11-abi-mismatch"
+    assert known_cause("undefined symbol: anything").code == "torch-abi-mismatch"
+    assert known_cause("an illegal memory access was encountered") is None
+
+
+LINUX = {"os": "linux", "arch": "x86_64"}
+EXPECTED = {
+    "incident": (
+        LINUX | {
+            "torch": "2.13.0+cu130", "cuda": "13.0", "kernels": "0.14.1", "transformers": "5.12.1",
+            "diffusers": "0.40.0", "huggingface-hub": "1.23.0", "python": "3.12.11",
+            "glibc": "2.39", "gpu": "H100", "capability": "9.0", "driver": "580.65.06",
+        },
+        {("hub-client-too-old", "error")},
+    ),
+    "diffusers-env": (
+        {
+            "torch": "2.12.1+cu126", "cuda": "12.6", "transformers": "5.19.0", "python": "3.10.14",
+            "diffusers": "0.41.0", "huggingface-hub": "2.8.0", "os": "linux", "arch": "aarch64",
+            "glibc": "2.31", "gpu": "GH200", "capability": "9.0",
+        },
+        {("client-pin-conflict", "error")},
+    ),
+    "transformers-env": (
+        {
+            "torch": "2.13.0", "cuda": "none", "transformers": "5.14.1", "kernels": "0.16.1",
+            "huggingface-hub": "1.10.0", "python": "3.13.2", "os": "darwin", "arch": "aarch64",
+        },
+        {("client-pin-conflict", "warning")},
+    ),
+    "vllm-env": (
+        LINUX | {
+            "torch": "2.11.0+rocm7.2", "rocm": "7.2", "vllm": "0.35.0", "python": "3.12.3",
+            "glibc": "2.39",
+        },
+        set(),
+    ),
+    "conda-list": (
+        {
+            "torch": "2.5.1", "cuda": "12.1", "transformers": "4.57.1", "python": "3.10.16",
+            "huggingface-hub": "0.36.0", "flash-attn": "2.7.4.post1", "gpu": "T4",
+            "capability": "7.5", "driver": "570.86.15",
+        },
+        {("gpu-arch-unsupported", "warning")},
+    ),
+    "requirements": (
+        {
+            "torch": "2.10.0", "cuda": "12.8", "kernels": "0.16.2", "transformers": "5.12.0",
+            "flash-attn": "2.8.3",
+        },
+        {
+            ("client-pin-conflict", "error"), ("torch-abi-mismatch", "error"),
+            ("version-uncertain", "warning"),
+        },
+    ),
+    "sglang-env": (
+        {
+            "torch": "2.13.0+cu130", "cuda": "13.0", "transformers": "5.17.0", "python": "3.12.11",
+            "flash-attn-3": "3.0.0", "gpu": "B200", "capability": "10.0", "driver": "570.148.08",
+        },
+        {("gpu-arch-unsupported", "warning"), ("driver-too-old", "warning")},
+    ),
+    "comfyui": (
+        {"torch": "2.9.1+cu128", "cuda": "12.8", "os": "windows", "gpu": "RTX 5090",
+         "capability": "12.0"},
+        {("torch-abi-mismatch", "error")},
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PASTES)
+def test_each_report_is_read_and_its_mangled_forms_read_the_same(doctor, name):
+    clean = doctor(PASTES[name])
+    assert (clean["host"], clean["faults"]) == EXPECTED[name]
+    differing = {}
+    for mangling, mangle in MANGLINGS.items():
+        # Once its line has no end, a comment cannot be told from a pin.
+        if (name, mangling) == ("requirements", "one paragraph"):
+            continue
+        if (report := doctor(mangle(PASTES[name]))) != clean:
+            differing[mangling] = set(report["host"].items()) ^ set(clean["host"].items())
+    assert not differing
+
+
+def test_the_incidents_own_log_gives_one_fix_that_suits_its_neighbours(doctor):
+    (finding,) = [it for it in doctor(PASTES["incident"])["findings"] if it["severity"] == "error"]
+    assert "torch-stable-abi29-cu130-x86_64-linux" in finding["message"]
+    assert finding["fix"] == "pip install kernels==0.15.2 transformers==5.14.1"
+
+
+def test_a_newer_clients_reasons_describe_the_machine(doctor):
+    log = (
+        f"kernels 0.16.1\n{MISS}:\n\n"
+        "torch212-cxx11-cu130-x86_64-linux: Torch version (2.12) does not match environment "
+        "Torch version (2.13)\ntorch213-cxx11-cu132-x86_64-linux: CUDA version (13.2) is not "
+        "compatible with system CUDA version (13.0)"
+    )
+    report = doctor(log)
+    assert report["host"] == {"kernels": "0.16.1", "torch": "2.13", "cuda": "13.0"}
+    assert "The nearest is torch21" in report["findings"][0]["message"]
+
+
+def test_a_broken_wheel_gets_the_tags_of_the_right_one(doctor):
+    fix = doctor(PASTES["comfyui"], python="3.12")["findings"][0]["fix"]
+    assert "cu12torch2.9cxx11abiTRUE-cp312" in fix
+
+
+@pytest.mark.parametrize(
+    ("text", "host"),
+    [
+        ("torch 2.13.0\nCUDA runtime version: 12.4.1\nCUDA Version: 12.8", {"torch": "2.13.0"}),
+        ("torch 2.13.0\nnvidia-cuda-runtime-cu12 12.8.90", {"torch": "2.13.0", "cuda": "12.8"}),
+        ("torch.__version__ = '2.1.0a0+32f93b1'", {"torch": "2.1.0a0"}),
+        ("torch==2.14.0.dev20260701+cu132", {"torch": "2.14.0.dev20260701+cu132", "cuda": "13.2"}),
+        ("flash-attn 2.8.0post2", {"flash-attn": "2.8.0post2"}),
+        ("pip install -U torch==2.13 kernels==0.14.1", {"torch": "2.13", "kernels": "0.14.1"}),
+        ("kernels 0.14.1\nTry: pip install a==1 kernels==0.15.2", {"kernels": "0.14.1"}),
+        ("vllm requires torch==2.9.0, but you have torch 2.13.0", {"torch": "2.13.0"}),
+        ("Uninstalling kernels-0.14.1:\ninstalled kernels-0.16.1", {"kernels": "0.16.1"}),
+        ("kernels>=0.14\ntransformers\nsglang-kernels 0.4.1\ntorchaudio 2.1", {}),
+        ("PyTorch version: N/A\n- Transformers version: not installed\nOS: <fill in>", {}),
+    ],
+)  # fmt: skip
+def test_only_what_is_installed_counts(doctor, text, host):
+    assert doctor(text)["host"] == host
+
+
+@pytest.mark.parametrize("text", ["pytorch 2.1.0 conda\ntorch 2.4.0 pypi", "I am on torch2.10"])
+def test_a_doubtful_version_is_flagged_until_it_is_set(doctor, text):
+    assert doctor(text)["faults"] == {("version-uncertain", "warning")}
+    assert not doctor(text, torch="2.4")["faults"]
+
+
+def test_it_says_what_it_could_not_tell(doctor):
+    (finding,) = doctor("It does not work.")["findings"]
+    assert finding["code"] == "cannot-tell"
+    assert "torch's version" in finding["message"]
+
+
+def test_nothing_of_the_paste_is_echoed(doctor):
+    text = PASTES["incident"].replace("2.13.0+cu130", "2.13.0+secret")
+    text = text.replace("kernels-community/flash-attn3", "secret/secret").replace("80GB", "secret")
+    printed = json.dumps(doctor(text), default=list)
+    assert "hub-client-too-old" in printed
+    assert not any(word in printed for word in ("secret", "someone", "not-a-real-token"))
+
+
+PIECES = [word for text in PASTES.values() for word in text.split()]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.sampled_from(PIECES) | st.text("0123456789.+=<>:*\n\u0663"), max_size=60))
+def test_any_shuffle_of_real_words_is_diagnosed(words):
+    for glue in (" ", ""):
+        assert described.diagnose(glue.join(words), {}).findings
+
+
+def test_facts_at_the_end_of_a_long_log_count(doctor):
+    log = "[rank0]: step 1, loss 0.5, using torch\n" * 60_000
+    assert doctor(log + PASTES["incident"]) == doctor(PASTES["incident"])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"\xef\xbb\xbf\r\n", "is empty"), (b"\x89PNG\r\n", "is an image")]
+)
+def test_unreadable_input_names_the_cause(doctor, content, cause):
+    with pytest.raises(hotshoe.InputError, match=cause):
+        doctor(content)
+
+
+def test_input_past_the_limit_is_refused_from_a_file_and_from_a_pipe(tmp_path):
+    huge = tmp_path / "huge.log"
+    with huge.open("wb") as file:
+        file.truncate(paste.LIMIT + 1)
+    for source, piped in ((huge, b""), ("-", bytes(paste.LIMIT + 1)), (tmp_path / "no", b"")):
+        command = [sys.executable, "-m", "hotshoe", "doctor", "--from", source]
+        done = subprocess.run(command, input=piped, capture_output=True)
+        assert done.returncode == 2
+        assert (b"cannot read" if source == tmp_path / "no" else b"over 50 MB") in done.stderr
