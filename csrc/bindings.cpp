@@ -200,6 +200,7 @@ struct Kernel {
   void forward(Call& call, const Array& out, const Optional& lse, int threads) const {
     Problem& problem = call.problem;
     problem.out = call.query_rows(out, "out", problem.value_dim);
+    prefer_huge_pages(problem.out.data, out.nbytes());
     if (lse) problem.lse = call.row_scalars(*lse, "lse");
     nb::gil_scoped_release released;
     hotshoe::forward(*kernels, problem, call.sequences, std::max(threads, 1), raise_pending_signal);

@@ -5,9 +5,10 @@
 namespace hotshoe {
 namespace {
 
-constexpr double kWorkPerThread = 1 << 20;   // multiply-adds that repay waking a thread
-constexpr int kTasksPerThread = 4;           // enough to even out their ends
-constexpr Index kResidentBytes = 400 << 10;  // a task's rows stay in L2 while the keys pass by
+constexpr double kWorkPerThread = 1 << 20;     // multiply-adds that repay waking a thread
+constexpr int kTasksPerThread = 4;             // enough to even out their ends
+constexpr Index kResidentBytes = 400 << 10;    // a task's rows stay in L2 while the keys pass by
+constexpr double kWorkOfShortHeads = 1 << 26;  // about a millisecond
 
 constexpr Index kMostRowsToSplit = 128;  // more rows than this make enough tasks by themselves
 constexpr Index kShortestSplit = 8 * kKeyBlock;
@@ -97,6 +98,12 @@ class ForwardPlanner {
     } else {
       const Index tile = kernels_.tile_rows;
       row_step = tile * even_step(divide_up(rows, tile), how_many(tile, size_of(keys)));
+      if (row_step >= rows) {
+        // A short head is mostly a cold start, unless the one before it has fetched that.
+        const double budget = std::min(work_per_task_, kWorkOfShortHeads);
+        head_step =
+            even_step(problem_.kv_heads, Index(budget / work(problem_, 1, rows, size_of(keys))));
+      }
     }
     for (Index head = 0; head < problem_.kv_heads; head += head_step) {
       for (Index row = 0; row < rows; row += row_step) {

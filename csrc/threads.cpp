@@ -8,6 +8,9 @@
 #include <thread>
 #include <vector>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -21,6 +24,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 constexpr auto kPollInterval = std::chrono::milliseconds(100);
+constexpr Index kHugePage = 2 << 20;
 constexpr Index kSpinsBeforeYielding = 1000;
 
 // Rounds to nearest and flushes denormals, which are slow. Each thread has its own mode, so
@@ -51,13 +55,14 @@ class FloatMode {
   std::uint64_t saved_;
 };
 
+// On huge pages it also spreads evenly over the sets of L2.
 void* own_scratch() {
-  struct alignas(4096) Scratch {
-    char bytes[kScratchBytes];
-  };
-  thread_local std::unique_ptr<Scratch> scratch;
-  if (!scratch) scratch.reset(new Scratch);
-  return scratch.get();
+  thread_local std::unique_ptr<char[]> memory;
+  if (!memory) {
+    memory.reset(new char[kScratchBytes + kHugePage]);
+    prefer_huge_pages(memory.get(), kScratchBytes + kHugePage);
+  }
+  return reinterpret_cast<void*>(round_up(reinterpret_cast<Index>(memory.get()), kHugePage));
 }
 
 template <class Work>
@@ -122,6 +127,14 @@ void run_tasks(Index count, int threads, Poll poll, const std::function<void(Ind
     }
   });
   if (failure) std::rethrow_exception(failure);
+}
+
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] Index bytes) {
+#if defined(MADV_HUGEPAGE)
+  const Index address = reinterpret_cast<Index>(memory);
+  const Index begin = round_up(address, kHugePage), end = round_down(address + bytes, kHugePage);
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 void wait_for(const Task& task, Index key) {

@@ -20,7 +20,7 @@ struct Isa : Portable {
 
   template <class Power>
   static HOTSHOE_INLINE Floats exp2(Floats x, Power power) {
-    x = max(splat(-127), x);
+    x = max(splat(-127), _mm256_min_ps(splat(127), x));
     const Floats whole = _mm256_floor_ps(x);
     return power(x - whole) * Floats((Bits(_mm256_cvtps_epi32(whole)) + 127) << 23);
   }

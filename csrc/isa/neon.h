@@ -26,7 +26,7 @@ struct Neon : Portable {
 
   template <class Power>
   static HOTSHOE_INLINE Floats exp2(Floats x, Power power) {
-    x = max(splat(-127), x);
+    x = max(splat(-127), vminq_f32(splat(127), x));
     const Floats whole = vrndmq_f32(x);
     return power(x - whole) * Floats((Bits(vcvtq_s32_f32(whole)) + 127) << 23);
   }

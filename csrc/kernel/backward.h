@@ -92,8 +92,10 @@ class Backward {
         return lse_[n] == kInfinity ? zero_row<T>() : row_of<T>(view, n);
       };
     };
-    scorer_.pack_queries(rows_of(problem_.q));
-    tiles_.pack<T>(d_out_in_lanes_, size, rows_of(problem_.d_out));
+    for (const Tile& tile : tiles_) {
+      scorer_.pack_queries(tile, rows_of(problem_.q));
+      tiles_.pack<T>(tile, d_out_in_lanes_, size, rows_of(problem_.d_out));
+    }
     pack_across_rows<T>(q_.data, q_.stride, tiles_.padded_rows, problem_.head_dim,
                         rows_of(problem_.q));
     pack_across_rows<T>(d_out_.data, d_out_.stride, tiles_.padded_rows, size,
@@ -132,7 +134,7 @@ class Backward {
     pack_along_rows<T>(v_.data, v_.stride, count, problem_.value_dim,
                        [&](int slot) { return scorer_.row_of(problem_.v, slot); });
     const Range next{start + kKeyBlock, lesser(start + 2 * kKeyBlock, task_.keys.end)};
-    prefetcher_.aim<T>(problem_, task_, next, kKeyBlock);
+    prefetcher_.aim_at_keys<T>(problem_, task_.sequence, task_.kv_heads.begin, next, kKeyBlock);
   }
 
   void clear_weights(Slots slots, int first_row, int end_row) {

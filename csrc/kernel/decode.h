@@ -16,8 +16,9 @@ constexpr int kFewRows = int(greater(kLanes / 2, 4));
 template <class T>
 class Decode {
   static constexpr int kBlock = kKeyBlock / 2;
-  static constexpr int kRowsAtOnce = 4;
-  static constexpr int kWidth = kTileVectors;  // keys, or vectors of a value, taken at once
+
+  // How many keys, or vectors of a value, are taken at once beside so many rows.
+  static constexpr int width_for(int rows) { return rows * kTileVectors <= 16 ? kTileVectors : 2; }
 
  public:
   Decode(const Problem& problem, const Task& task, Arena arena)
@@ -45,13 +46,8 @@ class Decode {
     for (Index start = keys.begin; start < keys.end; start += kBlock) {
       block_.select(problem_, task_.sequence, {start, lesser(start + kBlock, keys.end)});
       if (block_.count() == 0) continue;
-      const Range next{start + kBlock, lesser(start + 2 * kBlock, keys.end)};
-      prefetcher_.aim<T>(problem_, task_, next, int(size_of(task_.kv_heads)) * kBlock / 2);
       for (Index head = task_.kv_heads.begin; head < task_.kv_heads.end; ++head) {
-        for (int row = 0; row < rows_; row += kRowsAtOnce) {
-          with_count<kRowsAtOnce>(rows_ - row,
-                                  [&](auto rows) { visit<decltype(rows)::value>(head, row); });
-        }
+        with_count<kFewRows>(rows_, [&](auto rows) { visit<decltype(rows)::value>(head, start); });
       }
     }
     for (int state = 0; state < states_; ++state) write(state);
@@ -63,20 +59,37 @@ class Decode {
     return row_at(problem_, task_.kv_heads.begin + state / rows_, state % rows_);
   }
 
-  const T* slot_row(const char* first, const View& view, int slot) const {
-    return reinterpret_cast<const T*>(first + block_.key(slot) * view.token);
+  // One head's rows of K or V in the block. Each load also fetches its counterpart in the next
+  // visit, `ahead` bytes on: requests must flow evenly to get all that memory can give.
+  struct Source {
+    const char* first;
+    Index token, ahead;
+  };
+
+  Source source(const View& view, Index head, Index start) const {
+    const Range heads = task_.kv_heads;
+    Index ahead = view.head;
+    if (head + 1 == heads.end) {
+      const bool is_last = start + kBlock >= task_.keys.end;
+      ahead = is_last ? 0 : kBlock * view.token - (head - heads.begin) * view.head;
+    }
+    return {key_row<char>(view, task_.sequence, head, 0), view.token, ahead};
+  }
+
+  HOTSHOE_INLINE const T* slot_row(Source from, int slot) const {
+    return reinterpret_cast<const T*>(from.first + block_.key(slot) * from.token);
   }
 
   template <int Rows>
-  void visit(Index head, int row) {
-    const int state = int(head - task_.kv_heads.begin) * rows_ + row;
+  void visit(Index head, Index start) {
+    constexpr int kWidth = width_for(Rows);
+    const int state = int(head - task_.kv_heads.begin) * Rows;
     if (problem_.mask.data && is_masked_out(state, Rows)) return;
     alignas(64) float scores[Rows][kBlock];
     Floats kept[Rows];
-    const char* k = key_row<char>(problem_.k, task_.sequence, head, 0);
+    const Source k = source(problem_.k, head, start), v = source(problem_.v, head, start);
     for (int slot = 0; slot < block_.count(); slot += kLanes) score<Rows>(k, state, slot, scores);
     for (int r = 0; r < Rows; ++r) kept[r] = update_softmax(state + r, scores[r]);
-    const char* v = key_row<char>(problem_.v, task_.sequence, head, 0);
     for (int n = 0; n < v_stride_; n += kWidth * kLanes) {
       with_count<kWidth>((v_stride_ - n) / kLanes, [&](auto width) {
         add_values<Rows, decltype(width)::value>(v, state, n, scores, kept);
@@ -86,30 +99,37 @@ class Decode {
 
   // q . k for a vector of slots. Slots past the last repeat it.
   template <int Rows>
-  HOTSHOE_INLINE void score(const char* k, int state, int first, float (&scores)[Rows][kBlock]) {
+  __attribute__((noinline)) void score(Source k, int state, int first,
+                                       float (&scores)[Rows][kBlock]) const {
+    constexpr int kWidth = width_for(Rows);
     const int size = problem_.head_dim, whole = int(round_down(size / kPerWord<T>, kLanes));
-    const float* q = q_ + state * q_stride_;
+    const Index stride = q_stride_;
+    const float* q = q_ + state * stride;
     Floats dots[Rows][kLanes];
     for (int lane = 0; lane < kLanes; lane += kWidth) {
-      prefetcher_.step();
       const T* keys[kWidth];
       HOTSHOE_UNROLL
       for (int n = 0; n < kWidth; ++n) {
-        keys[n] = slot_row(k, problem_.k, int(lesser(first + lane + n, block_.count() - 1)));
+        keys[n] = slot_row(k, int(lesser(first + lane + n, block_.count() - 1)));
       }
       Floats sums[Rows][kWidth] = {};
-      const auto add_words = [&](int word, int elements) __attribute__((always_inline)) {
+      const auto add_words = [&](Index word, int elements) __attribute__((always_inline)) {
+        Floats words[kWidth];
         HOTSHOE_UNROLL
         for (int n = 0; n < kWidth; ++n) {
-          const Floats words = load_words(keys[n] + word * kPerWord<T>, 0, elements);
+          prefetch(keys[n] + word * kPerWord<T>, k.ahead);
+          words[n] = load_words(keys[n] + word * kPerWord<T>, 0, elements);
+        }
+        HOTSHOE_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Floats query = at(q + r * stride + word);
           HOTSHOE_UNROLL
-          for (int r = 0; r < Rows; ++r) {
-            sums[r][n] = multiply_add<kPaired<T>>(sums[r][n], words, at(q + r * q_stride_ + word));
-          }
+          for (int n = 0; n < kWidth; ++n)
+            sums[r][n] = multiply_add<kPaired<T>>(sums[r][n], words[n], query);
         }
       };
-      for (int word = 0; word < whole; word += kLanes) add_words(word, kLanes * kPerWord<T>);
-      if (whole < q_stride_) add_words(whole, size - whole * kPerWord<T>);
+      for (Index word = 0; word < whole; word += kLanes) add_words(word, kLanes * kPerWord<T>);
+      if (whole < stride) add_words(whole, size - whole * kPerWord<T>);
       HOTSHOE_UNROLL
       for (int r = 0; r < Rows; ++r) {
         HOTSHOE_UNROLL
@@ -173,13 +193,16 @@ class Decode {
 
   // Adds the weighted values' elements from `first` on.
   template <int Rows, int Width>
-  HOTSHOE_INLINE void add_values(const char* v, int state, int first,
-                                 const float (&weights)[Rows][kBlock], const Floats (&kept)[Rows]) {
+  __attribute__((noinline)) void add_values(Source v, int state, int first,
+                                            const float (&weights)[Rows][kBlock],
+                                            const Floats (&kept)[Rows]) const {
     const int in_last_vector = problem_.value_dim - first - (Width - 1) * kLanes;
     Floats sums[Rows][Width] = {};
-    for (int slot = 0; slot < block_.count(); ++slot) {
-      if (slot % 8 == 0) prefetcher_.step();
-      const T* row = slot_row(v, problem_.v, slot) + first;
+    for (Index slot = 0; slot < block_.count(); ++slot) {
+      const T* row = slot_row(v, int(slot)) + first;
+      HOTSHOE_UNROLL
+      for (int line = 0; line < int(sizeof(T)) * Width * kLanes; line += 64)
+        prefetch(row, v.ahead + line);
       Floats values[Width];
       HOTSHOE_UNROLL
       for (int n = 0; n < Width; ++n) {
@@ -222,7 +245,6 @@ class Decode {
   float* const sums_;    // of weights, still spread over the lanes
   float* const max_;
   KeyBlock block_;
-  Prefetcher prefetcher_;
 };
 
 }  // namespace

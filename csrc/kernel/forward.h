@@ -1,8 +1,9 @@
-// The forward pass for many rows. A task's tiles stay in L2 while the key blocks pass by; each
-// block is packed once, and serves every tile. See Note [Rows in lanes].
+// The forward pass for many rows of one KV head. The rows' tiles stay in L2 while the key blocks
+// pass by; each block is packed once, and serves every tile. See Note [Rows in lanes].
 #pragma once
 
 #include "results.h"
+#include "softmax.h"
 #include "tiles.h"
 
 namespace hotshoe {
@@ -10,7 +11,10 @@ namespace {
 
 template <class T>
 class Forward {
+  static constexpr int kFewestToSample = 24;
+
  public:
+  // Computes the first of the task's heads, and fetches the start of the second.
   Forward(const Problem& problem, const Task& task, Arena arena)
       : problem_(problem),
         task_(task),
@@ -19,22 +23,20 @@ class Forward {
         v_stride_(stride_for(problem.value_dim)),
         v_(arena.take(words_in<T>(kKeyBlock) * v_stride_)),
         values_(arena.take(tiles_.buffer_size(problem.value_dim))),
-        max_(arena.take(tiles_.padded_rows)),
+        shift_(arena.take(tiles_.padded_rows)),
         sum_(arena.take(tiles_.padded_rows)) {}
 
   void run() {
-    scorer_.pack_queries(
-        [&](int n) { return query_row<T>(problem_.q, task_.sequence, tiles_.row(n)); });
     for (int n = 0; n < tiles_.padded_rows; n += kLanes) {
-      at(max_ + n) = splat(-kInfinity);
+      at(shift_ + n) = splat(-kInfinity);
       at(sum_ + n) = Floats{};
     }
     const Range keys = task_.keys;
     for (Index start = round_down(keys.begin, kKeyBlock); start < keys.end; start += kKeyBlock) {
       visit_block(start);
     }
-    for (int n = 0; n < tiles_.padded_rows; n += kLanes) {
-      task_.partial ? write_partial(n) : write_output(n);
+    for (Tile& tile : tiles_) {
+      if (!tile.is_written) write(tile);
     }
   }
 
@@ -46,82 +48,106 @@ class Forward {
       const Slots slots = scorer_.visible_slots(tile);
       if (slots.count() == 0) continue;
       if (!is_packed) pack_block(start), is_packed = true;
+      const bool is_last_visit = start + kKeyBlock >= lesser(tile.keys.end, task_.keys.end);
+      prefetch_rows(tile, slots, is_last_visit);
+      if (!tile.has_sums) {
+        scorer_.pack_queries(tile, [&](int n) { return row_of(problem_.q, n); });
+      }
       with_count<kTileVectors>(tile.vectors,
                                [&](auto width) { visit<decltype(width)::value>(tile, slots); });
+      if (is_last_visit) write(tile);
     }
   }
 
+  T* row_of(const View& view, int n) const {
+    return query_row<T>(view, task_.sequence, tiles_.row(n));
+  }
+
+  bool has_next_head() const { return size_of(task_.kv_heads) > 1; }
+
   void pack_block(Index start) {
+    const int count = scorer_.block.count();
     scorer_.pack_keys();
-    pack_across_rows<T>(v_, v_stride_, scorer_.block.count(), problem_.value_dim,
+    pack_across_rows<T>(v_, v_stride_, count, problem_.value_dim,
                         [&](int slot) { return scorer_.row_of(problem_.v, slot); });
-    const Range next{start + kKeyBlock, lesser(start + 2 * kKeyBlock, task_.keys.end)};
-    const int steps = prefetch_steps(kKeyBlock + problem_.value_dim, tiles_.begin()->vectors);
-    prefetcher_.aim<T>(problem_, task_, next, steps * int(lesser(tiles_.count, 2)));
+
+    Index head = task_.kv_heads.begin, next = start + kKeyBlock;
+    if (next >= task_.keys.end && has_next_head()) {
+      ++head, next = round_down(task_.keys.begin, kKeyBlock);
+    }
+    const int steps = prefetch_steps(count + problem_.value_dim, tiles_.begin()->vectors);
+    prefetcher_.aim_at_keys<T>(problem_, task_.sequence, head,
+                               {next, lesser(next + kKeyBlock, task_.keys.end)},
+                               steps * int(lesser(tiles_.count, 2)));
+  }
+
+  // A tile's first visit fetches the next tile's queries, and its last the place of its output.
+  void prefetch_rows(const Tile& tile, Slots slots, bool is_last_visit) {
+    const int steps = prefetch_steps(slots.count() + problem_.value_dim, tile.vectors);
+    const auto aim = [&](RowFetcher& fetcher, const View& view, const Tile& at, int heads_on,
+                         int size) {
+      const Row first = tiles_.row(at.first), last = tiles_.row(at.first + at.rows - 1);
+      const Index queries = last.query - first.query + 1;
+      const int head = queries > 1 ? int(task_.kv_heads.begin * problem_.group) : first.head;
+      const char* row = query_row<char>(view, task_.sequence, {first.query, head + heads_on});
+      fetcher.aim(view, row, queries, lesser(problem_.group, at.rows), size * sizeof(T), steps);
+    };
+    if (&tile + 1 < tiles_.end() && !tile.has_sums) {
+      aim(prefetcher_.q, problem_.q, (&tile)[1], 0, problem_.head_dim);
+    } else if (&tile == tiles_.begin() && is_last_visit && has_next_head()) {
+      aim(prefetcher_.q, problem_.q, tile, problem_.group, problem_.head_dim);
+    }
+    if (is_last_visit && !task_.partial) {
+      aim(prefetcher_.out, problem_.out, tile, 0, problem_.value_dim);
+    }
   }
 
   template <int Width>
   void visit(Tile& tile, Slots slots) {
+    const Softmax<T, Width> softmax(scorer_.scores, scorer_.scoring.to_exp2, shift_ + tile.first,
+                                    sum_ + tile.first);
+    float* values = values_ + Tiles::lane_of(tile.first, problem_.value_dim);
+    const bool had_sums = tile.has_sums;
+    tile.has_sums = true;
+    if (weigh_in_one_pass(tile, slots, softmax, had_sums)) {
+      had_sums ? add_values<Width>(slots, Add{values}) : add_values<Width>(slots, Store{values});
+      return;
+    }
     scorer_.template compute<Width>(tile, slots, prefetcher_);
     Floats kept[Width];
-    update_softmax<Width>(tile, slots.count(), kept);
-
-    const Broadcast v{v_ + slots.begin / kPerWord<T> * v_stride_, 1, v_stride_};
-    const Vectors weights{scorer_.scores, kTileRows};
-    const int size = problem_.value_dim, depth = words_in<T>(slots.count());
-    float* values = values_ + Tiles::lane_of(tile.first, size);
-    if (tile.has_sums) {
-      multiply<kPaired<T>, Width>(v, size, weights, depth, RescaleAndAdd{values, kept},
-                                  prefetcher_);
-    } else {
-      multiply<kPaired<T>, Width>(v, size, weights, depth, Store{values, kTileRows}, prefetcher_);
-      tile.has_sums = true;
-    }
+    softmax.update(slots.count(), kept);
+    had_sums ? add_values<Width>(slots, RescaleAndAdd{values, kTileRows, {kept}})
+             : add_values<Width>(slots, Store{values});
   }
 
-  // Turns the scores into words of weights, in place. `kept` gets the share of the old sums.
+  // See Note [Shift]. Returns whether it succeeded.
   template <int Width>
-  void update_softmax(const Tile& tile, int count, Floats (&kept)[Width]) {
-    float* const scores = scorer_.scores;
-    const float to_exp2 = scorer_.scoring.to_exp2;
-    const auto score = [&](int slot, int v) -> Floats& {
-      return at(scores + slot * kTileRows + v * kLanes);
-    };
-    Floats shift[Width], sum[Width] = {};
-    HOTSHOE_UNROLL
-    for (int v = 0; v < Width; ++v) shift[v] = at(max_ + tile.first + v * kLanes);
-    for (int slot = 0; slot < count; slot += 2) {
-      HOTSHOE_UNROLL
-      for (int v = 0; v < Width; ++v) {
-        shift[v] = Isa::max(Isa::max(score(slot, v), score(slot + 1, v)), shift[v]);
-      }
+  bool weigh_in_one_pass(const Tile& tile, Slots slots, const Softmax<T, Width>& softmax,
+                         bool has_shift) {
+    if (slots.count() < (has_shift ? 1 : kFewestToSample) || !scorer_.are_plain(tile, slots)) {
+      return false;
     }
-    HOTSHOE_UNROLL
-    for (int v = 0; v < Width; ++v) {
-      Floats& max = at(max_ + tile.first + v * kLanes);
-      const Floats previous = max;
-      max = shift[v];
-      shift[v] = shift_for(max);
-      kept[v] = exp2((previous - shift[v]) * to_exp2);
+    if (!has_shift) {
+      const Slots sample{slots.begin, slots.begin + 2};
+      scorer_.template dots<Width>(tile, sample, Store{scorer_.scores}, prefetcher_);
+      softmax.raise_shift(sample.count());
     }
-    for (int slot = 0; slot < count; slot += 2) {
-      HOTSHOE_UNROLL
-      for (int v = 0; v < Width; ++v) {
-        const Floats even = exp2_for<T>((score(slot, v) - shift[v]) * to_exp2);
-        const Floats odd = exp2_for<T>((score(slot + 1, v) - shift[v]) * to_exp2);
-        sum[v] += even + odd;
-        if constexpr (kPaired<T>) {
-          score(slot / 2, v) = Isa::pack_pairs(even, odd);
-        } else {
-          score(slot, v) = even, score(slot + 1, v) = odd;
-        }
-      }
+    return softmax.try_with_present_shift(
+        [&](auto weigh) { scorer_.template dots<Width>(tile, slots, weigh, prefetcher_); });
+  }
+
+  template <int Width, class Finish>
+  void add_values(Slots slots, Finish finish) {
+    multiply<kPaired<T>, Width>({v_ + slots.begin / kPerWord<T> * v_stride_, 1, v_stride_},
+                                problem_.value_dim, {scorer_.scores, kTileRows},
+                                words_in<T>(slots.count()), finish, prefetcher_);
+  }
+
+  void write(Tile& tile) const {
+    for (int first = tile.first; first < tile.first + tile.rows; first += kLanes) {
+      task_.partial ? write_partial(first) : write_output(first);
     }
-    HOTSHOE_UNROLL
-    for (int v = 0; v < Width; ++v) {
-      Floats& total = at(sum_ + tile.first + v * kLanes);
-      total = total * kept[v] + sum[v];
-    }
+    tile.is_written = true;
   }
 
   void write_output(int first) const {
@@ -132,11 +158,11 @@ class Forward {
         each[lane] = sink_of(problem_, tiles_.row(first + lane));
       sinks = load(each);
     }
-    const Normaliser normalise(at(max_ + first) * scorer_.scoring.unit, at(sum_ + first), sinks);
+    const Normaliser normalise(at(shift_ + first) * scorer_.scoring.unit, at(sum_ + first), sinks);
     const Sequence& sequence = task_.sequence;
     tiles_.unpack<T>(
-        values_, first, problem_.value_dim,
-        [&](int n) { return query_row<T>(problem_.out, sequence, tiles_.row(n)); }, normalise);
+        values_, first, problem_.value_dim, [&](int n) { return row_of(problem_.out, n); },
+        normalise);
     if (!problem_.lse.data) return;
     for (int n = first; n < lesser(first + kLanes, tiles_.rows); ++n) {
       *query_row<float>(problem_.lse, sequence, tiles_.row(n)) = normalise.lse(n - first);
@@ -150,7 +176,7 @@ class Forward {
     };
     tiles_.unpack<float>(values_, first, size, partial, [](Floats values) { return values; });
     for (int n = first; n < lesser(first + kLanes, tiles_.rows); ++n) {
-      partial(n)[size] = max_[n] * scorer_.scoring.unit;
+      partial(n)[size] = shift_[n] * scorer_.scoring.unit;
       partial(n)[size + 1] = sum_[n];
     }
   }
@@ -162,7 +188,7 @@ class Forward {
   const int v_stride_;
   float* const v_;       // the block's values: [word of slots][element]
   float* const values_;  // their weighted sums: [tile][element][row]
-  float* const max_;
+  float* const shift_;
   float* const sum_;
   Prefetcher prefetcher_;
 };

@@ -22,6 +22,12 @@ void run_pass(const Problem& problem, AnyTask& task, void* scratch) {
                [&](auto element) { Pass<decltype(element)>(problem, task, Arena(scratch)).run(); });
 }
 
+void run_forward(const Problem& problem, const Task& task, void* scratch) {
+  for (Task rest = task; size_of(rest.kv_heads) > 0; ++rest.kv_heads.begin) {
+    run_pass<Forward>(problem, rest, scratch);
+  }
+}
+
 void run_merge(const Problem& problem, const Merge& merge, void* scratch) {
   with_element(problem.dtype,
                [&](auto element) { merge_splits<decltype(element)>(problem, merge, scratch); });
@@ -36,7 +42,7 @@ constexpr Kernels kKernels = {
     kTileRows,
     kFewRows,
     Isa::kPairsBFloat16,
-    run_pass<Forward, const Task>,
+    run_forward,
     run_pass<Decode, const Task>,
     run_merge,
     run_pass<Backward, Task>,

@@ -86,12 +86,12 @@ struct Portable {
     return __builtin_convertvector(narrow | (bits >> 16 & 0x8000), Shorts);
   }
 
-  // 2**x for x below 127, where `power` gives 2**f for f in [0, 1]. It maps -inf to exactly 0
-  // and keeps NaN.
+  // 2**x, where `power` gives 2**f for f in [0, 1]. It maps -inf to exactly 0, keeps NaN, and
+  // may stop growing at 2**127.
   template <class Power>
   static HOTSHOE_INLINE Floats exp2(Floats x, Power power) {
     constexpr float kRounder = 0x1.8p23f + 128;  // leaves an integer, plus 128, in the low bits
-    x = max(splat(-126.75f), x);
+    x = max(splat(-126.75f), x > 127 ? splat(127) : x);
     const Floats shifted = (x - 0.5f) + kRounder;
     const Floats whole_power = Floats((Bits(shifted) - 1) << 23);
     return power(x - (shifted - kRounder)) * whole_power;

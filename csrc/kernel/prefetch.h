@@ -1,4 +1,5 @@
-// Fetches the next keys and values into L2, a few rows at a time, while the present ones are used.
+// Fetches the rows that come next, a few at a time, while products run. Hardware prefetchers
+// cannot: a head's rows lie far apart, and are read in bursts.
 #pragma once
 
 #include "operands.h"
@@ -6,48 +7,51 @@
 namespace hotshoe {
 namespace {
 
-class Prefetcher {
+HOTSHOE_INLINE void prefetch(const void* row, Index bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<Index>(row) + bytes_ahead));
+}
+
+class RowFetcher {
  public:
-  // The rows of `keys`, for the task's heads, are to arrive within `steps` calls of `step`.
-  template <class T>
-  void aim(const Problem& problem, const Task& task, Range keys, int steps) {
-    left_ = greater(size_of(keys), 0) * size_of(task.kv_heads);
-    if (left_ == 0) return;
-    rate_ = divide_up(left_, steps);
-    k_ = walk(problem.k, task, keys, problem.head_dim * sizeof(T));
-    v_ = walk(problem.v, task, keys, problem.value_dim * sizeof(T));
+  // The rows of `tokens` tokens and `heads` heads are to arrive within `steps` calls of `step`.
+  void aim(const View& view, const char* first, Index tokens, Index heads, Index bytes, int steps) {
+    row_ = first, offset_ = 0, bytes_ = bytes, head_step_ = view.head, heads_ = heads, head_ = 0;
+    token_step_ = view.token - heads * view.head;
+    left_ = greater(tokens, 0) * heads;
+    rate_ = divide_up(left_, greater(steps, 1));
   }
 
   HOTSHOE_INLINE void step() {
-    for (Index n = lesser(rate_, left_); n > 0; --n, --left_) {
-      k_.fetch_row();
-      v_.fetch_row();
-    }
+    if (left_ > 0) fetch();
   }
 
  private:
-  // Visits rows in the order of their addresses, whichever of head and token varies faster.
-  struct Walk {
-    const char* row;
-    Index bytes, inner_step, outer_step, inner_count, inner;
-
-    HOTSHOE_INLINE void fetch_row() {
-      for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(row + line, 0, 2);
-      row += inner_step;
-      if (++inner < inner_count) return;
-      row += outer_step - inner_count * inner_step;
-      inner = 0;
+  HOTSHOE_INLINE void fetch() {
+    for (Index n = lesser(rate_, left_); n > 0; --n, --left_) {
+      for (Index line = 0; line < bytes_; line += 64) prefetch(row_, offset_ + line);
+      offset_ += head_step_;
+      if (++head_ == heads_) offset_ += token_step_, head_ = 0;
     }
-  };
-
-  static Walk walk(const View& view, const Task& task, Range keys, Index bytes) {
-    const char* first = key_row<char>(view, task.sequence, task.kv_heads.begin, keys.begin);
-    if (view.head > view.token) return {first, bytes, view.token, view.head, size_of(keys), 0};
-    return {first, bytes, view.head, view.token, size_of(task.kv_heads), 0};
   }
 
-  Walk k_{}, v_{};
-  Index left_ = 0, rate_ = 0;
+  const char* row_;
+  Index offset_, bytes_, head_step_, token_step_, heads_, head_, rate_, left_ = 0;
+};
+
+struct Prefetcher {
+  template <class T>
+  void aim_at_keys(const Problem& problem, const Sequence& sequence, Index kv_head, Range keys,
+                   int steps) {
+    if (size_of(keys) <= 0) return;
+    k.aim(problem.k, key_row<char>(problem.k, sequence, kv_head, keys.begin), size_of(keys), 1,
+          problem.head_dim * sizeof(T), steps);
+    v.aim(problem.v, key_row<char>(problem.v, sequence, kv_head, keys.begin), size_of(keys), 1,
+          problem.value_dim * sizeof(T), steps);
+  }
+
+  HOTSHOE_INLINE void step() { k.step(), v.step(), q.step(), out.step(); }
+
+  RowFetcher k, v, q, out;
 };
 
 }  // namespace

@@ -23,30 +23,42 @@ HOTSHOE_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
   return sum + a * b;
 }
 
-// What becomes of the finished sums.
-struct Store {
-  float* c;
-  Index stride;
-  HOTSHOE_INLINE void operator()(int row, int vector, Floats sum) const {
-    at(c + row * stride + vector * kLanes) = sum;
+// What becomes of the finished sums, for one that takes them one by one.
+template <class Take>
+struct EachSum {
+  template <int Rows, int Width>
+  HOTSHOE_INLINE void operator()(int first, const Floats (&sums)[Rows][Width]) const {
+    HOTSHOE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      HOTSHOE_UNROLL
+      for (int v = 0; v < Width; ++v)
+        take(at(c + (first + r) * stride + v * kLanes), v, sums[r][v]);
+    }
   }
+
+  float* c;
+  Index stride = kTileRows;
+  Take take = {};
 };
 
-struct Add {
-  float* c;
-  HOTSHOE_INLINE void operator()(int row, int vector, Floats sum) const {
-    at(c + row * kTileRows + vector * kLanes) += sum;
-  }
+struct Replace {
+  HOTSHOE_INLINE void operator()(Floats& total, int, Floats sum) const { total = sum; }
 };
 
-struct RescaleAndAdd {
-  float* c;
+struct Increase {
+  HOTSHOE_INLINE void operator()(Floats& total, int, Floats sum) const { total += sum; }
+};
+
+struct Rescale {
+  HOTSHOE_INLINE void operator()(Floats& total, int v, Floats sum) const {
+    total = total * kept[v] + sum;
+  }
   const Floats* kept;
-  HOTSHOE_INLINE void operator()(int row, int vector, Floats sum) const {
-    Floats& total = at(c + row * kTileRows + vector * kLanes);
-    total = total * kept[vector] + sum;
-  }
 };
+
+using Store = EachSum<Replace>;
+using Add = EachSum<Increase>;
+using RescaleAndAdd = EachSum<Rescale>;
 
 template <bool Paired, int Rows, int Width, class Finish>
 HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, Finish finish) {
@@ -66,14 +78,11 @@ HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, 
     from_a += a.step;
     from_b += b.step;
   } while (--depth > 0);
-  HOTSHOE_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    HOTSHOE_UNROLL
-    for (int v = 0; v < Width; ++v) finish(first + r, v, sums[r][v]);
-  }
+  finish(first, sums);
 }
 
 // `Width` counts B's vectors, and `depth` (at least 1) the words that are summed.
+// `finish` gets runs of rows, and only the last run can have an odd length.
 template <bool Paired, int Width, class Finish>
 __attribute__((noinline)) void multiply(Broadcast a, int rows, Vectors b, int depth, Finish finish,
                                         Prefetcher& prefetcher) {

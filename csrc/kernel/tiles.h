@@ -17,7 +17,7 @@ struct Tile {
   int rows;
   int vectors;
   Range keys;  // in reach
-  bool has_sums;
+  bool has_sums, is_written;
 };
 
 struct Slots {
@@ -46,7 +46,7 @@ class Tiles {
       const int first = n * kTileRows, size = int(lesser(kTileRows, rows - first));
       const Range own{task.rows.begin + first, task.rows.begin + first + size};
       const Range keys = keys_in_reach(problem, task.sequence, own);
-      tiles_[n] = {first, size, int(divide_up(size, kLanes)), keys, false};
+      tiles_[n] = {first, size, int(divide_up(size, kLanes)), keys, false, false};
     }
   }
 
@@ -68,8 +68,8 @@ class Tiles {
 
   // `to` is such a buffer, of words.
   template <class T, class RowAt>
-  void pack(float* to, int size, RowAt row_at) const {
-    for (int first = 0; first < padded_rows; first += kLanes) {
+  void pack(const Tile& tile, float* to, int size, RowAt row_at) const {
+    for (int first = tile.first; first < tile.first + tile.rows; first += kLanes) {
       const T* from[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) from[lane] = row_at(first + lane);
       pack_into_lanes(to + lane_of(first, words_in<T>(size)), from, size);
@@ -111,8 +111,8 @@ class TileScores {
         bias_(problem.mask.data ? arena.take(kKeyBlock * kTileRows) : nullptr) {}
 
   template <class RowAt>
-  void pack_queries(RowAt row_at) {
-    tiles_.pack<T>(q_, problem_.head_dim, row_at);
+  void pack_queries(const Tile& tile, RowAt row_at) {
+    tiles_.pack<T>(tile, q_, problem_.head_dim, row_at);
   }
 
   void select_block(Index start) {
@@ -136,12 +136,25 @@ class TileScores {
     return !bias_ || load_bias(tile, slots) ? slots : Slots{};
   }
 
+  // q . k, as `multiply` hands it over.
+  template <int Width, class Finish>
+  void dots(const Tile& tile, Slots slots, Finish finish, Prefetcher& prefetcher) const {
+    multiply<kPaired<T>, Width>({k_ + slots.begin * stride_, stride_, 1}, slots.count(),
+                                {q_ + Tiles::lane_of(tile.first, words_), kTileRows}, words_,
+                                finish, prefetcher);
+  }
+
+  // Whether the scores are the dots themselves, with none hidden from any row.
+  bool are_plain(const Tile& tile, Slots slots) const {
+    const Range shared = reached_by_all(tile);
+    return !scoring.is_adjusted && block.key(slots.begin) >= shared.begin &&
+           block.key(slots.end - 1) < shared.end;
+  }
+
   // With `slopes`, the cap's derivatives are kept there. One more slot of -inf follows the last.
   template <int Width>
   void compute(const Tile& tile, Slots slots, Prefetcher& prefetcher, float* slopes = nullptr) {
-    multiply<kPaired<T>, Width>({k_ + slots.begin * stride_, stride_, 1}, slots.count(),
-                                {q_ + Tiles::lane_of(tile.first, words_), kTileRows}, words_,
-                                Store{scores, kTileRows}, prefetcher);
+    dots<Width>(tile, slots, Store{scores}, prefetcher);
     if (scoring.is_adjusted) adjust(slots, Width, slopes);
     hide_beyond_window<Width>(tile, slots);
     for (int v = 0; v < Width; ++v) {
@@ -189,11 +202,18 @@ class TileScores {
     }
   }
 
+  Index diagonal_of(int row) const { return diagonal(task_.sequence, tiles_.row(row).query); }
+
+  Range reached_by_all(const Tile& tile) const {
+    return {diagonal_of(tile.first + tile.rows - 1) - problem_.left,
+            diagonal_of(tile.first) + problem_.right + 1};
+  }
+
   // Only the slots at either end can be out of some row's reach.
   template <int Width>
   void hide_beyond_window(const Tile& tile, Slots slots) {
-    const Index first = diagonal(task_.sequence, tiles_.row(tile.first).query);
-    const Index last = diagonal(task_.sequence, tiles_.row(tile.first + tile.rows - 1).query);
+    const Index first = diagonal_of(tile.first);
+    const Range shared = reached_by_all(tile);
     const auto hide = [&](int slot) {
       const Index ahead = block.key(slot) - first;
       const int earliest = int(clamped(ahead - problem_.right, 0, kTileRows));
@@ -205,8 +225,8 @@ class TileScores {
       }
     };
     int low = slots.begin, high = slots.end;
-    while (low < high && block.key(low) < last - problem_.left) hide(low++);
-    while (low < high && block.key(high - 1) > first + problem_.right) hide(--high);
+    while (low < high && block.key(low) < shared.begin) hide(low++);
+    while (low < high && block.key(high - 1) >= shared.end) hide(--high);
   }
 
   const Problem& problem_;
