@@ -83,6 +83,12 @@ def test_an_installed_transformers_is_judged_by_its_own_metadata(tmp_path, monke
     assert pins(pairs.repair(stack)) == ["kernels==0.16.2"]
 
 
+def test_what_an_interrupted_pip_leaves_counts_as_absent(tmp_path, monkeypatch):
+    (tmp_path / "diffusers-0.40.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "diffusers" not in pairs.installed_stack().versions
+
+
 def test_the_table_of_pairs_agrees_with_the_installed_packages():
     installed = pairs.installed_stack()
     tabled = pairs.Stack(installed.versions)

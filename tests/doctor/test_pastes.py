@@ -113,6 +113,7 @@ def test_a_generic_error_is_not_blamed_on_attention_without_context(doctor, mess
 def test_a_live_error_is_read_by_the_same_table_but_never_by_a_guess():
     assert known_cause(SO + C10_ERROR + "Ss").code == "cxx11-abi-mismatch"
     assert known_cause("undefined symbol: anything").code == "torch-abi-mismatch"
+    assert known_cause("No module named 'flash_attn_2_cuda'") is None  # broken, not absent
     assert known_cause("an illegal memory access was encountered") is None
 
 

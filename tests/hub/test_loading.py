@@ -225,6 +225,9 @@ def test_two_processes_load_at_once_and_the_cache_outlives_the_hub(hub, tmp_path
         hub.publish(f"kernels-community/{name}", "v1", [ANY_TORCH])
     backends = list(map(named, names))
     environment = hub.environment(tmp_path / "first", client)
+    hub.faults["/kernel1/resolve/.*__init__"] = "cut"  # which must leave the cache usable
+    assert outcomes(start(environment, backends[1]))[0]["codes"] == ["hub-unreachable"]
+    hub.faults.clear()
     first, second = map(outcomes, [start(environment, *backends) for _ in range(2)])
     assert first == second
     assert all("build" in outcome for outcome in first)
@@ -250,3 +253,16 @@ def test_local_kernels_needs_no_hub_and_shows_in_the_receipt(hub, tmp_path):
     build = visit(environment, "_flash_3_hub")["_flash_3_hub"]["build"]
     assert build == f"{FA3} from LOCAL_KERNELS, {tmp_path / 'build' / STABLE_ABI}"
     assert not hub.requests
+
+
+def test_the_local_hub_serves_stock_diffusers_the_same_kernel(hub, tmp_path):
+    code = """
+import torch, hotshoe
+from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
+q, k, v = torch.randn(3, 1, 6, 2, 16, dtype=torch.bfloat16)
+with attention_backend("_flash_3_hub"):
+    stock = dispatch_attention_fn(q, k, v)
+assert torch.equal(stock, hotshoe.attention(q, k, v, backend="fa3-hub"))
+"""
+    hub.publish(FA3, "v1", [STABLE_ABI])
+    subprocess.run([sys.executable, "-c", code], env=hub.environment(tmp_path), check=True)

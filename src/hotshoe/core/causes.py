@@ -247,7 +247,8 @@ def known_cause(text: str) -> Reason | None:
     """The cause behind a provider's own error message, if it bears a known signature."""
     message = squeezed(text)
     for signature in SIGNATURES:
-        applies = signature.context in (None, _IN_A_PROVIDER)
+        # A provider that got as far as failing is there: it is broken, whatever else it misses.
+        applies = signature.context in (None, _IN_A_PROVIDER) and signature.code != "not-installed"
         if applies and any(re.search(pattern, message) for pattern in signature.patterns):
             return Reason(signature.code, text, signature.fix)
     return None

@@ -1,7 +1,5 @@
 """The diagnosis of this machine. torch and the providers are imported in child processes only."""
 
-import contextlib
-import importlib.metadata
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +13,7 @@ from hotshoe.diagnosis.machine import ABSENT, PACKAGES, Machine
 from hotshoe.diagnosis.packages import version_findings, with_wheel
 from hotshoe.diagnosis.report import Finding, Report, Status, state_for
 from hotshoe.hub.builds import dotted
-from hotshoe.hub.pairs import installed_stack
+from hotshoe.hub.pairs import installed_stack, installed_version
 
 _TORCH_TIMEOUT = 300.0  # the first import from a network drive is slow, and no provider's fault
 
@@ -99,7 +97,11 @@ class _Examination:
     def _served(self, backend: str) -> str | None:
         """As a call would go: past providers that cannot load, but not past a crash or a lie."""
         tried = []
-        members: list[str] = self._ask("members", backend)["members"]
+        try:
+            members: list[str] = self.child.ask(_TORCH_TIMEOUT, "members", backend)["members"]
+        except NoAnswerError as error:
+            self.report.findings.append(Finding.of(error.reason, "error", backend))
+            return None
         for name in members:
             tried.append(self._status(name))
             if tried[-1].state == "ready":
@@ -122,7 +124,7 @@ class _Examination:
             if (status.code or "").startswith("wrong-"):
                 self.stopped.add(name)
             # Another package's code may have left the device, or an op's name, unusable.
-            if status.state == "broken" or (status.state == "ready" and not _is_builtin(name)):
+            if status.state == "broken" or (status.state != "absent" and not _is_builtin(name)):
                 self.child.stop()
             self.statuses[name] = self._with_own_fix(status)
         return self.statuses[name]
@@ -149,8 +151,4 @@ def _is_builtin(name: str) -> bool:
 
 
 def _installed() -> dict[str, str]:
-    versions = {}
-    for package in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
+    return {name: str(version) for name in PACKAGES if (version := installed_version(name))}

@@ -5,7 +5,6 @@ A question that gets no answer raises `UnavailableError`.
 
 import contextlib
 import functools
-import importlib.util
 import math
 import os
 import threading
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from hotshoe.core.errors import InputError, Reason, UnavailableError
+from hotshoe.hub.pairs import HUB, installed_version
 from hotshoe.hub.sources import Listings, Source, is_version
 
 OFFLINE, UNREACHABLE, DENIED = "hub-offline", "hub-unreachable", "hub-access-denied"
@@ -72,8 +72,10 @@ def published_builds(source: Source, commits: dict[str, str]) -> Listings:
 
 
 def listings_now(source: Source) -> Listings:
-    if importlib.util.find_spec("huggingface_hub") is None:
-        reason = Reason(OFFLINE, "huggingface_hub is not installed", "pip install huggingface-hub")
+    version = installed_version(HUB)
+    if version is None or version.release < (1, 10):
+        message = f"asking the Hub takes {HUB} 1.10 or later"
+        reason = Reason(OFFLINE, message, "run this where hotshoe[hub] is installed")
     elif is_offline():
         reason = Reason(OFFLINE, "HF_HUB_OFFLINE is set", "unset it, to ask the Hub")
     else:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from hotshoe.hub.rules import OLDEST_CLIENT
 
@@ -107,16 +107,22 @@ class Conflict(NamedTuple):
     fatal: bool  # a package does not work at all
 
 
+def installed_version(package: str) -> Version | None:
+    """None also for the empty folder that an interrupted pip can leave."""
+    try:
+        return Version(str(importlib.metadata.version(package)))
+    except (FileNotFoundError, KeyError, InvalidVersion, importlib.metadata.PackageNotFoundError):
+        return None
+
+
 def installed_stack() -> Stack:
     """Read from package metadata: nothing is imported."""
     versions, declared = {}, {}
     for package in (*_SERIES, HUB):
-        try:
-            distribution = importlib.metadata.distribution(package)
-        except importlib.metadata.PackageNotFoundError:
+        if (version := installed_version(package)) is None:
             continue
-        version = versions[package] = Version(distribution.version)
-        for requirement in map(Requirement, distribution.requires or ()):
+        versions[package] = version
+        for requirement in map(Requirement, importlib.metadata.requires(package) or ()):
             name, marker = canonicalize_name(requirement.name), requirement.marker
             if name == HUB and (marker is None or marker.evaluate({"extra": ""})):
                 declared[package, HUB] = requirement.specifier
