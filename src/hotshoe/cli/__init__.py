@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 import hotshoe
-from hotshoe.cli import bench, doctor
+from hotshoe.cli import bench, doctor, verify
 from hotshoe.core.errors import HotshoeError, InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
+app.command()(verify.verify)
 
 
 def _show_version(wanted: bool) -> None:

@@ -128,34 +128,35 @@ def measures(kernel: Kernel, request: Request, lengths: Lengths = TINY) -> list[
 
 def measured(kernel: Kernel, request: Request, call: Call) -> list[Measure]:
     exact = _exact(call)
-    expected = _results(reference.PROVIDER.load(), request, exact, kernel)
-    found = _results(kernel, request, call, kernel)
+    expected = results(reference.PROVIDER.load(), request, exact, kernel)
+    found = results(kernel, request, call, kernel)
     for_out, for_lse, for_gradients = _TOLERANCES[_precision(request)]
-    results = []
+    findings = []
     for name, truth in expected.items():
-        error = _distance(found[name], truth)
+        error = distance(found[name], truth)
         if name in ("out", "lse"):
-            results.append(Measure(name, error, for_out if name == "out" else for_lse))
+            findings.append(Measure(name, error, for_out if name == "out" else for_lse))
         else:
             narrow = name in ("d_sinks", "d_mask") and getattr(request, name[2:]) != request.dtype
             floor = _TOLERANCES[getattr(request, name[2:])][2] if narrow else 0.0
             scale = max(1.0 if name == "d_sinks" else 0.1, truth.abs().max().item())
-            results.append(Measure(name, error / scale, max(for_gradients, floor)))
+            findings.append(Measure(name, error / scale, max(for_gradients, floor)))
     inputs = zip(call[:3], exact[:3], strict=True)
-    if change := max(_distance(after, before) for after, before in inputs):
-        results.append(Measure("an input, after the call,", change, 0.0))
-    return results
+    if change := max(distance(after, before) for after, before in inputs):
+        findings.append(Measure("an input, after the call,", change, 0.0))
+    return findings
 
 
-def _results(kernel: Kernel, request: Request, call: Call, tried: Kernel) -> dict[str, Tensor]:
+def results(kernel: Kernel, request: Request, call: Call, tried: Kernel) -> dict[str, Tensor]:
+    """Outputs and gradients by name. LSE gets a gradient only if the `tried` kernel takes one."""
     out, lse = kernel.forward(call._replace(return_lse=True) if request.external_backward else call)
-    results = {"out": out} if lse is None else {"out": out, "lse": lse}
+    tensors = {"out": out} if lse is None else {"out": out, "lse": lse}
     d_out = _pattern(out)
     if request.external_backward:
         assert lse is not None
         # As if other keys held half of every row's weight.
         shares = kernel.backward(call, out.detach() / 2, lse.detach() + 0.7, d_out)
-        results |= {"dq from lse": shares.q, "dk from lse": shares.k, "dv from lse": shares.v}
+        tensors |= {"dq from lse": shares.q, "dk from lse": shares.k, "dv from lse": shares.v}
     if request.gradients:
         outputs, seeds = [out], [d_out]
         if lse is not None and tried.lse_gradient:
@@ -170,8 +171,8 @@ def _results(kernel: Kernel, request: Request, call: Call, tried: Kernel) -> dic
                 feature = {"sinks": Feature.SINK_GRADIENTS, "mask": Feature.MASK_GRADIENTS}
                 reason = lacking(feature.get(name, Feature.GRADIENTS), request)
                 raise UnsupportedError(f"no gradient reaches {name}", [reason])
-            results[f"d_{name}"] = gradient
-    return results
+            tensors[f"d_{name}"] = gradient
+    return tensors
 
 
 def _pattern(like: Tensor) -> Tensor:
@@ -195,13 +196,11 @@ def _exact(call: Call) -> Call:
     return exact._replace(packing=Packing(*offsets, *call.packing[2:]))
 
 
-def _distance(found: Tensor, truth: Tensor) -> float:
+def distance(found: Tensor, truth: Tensor) -> float:
     found, truth = found.detach().cpu().double(), truth.detach()
     if found.shape != truth.shape:
         return torch.inf
-    gaps = (
-        (found - truth).abs().masked_fill((found == truth) | (found.isnan() & truth.isnan()), 0.0)
-    )
+    gaps = (found - truth).abs().masked_fill((found == truth) | (found.isnan() & truth.isnan()), 0)
     return gaps.nan_to_num(torch.inf, torch.inf).max().item() if gaps.numel() else 0.0
 
 
@@ -217,11 +216,11 @@ def _precision(request: Request) -> str:
 @contextlib.contextmanager
 def _isolated(device: torch.device) -> Iterator[None]:
     """On the caller's thread: on another, a kernel that compiles would wait for torch.compile."""
-    accelerators = [] if device.type == "cpu" else [device]
+    accelerators = [device] if hasattr(getattr(torch, device.type, None), "get_rng_state") else []
     with (
         temporarily_clear_interpreter_stack(),
         _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
+        _without_function_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch._C._DisableAutocast(),
@@ -234,6 +233,15 @@ def _isolated(device: torch.device) -> Iterator[None]:
             yield
         finally:
             torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def _without_function_modes() -> Iterator[None]:
+    """Switching them off altogether would break FlexAttention, which enters one of its own."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
 
 
 def _own_saved_tensors() -> contextlib.AbstractContextManager[object]:

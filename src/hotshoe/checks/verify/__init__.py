@@ -1,0 +1,1 @@
+"""`hotshoe verify`: every provider against `reference`, feature by feature."""

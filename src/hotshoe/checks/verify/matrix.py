@@ -1,0 +1,143 @@
+"""The conformance cases, and how one of them is judged."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from hotshoe.core.causes import described
+from hotshoe.core.errors import ConformanceError, UnsupportedError
+from hotshoe.core.host import detect_host
+from hotshoe.core.request import Request
+from hotshoe.providers.base import Kernel
+from hotshoe.selection import trial
+from hotshoe.selection.trial import Lengths, Measure
+
+Status = Literal["passed", "refused", "wrong", "crashed"]
+
+# Several tiles with a ragged end. The pack has sequences of one token, and of none on each side.
+_USUAL = Lengths((150, 67, 1, 0, 5), (200, 40, 77, 9, 0))
+_MORE_QUERIES = Lengths((200,), (70,))
+_DECODING = Lengths((1, 0, 1), (300, 20, 1))
+_GQA = dict(heads=8, kv_heads=2)
+_HIDDEN_NAN = "hidden NaN"
+
+# Each is bfloat16 with 4 heads of 64, but for the fields that it names.
+_FEATURES: dict[str, tuple[dict[str, Any], Lengths]] = {
+    "plain": ({}, _USUAL),
+    "float16": (dict(dtype="float16"), _USUAL),
+    "float32": (dict(dtype="float32"), _USUAL),
+    "head size 128": (dict(head_dim=128, value_dim=128), _USUAL),
+    "head size 256": (dict(head_dim=256, value_dim=256), _USUAL),
+    "head sizes 192 and 128": (dict(head_dim=192, value_dim=128), _USUAL),
+    "GQA": (_GQA, _USUAL),
+    "softmax_scale": (dict(softmax_scale=0.2), _USUAL),
+    "negative softmax_scale": (dict(softmax_scale=-0.2, causal=True), _USUAL),
+    "causal": (dict(causal=True), _USUAL),
+    "causal window": (dict(causal=True, window_size=(20, -1)), _USUAL),
+    "two-sided window": (dict(window_size=(20, 5)), _USUAL),
+    "left window, more queries": (dict(window_size=(20, -1)), _MORE_QUERIES),
+    "softcap": (dict(softcap=1.0, softmax_scale=0.25), _USUAL),
+    "sinks": (dict(sinks="bfloat16"), _USUAL),
+    "key_mask": (dict(key_mask=True), _USUAL),
+    "causal key_mask": (dict(key_mask=True, causal=True), _USUAL),
+    "bool mask": (dict(mask="bool"), _USUAL),
+    "float mask": (dict(mask="bfloat16"), _USUAL),
+    "LSE": (dict(return_lse=True), _USUAL),
+    "LSE of empty rows": (dict(return_lse=True, causal=True), _MORE_QUERIES),
+    "LSE with sinks": (dict(return_lse=True, causal=True, sinks="bfloat16"), _MORE_QUERIES),
+    "deterministic": (dict(deterministic=True, causal=True), _USUAL),
+    "packed": (dict(packed=True), _USUAL),
+    "packed GQA, LSE": (dict(packed=True, return_lse=True, **_GQA), _USUAL),
+    "packed causal GQA, LSE": (dict(packed=True, causal=True, return_lse=True, **_GQA), _USUAL),
+    "packed decoding": (dict(packed=True, causal=True, **_GQA), _DECODING),
+    f"{_HIDDEN_NAN}, key_mask": (dict(key_mask=True), _USUAL),
+    f"{_HIDDEN_NAN}, packed": (dict(packed=True), _USUAL),
+}
+_BACKWARD_ONLY: dict[str, tuple[dict[str, Any], Lengths]] = {
+    "gradient of sinks": (dict(sinks="bfloat16", sink_gradients=True, gradients=True), _USUAL),
+    "gradient of mask": (dict(mask="bfloat16", mask_gradients=True, gradients=True), _USUAL),
+    "from a given LSE": (dict(external_backward=True, packed=True, causal=True, **_GQA), _USUAL),
+}
+
+
+class Case(NamedTuple):
+    feature: str
+    direction: Literal["forward", "backward"]
+    fields: dict[str, Any]
+    lengths: Lengths
+
+    @property
+    def is_required(self) -> bool:
+        """Only hotshoe's own kernels promise that a hidden NaN stays hidden."""
+        return not self.feature.startswith(_HIDDEN_NAN)
+
+    def request(self, device: str) -> Request:
+        return Request(device, "bfloat16", 4, 4, 64, 64)._replace(**self.fields)
+
+
+CASES = (
+    *(Case(name, "forward", *rest) for name, rest in _FEATURES.items()),
+    *(
+        Case(name, "backward", {**fields, "gradients": True}, lengths)
+        for name, (fields, lengths) in _FEATURES.items()
+    ),
+    *(Case(name, "backward", *rest) for name, rest in _BACKWARD_ONLY.items()),
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    feature: str
+    direction: str
+    status: Status
+    required: bool
+    detail: str = ""
+    errors: dict[str, float | None] = field(default_factory=dict)  # None is NaN or infinite
+    tolerances: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def holds(self) -> bool:
+        return self.status in ("passed", "refused") or (
+            self.status == "wrong" and not self.required
+        )
+
+
+def outcome_of(case: Case, status: Status, detail: str, *measures: Measure) -> Outcome:
+    errors = {it.quantity: it.error if it.error < torch.inf else None for it in measures}
+    tolerances = {it.quantity: it.tolerance for it in measures}
+    return Outcome(
+        case.feature, case.direction, status, case.is_required, detail, errors, tolerances
+    )
+
+
+def judge(kernel: Kernel, case: Case, device: str) -> Outcome:
+    request = case.request(device)
+    if reasons := dict.fromkeys(kernel.capabilities.refusals(request, detect_host(device))):
+        return outcome_of(case, "refused", "; ".join(reason.message for reason in reasons))
+    try:
+        measures = _measures(kernel, case, request)
+    except (UnsupportedError, ConformanceError) as error:
+        status: Status = "refused" if isinstance(error, UnsupportedError) else "wrong"
+        return outcome_of(case, status, "; ".join(reason.message for reason in error.reasons))
+    except NotImplementedError as error:
+        return outcome_of(case, "refused", described(error))
+    except Exception as error:
+        return outcome_of(case, "crashed", described(error))
+    faults = [str(measure) for measure in measures if not measure.holds]
+    return outcome_of(case, "wrong" if faults else "passed", "; ".join(faults), *measures)
+
+
+def _measures(kernel: Kernel, case: Case, request: Request) -> list[Measure]:
+    call = trial.case(request, case.lengths)
+    if not case.is_required:
+        without_queries = slice(sum(_USUAL.keys[:3]), None)  # the keys of the fourth sequence
+        hidden = without_queries if call.key_mask is None else ~call.key_mask
+        with torch.no_grad():
+            call.k[hidden] = call.v[hidden] = torch.nan
+    measures = trial.measured(kernel, request, call)
+    if request.deterministic:
+        first, second = (trial.results(kernel, request, call, kernel) for _ in range(2))
+        change = max(trial.distance(first[name], second[name].cpu().double()) for name in first)
+        measures.append(Measure("a repeat", change, 0.0))
+    return measures

@@ -1,0 +1,83 @@
+"""`hotshoe verify`."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hotshoe.cli.output import JsonFlag, print_json, print_table, with_progress
+
+if TYPE_CHECKING:
+    from hotshoe.checks.verify.matrix import Outcome
+    from hotshoe.checks.verify.runner import Report
+
+
+def verify(
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(help="Repeatable. If absent: every provider that auto tries on the device."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda, cuda:1, ...; the accelerator if absent.")
+    ] = None,
+    timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds a provider.")] = 1800,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure providers against the reference, feature by feature, forward and backward."""
+    from hotshoe.checks.verify import runner
+
+    backends = backend or ["auto"]
+    device = runner.checked_device(device)
+    providers = runner.providers_of(",".join(backends), device)
+    reports = [
+        runner.verify(name, device, timeout) for name in with_progress(providers, "verifying")
+    ]
+    holds = runner.holds(reports, backends, device)
+    if as_json:
+        print_json(device=device, holds=holds, providers=[asdict(report) for report in reports])
+    else:
+        _print_matrix([report for report in reports if report.outcomes])
+        for report in reports:
+            _print_summary(report)
+    raise typer.Exit(0 if holds else 1)
+
+
+def _print_matrix(reports: list["Report"]) -> None:
+    cells: dict[tuple[str, str], dict[str, str]] = {}
+    for report in reports:
+        for outcome in report.outcomes:
+            row = cells.setdefault((report.provider, outcome.feature), {})
+            row[outcome.direction] = _cell(outcome)
+    if cells:
+        print_table(
+            ["provider", "feature", "forward", "backward"],
+            ([*key, row.get("forward", ""), row.get("backward", "")] for key, row in cells.items()),
+        )
+        typer.echo()
+
+
+def _cell(outcome: "Outcome") -> str:
+    """The errors of out and lse, or in a backward pass the largest among the gradients."""
+    errors = {name: float("inf") if e is None else e for name, e in outcome.errors.items()}
+    shown = {name: errors.pop(name) for name in ("out", "lse") if name in errors}
+    if outcome.direction == "backward" and errors:
+        shown = {"gradients": max(errors.values())}
+    return " ".join([outcome.status, *(f"{name} {error:.0e}" for name, error in shown.items())])
+
+
+def _print_summary(report: "Report") -> None:
+    for reason in report.unavailable:
+        typer.echo(f"{report.provider} is unavailable: {reason}")
+    if not report.outcomes:
+        return
+    counts = Counter(outcome.status for outcome in report.outcomes)
+    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+    typer.echo(f"{report.provider} ({report.build or 'not loaded'}): {tally}")
+    faults: dict[str, list[str]] = {}
+    for outcome in report.outcomes:
+        if outcome.status in ("wrong", "crashed"):
+            detail = outcome.detail + (" (not promised, so it is not counted)" * outcome.holds)
+            faults.setdefault(detail, []).append(f"{outcome.feature}, {outcome.direction}")
+    for detail, (first, *others) in faults.items():
+        typer.echo(f"  {first}{f' and {len(others)} more' if others else ''}: {detail}")

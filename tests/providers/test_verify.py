@@ -1,0 +1,106 @@
+"""`hotshoe verify`, on torch's real CPU kernels and on modules that lie, die and hang."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import doubles
+import hotshoe
+from hotshoe.checks.verify import matrix, runner
+from hotshoe.cli import app
+from hotshoe.selection.names import provider_named
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    return tmp_path
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["verify", "--device", "cpu", *arguments])
+
+
+def statuses(backend, *features):
+    kernel = provider_named(backend).load()
+    cases = [case for case in matrix.CASES if case.feature in features]
+    return [matrix.judge(kernel, case, "cpu").status for case in cases]
+
+
+def test_the_whole_matrix_as_json():
+    result = run("--backend", "torch-flash", "--json")
+    assert result.exit_code == 0
+    document = json.loads(result.stdout)
+    (report,) = document["providers"]
+    assert (document["holds"], report["provider"]) == (True, "torch-flash")
+    outcomes = {(it["feature"], it["direction"]): it for it in report["outcomes"]}
+    assert len(outcomes) == len(matrix.CASES)
+    assert {it["status"] for it in outcomes.values()} == {"passed", "refused"}
+    assert "sinks" in outcomes["sinks", "forward"]["detail"]
+    for feature in ("packed GQA, LSE", "packed causal GQA, LSE"):
+        outcome = outcomes[feature, "forward"]
+        assert outcome["tolerances"] == {"out": 2e-2, "lse": 3e-3}
+        assert 0 < outcome["errors"]["out"] < 2e-2
+        assert 0 < outcome["errors"]["lse"] < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("habits", "feature", "forward", "backward"),
+    [
+        ({}, "LSE with sinks", "passed", "passed"),
+        (dict(ignores=("sinks",)), "sinks", "wrong", "wrong"),
+        (dict(ignores=("softcap",)), "softcap", "wrong", "wrong"),
+        (dict(backward_ignores=("softcap",)), "softcap", "passed", "wrong"),
+        (dict(backward_ignores=("window_size",)), "causal window", "passed", "wrong"),
+        (dict(top_left=True), "causal", "wrong", "wrong"),
+        (dict(lse_base=2), "LSE", "wrong", "wrong"),
+        (dict(lse_layout="transposed"), "LSE", "wrong", "wrong"),
+        (dict(backward=False), "plain", "passed", "refused"),
+        ({}, "hidden NaN, key_mask", "passed", "passed"),
+        ({}, "hidden NaN, packed", "wrong", "wrong"),  # a double multiplies all of v by weights
+    ],
+)
+def test_judgements(monkeypatch, habits, feature, forward, backward):
+    backend = doubles.install(monkeypatch, "vendor", doubles.build(doubles.FA4, **habits))
+    assert statuses(backend, feature) == [forward, backward]
+
+
+def test_a_process_that_dies_costs_one_case(folder):
+    (folder / "fragile.py").write_text(
+        "import os, sys, torch\n"
+        "def flash_attn_func(q, k, v):\n"
+        "    if q.dtype == torch.float16 and not q.requires_grad:\n"
+        "        print('CUDA error: [bold]invalid argument', file=sys.stderr, flush=True)\n"
+        "        os._exit(3)\n"
+        "    heads_first = (t.transpose(1, 2) for t in (q, k, v))\n"
+        "    out = torch.nn.functional.scaled_dot_product_attention(*heads_first)\n"
+        "    return out.transpose(1, 2)\n"
+    )
+    result = run("--backend", "import:fragile")
+    assert result.exit_code == 1
+    rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert any(row.startswith("import:fragile float16 crashed passed gradients") for row in rows)
+    assert any(row.startswith("import:fragile float32 passed out") for row in rows)
+    assert "import:fragile causal refused refused" in rows
+    assert "status 3: CUDA error: [bold]invalid argument" in result.stdout
+    assert "GQA, forward and 1 more: RuntimeError" in result.stdout
+
+
+def test_a_provider_that_hangs_is_stopped(folder):
+    (folder / "stuck.py").write_text("import time\ntime.sleep(600)")
+    report = runner.verify("import:stuck", "cpu", seconds=1)
+    assert [outcome.status for outcome in report.outcomes] == ["crashed"] * len(matrix.CASES)
+    assert "--timeout" in report.outcomes[0].detail
+
+
+def test_a_named_provider_that_is_absent_does_not_hold():
+    result = run("--backend", "fa2-standalone")
+    assert result.exit_code == 1
+    assert "fa2-standalone is unavailable" in result.stdout
+    assert "[not-installed]" in result.stdout
+
+
+@pytest.mark.parametrize("arguments", [("--device", "gpu"), ("--backend", "fa5")])
+def test_wrong_usage(arguments):
+    assert isinstance(run(*arguments).exception, hotshoe.InputError)
