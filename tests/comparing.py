@@ -4,6 +4,8 @@ import torch
 
 import hotshoe
 import oracle
+from hotshoe.core.validation import checked_call
+from hotshoe.selection.choice import choose
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
@@ -36,6 +38,25 @@ def assert_matches(backend, q, k, v, *offsets, lse=True, gradients=False, run=No
         torch.testing.assert_close(found, truth, atol=2 * tolerance, rtol=2 * tolerance)
     (receipt,) = log.receipts
     return receipt
+
+
+def assert_backward_from_lse(backend, q, k, v, key_mask=None, **options):
+    """As ring attention does it: each half of the keys gives its share of the gradients."""
+    inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+    out, lse = oracle.dense(*inputs, key_mask=key_mask, **options)
+    d_out = torch.randn_like(q)
+    expected = torch.autograd.grad(out, inputs, d_out.double())
+    shares = []
+    middle = k.shape[1] // 2
+    for keys in [slice(None)] if options.get("causal") else [slice(middle), slice(middle, None)]:
+        visible = None if key_mask is None else key_mask[:, keys]
+        call = checked_call(q, k[:, keys], v[:, keys], key_mask=visible, **options)
+        _, kernel = choose(backend, call.request()._replace(external_backward=True), None)
+        shares.append(kernel.backward(call, out.detach().to(q.dtype), lse.detach().float(), d_out))
+    dq, dk, dv, *_ = zip(*shares, strict=True)
+    found = sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)
+    tolerance = 2 * TOLERANCES[q.dtype]
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
 
 def codes(caught):

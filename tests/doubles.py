@@ -19,6 +19,7 @@ import torch
 import oracle
 from hotshoe.core.call import Packing
 from hotshoe.core.request import Request
+from hotshoe.providers import loading
 from hotshoe.selection import choice, scope
 
 FA2 = "fa2-2.8.3.post2"
@@ -30,6 +31,13 @@ RELEASES = {
     for release in json.loads(
         (Path(__file__).parent / "data/provider-signatures.json").read_text(encoding="utf-8")
     )["providers"]
+}
+PACKAGES = {
+    "fa2-standalone": ("flash_attn", "flash-attn", FA2),
+    "fa3-standalone": ("flash_attn_interface", "flash_attn_3", FA3),
+    "fa4-standalone": ("flash_attn.cute", "flash-attn-4", FA4),
+    "vllm": ("vllm.vllm_flash_attn", "vllm", "vllm-0.35.0"),
+    "aiter": ("aiter", "amd-aiter", "aiter-0.1.7"),
 }
 SINKS = ("sinks", "s_aux", "learnable_sink", "sink_ptr")
 
@@ -134,6 +142,23 @@ def install(monkeypatch, name, module):
     return f"import:{name}"
 
 
+def install_as(monkeypatch, provider, release=None, version=None, **habits):
+    """Put a release where the provider of that name looks for it, and return the module."""
+    name, distribution, usual = PACKAGES["vllm" if provider.endswith("-vllm") else provider]
+    module = build(release or usual, **habits)
+    module.__version__ = version = version or module.__version__
+    if distribution == "vllm":
+        module.is_fa_version_supported = lambda generation: True
+    known = loading.installed_version
+    monkeypatch.setattr(
+        loading,
+        "installed_version",
+        lambda asked: version if asked == distribution else known(asked),
+    )
+    install(monkeypatch, name, module)
+    return module
+
+
 def write(folder, name, release=FA2, **habits):
     """The module as a file. A child needs `folder` and this file's folder on its PYTHONPATH."""
     Path(folder, f"{name}.py").write_text(
@@ -159,6 +184,34 @@ def compute(release, q, k, v, *packing, **given):
     _check_arguments(HABITS[release], packed, given)
     out, lse = _compute(HABITS[release], packed, given, ())
     return out.to(q.dtype), lse.float()
+
+
+def differentiate(release, d_out, q, k, v, out, lse, targets, *packing, **given):
+    """That release's backward kernel. Like the real one it trusts `out` and `lse`."""
+    given |= dict(zip(Packing._fields, packing, strict=False), q=q, k=k, v=v)
+    packed = given.get("cu_seqlens_q") is not None
+    _check_arguments(HABITS[release], packed, given)
+    assert lse.is_contiguous()
+    tensors = (t.double()[None] if packed else t.double() for t in (d_out, q, k, v, out, lse))
+    d_out, q, k, v, out, lse = tensors
+    lse = lse.masked_fill(lse == HABITS[release].empty_lse, math.inf)
+    kv_heads = k.shape[2]
+    k, v = (t.repeat_interleave(q.shape[2] // kv_heads, 2) for t in (k, v))
+    slope, cap = given["softmax_scale"], given.get("softcap")
+    scores = torch.einsum("bihd,bjhd->bhij", q, k) * slope
+    if cap:
+        scores, slope = cap * (scores / cap).tanh(), slope / (scores / cap).cosh().square()
+    visible = _visible(HABITS[release], packed, given, q.shape[1], k.shape[1])
+    weights = (scores.masked_fill(~visible, -math.inf) - lse[..., None]).exp()
+    delta = torch.einsum("bihd,bihd->bhi", out, d_out)[..., None]
+    d_scores = weights * (torch.einsum("bihd,bjhd->bhij", d_out, v) - delta) * slope
+    dq = torch.einsum("bhij,bjhd->bihd", d_scores, k)
+    dk, dv = (
+        torch.einsum("bhij,bihd->bjhd", *pair).unflatten(2, (kv_heads, -1)).sum(3)
+        for pair in ((d_scores, q), (weights, d_out))
+    )
+    for target, gradient in zip(targets, (dq, dk, dv), strict=True):
+        target.copy_(gradient.reshape(target.shape))
 
 
 def _attend(habits, calls, function, given):

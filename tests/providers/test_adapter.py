@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import doubles
 import hotshoe
 import oracle
-from comparing import assert_matches, codes, tensors
+from comparing import assert_backward_from_lse, assert_matches, codes, tensors
 
 OFFSETS = [0, 3, 3, 10, 12], [0, 6, 8, 12, 12]
 SIDES = st.sampled_from([-1, -1, 0, 1, 4, 30])
@@ -106,6 +106,47 @@ def test_a_second_derivative_is_refused(varlen_only):
     out = hotshoe.attention(q.requires_grad_(), k, v, backend=varlen_only)
     with pytest.raises(hotshoe.UnsupportedError, match="unsupported-second-gradients"):
         torch.autograd.grad(out.sum(), q, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(softcap=2.0),
+        dict(causal=True, window_size=(2, 0)),
+        dict(key_mask=torch.tensor([[1, 0, 1, 1, 0, 1], [0, 0, 0, 1, 1, 0]]).bool()),
+    ],
+)
+def test_a_backward_pass_from_the_callers_lse(monkeypatch, options):
+    def backward(
+        dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
+        max_seqlen_k, dropout_p, softmax_scale, causal, window_size, softcap, deterministic,
+    ):  # fmt: skip
+        doubles.differentiate(
+            doubles.FA2, dout, q, k, v, out, softmax_lse, (dq, dk, dv),
+            cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+            softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        )  # fmt: skip
+
+    inputs, module = tensors((2, 9), (2, 6)), doubles.build()
+    backend = doubles.install(monkeypatch, "vendor", module)
+    with pytest.raises(hotshoe.UnsupportedError, match="unsupported-external-backward"):
+        assert_backward_from_lse(backend, *inputs, **options)
+    module._flash_attn_varlen_backward = backward
+    assert_backward_from_lse(doubles.install(monkeypatch, "vendor", module), *inputs, **options)
+
+
+@pytest.mark.parametrize("release", [doubles.FA2, "fa2-2.5.9.post1"])
+def test_packs_of_changing_lengths_under_torch_compile(monkeypatch, release):
+    backend = doubles.install(monkeypatch, f"vendor{len(release)}", doubles.build(release))
+    run = torch.compile(
+        lambda *inputs, **given: hotshoe.varlen_attention(*inputs, **given),
+        fullgraph=True,
+        dynamic=True,
+        backend="eager",
+    )
+    for offsets in (OFFSETS, ([0, 20, 21], [0, 3, 7])):
+        inputs = tensors(*(side[-1:] for side in offsets))
+        assert_matches(backend, *inputs, *map(torch.tensor, offsets), run=run, window_size=(2, -1))
 
 
 def test_one_graph_under_torch_compile(varlen_only):

@@ -77,6 +77,15 @@ def test_one_graph_under_torch_compile(backend):
     assert_matches(backend, *tensors((12,), (12,)), *map(torch.tensor, OFFSETS), run=run, **options)
 
 
+@pytest.mark.parametrize("context", [lambda: torch.device("meta"), FakeTensorMode])
+def test_a_pack_without_values(context):
+    with context(), hotshoe.record() as log:
+        q, offsets = torch.empty(12, 4, 16), torch.empty(4, dtype=torch.int32)
+        out = hotshoe.varlen_attention(q, q, q, offsets, causal=True, backend="torch-sdpa")
+    assert out.shape == q.shape
+    assert [receipt.provider for receipt in log.receipts] == ["torch-sdpa"]
+
+
 def test_the_receipt_names_the_kernel_that_sdpa_chose():
     q, k, v = tensors()
 
@@ -182,6 +191,20 @@ def test_the_cuda_flash_op_on_fake_tensors(options):
         out, lse = PROVIDERS["torch-flash"].load().forward(call)
     assert (out.shape, out.dtype, out.is_cuda) == (q.shape, q.dtype, True)
     assert (lse.shape, lse.dtype) == ((2, 4, 5), torch.float32)
+
+
+@pytest.mark.parametrize("backend", CUDA_OPS)
+@pytest.mark.parametrize("options", [{}, dict(causal=True), dict(window_size=(2, 1))])
+def test_cuda_backward_ops_on_meta_tensors(backend, options):
+    kernel = PROVIDERS[backend].load()
+    inputs = [t.to("meta").requires_grad_() for t in tensors(size=64, dtype=torch.float16)]
+    call = checked_call(*inputs, return_lse=True, **options)
+    out, lse = kernel.forward(call)
+    found = [torch.autograd.grad(out, inputs, torch.empty_like(out))]
+    if backend == "torch-flash":
+        found.append(kernel.backward(call, out.detach(), lse.detach(), torch.empty_like(out))[:3])
+    for gradients in found:
+        assert [it.shape for it in gradients] == [it.shape for it in inputs]
 
 
 @pytest.fixture

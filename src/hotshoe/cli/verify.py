@@ -60,7 +60,7 @@ def _print_matrix(reports: list["Report"]) -> None:
 def _cell(outcome: "Outcome") -> str:
     """The errors of out and lse, or in a backward pass the largest among the gradients."""
     errors = {name: float("inf") if e is None else e for name, e in outcome.errors.items()}
-    shown = {name: errors.pop(name) for name in ("out", "lse") if name in errors}
+    shown: dict[str, float] = {name: errors.pop(name) for name in ("out", "lse") if name in errors}
     if outcome.direction == "backward" and errors:
         shown = {"gradients": max(errors.values())}
     return " ".join([outcome.status, *(f"{name} {error:.0e}" for name, error in shown.items())])

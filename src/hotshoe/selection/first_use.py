@@ -41,9 +41,7 @@ _WITHOUT: Mapping[str, Mapping[str, Any]] = {
 _verdicts: dict[tuple[Kernel, Request], RefusalError | None] = {}
 
 
-def check(
-    provider: Provider, kernel: Kernel, request: Request
-) -> UnsupportedError | UnavailableError | None:
+def check(provider: Provider, kernel: Kernel, request: Request) -> RefusalError | None:
     """Raises `ConformanceError` for a wrong answer. Returns a refusal that the trial revealed."""
     if provider.embedded or request.device_type == "meta":
         return None
@@ -54,15 +52,12 @@ def check(
     verdict = _verdicts[key]
     if isinstance(verdict, ConformanceError):
         raise copy.copy(verdict) from verdict.__cause__
-    return recall(provider, kernel, request)
+    return verdict
 
 
-def recall(
-    provider: Provider, kernel: Kernel, request: Request
-) -> UnsupportedError | UnavailableError | None:
-    """The refusal that an earlier `check` returned. Nothing runs."""
-    verdict = _verdicts.get((kernel, trial.essence(request)))
-    return verdict if isinstance(verdict, (UnsupportedError, UnavailableError)) else None
+def recall(provider: Provider, kernel: Kernel, request: Request) -> RefusalError | None:
+    """What an earlier `check` found. Nothing runs."""
+    return _verdicts.get((kernel, trial.essence(request)))
 
 
 def forget() -> None:
@@ -129,10 +124,11 @@ def _blame(
     if request.softmax_scale is not None and Feature.NONPOSITIVE_SCALE not in request.features:
         culprits["softmax_scale"] = "softmax_scale"
     subject = " together with ".join(culprits.values()) or f"plain {request.dtype} attention"
+    kind: type[RefusalError]
     if isinstance(failure, NotImplementedError):  # an honest refusal, only late
         kind, prefix, fix = UnsupportedError, "unsupported", ANOTHER_PROVIDER
     else:
-        kind, prefix = ConformanceError, "wrong"  # type: ignore[assignment]
+        kind, prefix = ConformanceError, "wrong"
         fix = f"name another provider; `hotshoe verify --backend {provider.name}` shows what holds"
     if isinstance(failure, RefusalError) and failure.reasons:
         finding = failure.reasons[0].message

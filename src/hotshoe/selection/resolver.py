@@ -1,20 +1,19 @@
 """(Request, Host, providers) -> Plan. Support is decided from data; only `check` runs a kernel."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from hotshoe.core.errors import Reason, UnavailableError, UnsupportedError
+from hotshoe.core.errors import Reason, RefusalError, UnavailableError
 from hotshoe.core.host import Host
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel, Provider
 
-# The caller asked for something by name here, so no later provider may hide the refusal.
-_FINAL_CODES = frozenset({"cpu-isa-unsupported"})
+# No later provider may hide these: an instruction set asked for by name, and a wrong answer.
+_FINAL_CODES = ("cpu-isa-unsupported", "wrong-")
 
-# The last word on a kernel that its data admits. It returns a refusal, and the search goes on;
-# or it raises, and the search ends.
-Check = Callable[[Provider, Kernel, Request], UnsupportedError | UnavailableError | None]
+# The last word on a kernel that its data admits: None, or why it cannot serve after all.
+Check = Callable[[Provider, Kernel, Request], RefusalError | None]
 
 
 def resolve(
@@ -31,29 +30,32 @@ def resolve(
     """
     rejected: dict[str, tuple[Reason, ...]] = {}
     cause: BaseException | None = None
-    chosen: tuple[str, Kernel] | None = None
-    for provider in providers:
-        if chosen is not None and provider.name == "reference":
-            break
+    reserve: list[Provider] = []
+    for provider in _with_reserve(providers, reserve):
         try:
-            kernel = _admitted(provider, request, host, automatic, check)
+            kernel = _admitted(provider, request, host, automatic)
+            if automatic and provider not in reserve and not kernel.is_fast(request, host):
+                reserve.append(provider)
+                raise _Rejection(_slower(provider, kernel))
+            if refusal := check(provider, kernel, request):
+                raise _Rejection(*refusal.reasons) from refusal.__cause__
         except _Rejection as rejection:
             cause = cause or rejection.__cause__
-            reasons = rejection.reasons
-        else:
-            if not automatic or kernel.is_fast(request, host):
-                chosen = provider.name, kernel
+            rejected[provider.name] = signed(provider, rejection.reasons)
+            if any(reason.code.startswith(_FINAL_CODES) for reason in rejection.reasons):
                 break
-            chosen = chosen or (provider.name, kernel)
-            reasons = (_slower(provider, kernel),)
-        rejected[provider.name] = signed(provider, reasons)
-        if any(reason.code in _FINAL_CODES for reason in reasons):
-            break
-    if chosen is None:
-        return Plan(backend, request, None, None, rejected, cause), None
-    name, kernel = chosen
-    rejected.pop(name, None)
-    return Plan(backend, request, name, kernel.build, rejected), kernel
+        else:
+            rejected.pop(provider.name, None)
+            return Plan(backend, request, provider.name, kernel.build, rejected), kernel
+    return Plan(backend, request, None, None, rejected, cause), None
+
+
+def _with_reserve(providers: Sequence[Provider], reserve: list[Provider]) -> Iterator[Provider]:
+    """`reserve` fills while this is read."""
+    yield from (provider for provider in providers if provider.name != "reference" or not reserve)
+    if reserve:
+        yield from reserve
+        yield from (provider for provider in providers if provider.name == "reference")
 
 
 class _Rejection(Exception):  # noqa: N818
@@ -61,9 +63,7 @@ class _Rejection(Exception):  # noqa: N818
         self.reasons = reasons
 
 
-def _admitted(
-    provider: Provider, request: Request, host: Host, automatic: bool, check: Check
-) -> Kernel:
+def _admitted(provider: Provider, request: Request, host: Host, automatic: bool) -> Kernel:
     if automatic and not provider.embedded:  # an import can take seconds: spare a useless one
         _reject_for(provider.capabilities.refusals(request, host))
     try:
@@ -74,9 +74,6 @@ def _admitted(
     _reject_for(kernel.capabilities.refusals(request, host))
     if automatic:
         _reject_for(kernel.reservations(request))
-    refusal = check(provider, kernel, request)
-    if refusal is not None:
-        raise _Rejection(*refusal.reasons) from refusal.__cause__
     return kernel
 
 

@@ -56,12 +56,14 @@ class Measure(NamedTuple):
 def essence(request: Request) -> Request:
     """The request at its smallest, with values for which each option changes the answer."""
     kv_heads = min(request.kv_heads, 2)
+    # Some kernels sum dk and dv over a group in q's dtype, so a large one blurs a sound result.
+    group = min(request.heads // request.kv_heads, 8)
     left, right = request.window_size
     scale = request.softmax_scale
     if scale is not None and scale != 0:
         scale = (1.5 if scale > 0 else -1.5) * request.head_dim**-0.5
     return request._replace(
-        heads=request.heads // request.kv_heads * kv_heads,
+        heads=group * kv_heads,
         kv_heads=kv_heads,
         softmax_scale=scale,
         window_size=(3 if left >= 0 else -1, 1 if right >= 0 else -1),

@@ -1,12 +1,12 @@
 """`torch-flex`: FlexAttention, which torch compiles for each kind of call."""
 
 import functools
-import importlib.util
 import itertools
 import os
 import shutil
 import types
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def _by_device(request: Request, host: Host) -> Iterator[Reason]:
 
 
 def _has_triton(request: Request, host: Host) -> Iterator[Reason]:
-    if request.device_type in ("cuda", "xpu") and importlib.util.find_spec("triton") is None:
+    if request.device_type in ("cuda", "xpu") and find_spec("triton") is None:
         yield Reason("not-installed", "torch compiles it with Triton", "`pip install triton`")
 
 

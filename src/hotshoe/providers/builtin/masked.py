@@ -60,15 +60,18 @@ class MaskedKernel(foreign.ForeignKernel):
     guards_own_gradients = True
 
     def __init__(self, name: str) -> None:
-        self._compiled_packs = _OpaquePacks(name, self)
+        self._opaque_packs = _OpaquePacks(name, self)
 
     @abstractmethod
     def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
         """`out` (B, H, Lq, Dv), and `lse` (B, H, Lq)."""
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
-        if call.packing is not None and torch.compiler.is_dynamo_compiling():
-            return self._compiled_packs.forward(call)
+        if call.packing is not None and not has_readable_offsets(call):
+            return self._opaque_packs.forward(call)
+        return self.attend_in_parts(call)
+
+    def attend_in_parts(self, call: Call) -> tuple[Tensor, Tensor | None]:
         outs, lses = [], []
         for part in parts(call):
             out, lse = self._attend_part(part)
@@ -91,6 +94,12 @@ class MaskedKernel(foreign.ForeignKernel):
             out = out.masked_fill(block.empty.unsqueeze(-1), 0.0)
             lse = None if lse is None else foreign.with_empty_rows(call, lse, block.empty)
         return out.transpose(1, 2).contiguous(), lse
+
+
+def has_readable_offsets(call: Call) -> bool:
+    """Not while tracing, nor on fake or meta tensors."""
+    plain = type(call.q) is Tensor and not call.q.is_meta
+    return plain and not torch.compiler.is_dynamo_compiling()
 
 
 class Part(NamedTuple):
@@ -216,7 +225,7 @@ class _OpaquePacks(OpaqueKernel):
     def compute(self, call: Call) -> tuple[Tensor, Tensor | None]:
         has_lse = Feature.LSE in self._kernel.capabilities.features
         q, k, v = (tensor.detach() for tensor in call[:3])
-        out, lse = self._kernel.attend(call._replace(q=q, k=k, v=v, return_lse=has_lse))
+        out, lse = self._kernel.attend_in_parts(call._replace(q=q, k=k, v=v, return_lse=has_lse))
         return out.contiguous(), call.empty_lse().zero_() if lse is None else lse.contiguous()
 
     def backward(
@@ -224,6 +233,6 @@ class _OpaquePacks(OpaqueKernel):
     ) -> Gradients:
         with torch.inference_mode(False), torch.enable_grad():
             q, k, v = (tensor.detach().requires_grad_() for tensor in call[:3])
-            again, _ = self._kernel.attend(call._replace(q=q, k=k, v=v, return_lse=False))
+            again, _ = self._kernel.attend_in_parts(call._replace(q=q, k=k, v=v, return_lse=False))
             dq, dk, dv = torch.autograd.grad(again, (q, k, v), d_out)
         return Gradients(dq.contiguous(), dk.contiguous(), dv.contiguous())

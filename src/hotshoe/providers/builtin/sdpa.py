@@ -42,7 +42,8 @@ class SdpaKernel(masked.MaskedKernel):
         return None if others else functools.partial(function, *tensors, **options)
 
     def build_for(self, call: Call) -> str:
-        if torch.compiler.is_compiling():
+        unread = call.packing is not None and not masked.has_readable_offsets(call)
+        if unread or torch.compiler.is_compiling():
             from hotshoe.providers.builtin import traced  # it imports torch's compiler
 
             sizes = [index(n) for t in (call.q, call.k, call.v) for n in t.shape[-2:]]

@@ -1,0 +1,216 @@
+"""The check that every foreign kernel passes before it serves a kind of call."""
+
+import math
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
+
+import doubles
+import hotshoe
+import oracle
+from comparing import assert_matches, codes, tensors
+from hotshoe.core.request import Request
+from hotshoe.providers.registry import PROVIDERS
+from hotshoe.selection import trial
+from machines import H100
+
+EVERYTHING = dict(causal=True, window_size=(512, 0), softcap=50.0, return_lse=True)
+LIES = {
+    "sinks": (dict(ignores=("sinks",)), {"wrong-sinks"}),
+    "softcap": (dict(ignores=("softcap",)), {"wrong-softcap"}),
+    "window": (dict(ignores=("window_size",)), {"wrong-window"}),
+    "scale": (dict(ignores=("softmax_scale",)), {"wrong-softmax-scale"}),
+    "base-2 LSE": (dict(lse_base=2), {"wrong-lse"}),
+    "transposed LSE": (dict(lse_layout="transposed"), {"wrong-lse"}),
+}
+
+
+@pytest.fixture
+def vendor(monkeypatch):
+    module = doubles.build(doubles.FA4)
+    doubles.install(monkeypatch, "vendor", module)
+    return module
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("lie", LIES)
+def test_a_lie_is_caught_and_named(monkeypatch, lie, packed, dtype):
+    """The caller's own values would hide most: no score nears 50, and no sequence 512."""
+    habits, expected = LIES[lie]
+    backend = doubles.install(monkeypatch, "vendor", doubles.build(doubles.FA4, **habits))
+    options = dict(**EVERYTHING, softmax_scale=0.25, sinks=torch.full((4,), -30.0), backend=backend)
+    run = hotshoe.varlen_attention if packed else hotshoe.attention
+    inputs = [*tensors((4,), (4,), dtype=dtype), [0, 4]] if packed else tensors(dtype=dtype)
+    with pytest.raises(hotshoe.ConformanceError) as caught:
+        run(*inputs, **options)
+    assert codes(caught) == expected
+
+
+@pytest.mark.parametrize("habits", [dict(top_left=True), dict(ignores=("causal",))])
+def test_wrong_causality_is_caught_on_a_square_call(monkeypatch, habits):
+    backend = doubles.install(monkeypatch, "vendor", doubles.build(**habits))
+    inputs = tensors((2, 5), (2, 5), dtype=torch.bfloat16)
+    with pytest.raises(hotshoe.ConformanceError, match="causal=True") as caught:
+        hotshoe.attention(*inputs, causal=True, softcap=1.0, backend=backend)
+    assert codes(caught) == {"wrong-causal"}
+    assert_matches(backend, *inputs, softcap=1.0)
+
+
+def test_a_kernel_that_overwrites_an_input_never_sees_a_real_one(monkeypatch):
+    backend = doubles.install(monkeypatch, "vendor", doubles.build(overwrites_k=True))
+    q, k, v = tensors()
+    before = k.clone()
+    with pytest.raises(hotshoe.ConformanceError, match="an input"):
+        hotshoe.attention(q, k, v, backend=backend)
+    assert torch.equal(k, before)
+
+
+@pytest.mark.parametrize("backend", ["auto", "fa3", ["fa3-standalone", "reference"]])
+def test_no_fallback_hides_a_wrong_answer(monkeypatch, backend):
+    module = doubles.install_as(monkeypatch, "fa3-standalone", ignores=("softcap",))
+    doubles.pretend(monkeypatch, H100)
+    launches = []
+    for _ in range(2):
+        with pytest.raises(hotshoe.ConformanceError, match=r"fa3-standalone.*softcap"):
+            hotshoe.attention(*tensors(dtype=torch.float16), softcap=30.0, backend=backend)
+        launches.append(len(module.calls))
+    assert launches[0] == launches[1]
+    plan = hotshoe.explain(*tensors(dtype=torch.float16), softcap=30.0, backend=backend)
+    assert (plan.provider, plan.reasons[-1].code) == (None, "wrong-softcap")
+
+
+@pytest.mark.parametrize(
+    ("release", "options", "code"),
+    [
+        ("fa3-beta-output-only", dict(return_lse=True), "unsupported-lse"),
+        ("hub-metal-flash-sdpa", dict(window_size=(2, 0), causal=True), "unsupported-window"),
+        ("vllm-0.35.0", {}, "unsupported-gradients"),
+    ],
+)
+def test_an_honest_refusal_lets_a_list_go_on(monkeypatch, release, options, code):
+    backend = doubles.install(monkeypatch, "vendor", doubles.build(release))
+    q, k, v = tensors()
+    q.requires_grad_(not options)
+    assert hotshoe.explain(q, k, v, backend=backend, **options).provider == backend
+    with pytest.raises(hotshoe.UnsupportedError) as caught:
+        hotshoe.attention(q, k, v, backend=backend, **options)
+    assert codes(caught) == {code}
+    assert hotshoe.explain(q, k, v, backend=[backend, "cpu"], **options).provider == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "code"),
+    [
+        (RuntimeError("no kernel image is available"), "UnavailableError", "gpu-arch-unsupported"),
+        (ModuleNotFoundError("No module named 'quack'"), "UnavailableError", "import-failed"),
+        (IndexError("out of range"), "ConformanceError", "wrong-output"),
+    ],
+)
+def test_a_kernel_that_raises(vendor, error, kind, code):
+    def fail(function, given):
+        raise error
+
+    vendor._attend = fail
+    with pytest.raises(getattr(hotshoe, kind)) as caught:
+        hotshoe.attention(*tensors(), causal=True, backend="import:vendor")
+    assert codes(caught) == {code}
+    assert caught.value.__cause__ is error
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("size", [3, 64, 512])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (7, 1), (128, 1), (96, 8)])
+def test_a_sound_kernel_passes_with_room_to_spare(dtype, size, heads, kv_heads):
+    options = dict(softmax_scale=1.0, return_lse=True, gradients=True)
+    request = trial.essence(Request("cpu", dtype, heads, kv_heads, size, size, **options))
+    for measure in trial.measures(PROVIDERS["torch-flash"].load(), request):
+        assert measure.error < measure.tolerance / 2
+
+
+def test_running_out_of_memory_is_not_remembered(vendor):
+    def fail(function, given):
+        raise torch.OutOfMemoryError
+
+    working, vendor._attend = vendor._attend, fail
+    with pytest.raises(torch.OutOfMemoryError):
+        hotshoe.attention(*tensors(), backend="import:vendor")
+    vendor._attend = working
+    assert_matches("import:vendor", *tensors(), lse=False)
+
+
+def test_it_runs_once_for_each_feature_set_and_leaves_no_trace(vendor):
+    attend = vendor._attend
+    vendor._attend = lambda *arguments: (torch.rand(1), attend(*arguments))[1]
+    inputs = tensors()
+    hotshoe.explain(*inputs, softcap=5.0, backend="import:vendor")
+    assert not vendor.calls
+    states = []
+    with hotshoe.record() as log:
+        for softcap in (5.0, 50.0):
+            torch.manual_seed(1)
+            hotshoe.attention(*inputs, softcap=softcap, backend="import:vendor")
+            states.append(torch.get_rng_state())
+    assert len(vendor.calls) == 3
+    assert torch.equal(*states)
+    assert [receipt.calls for receipt in log.receipts] == [1, 1]
+    hotshoe.attention(*inputs, causal=True, backend="import:vendor")
+    hotshoe.attention(*(tensor.half() for tensor in inputs), causal=True, backend="import:vendor")
+    assert len(vendor.calls) == 7
+
+
+@pytest.mark.parametrize(
+    "context",
+    [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")],
+    ids=["inference", "autocast", "default-device"],
+)
+def test_the_callers_modes_do_not_reach_it(context):
+    inputs = tensors()
+    with context():
+        out = hotshoe.attention(*inputs, causal=True, backend="torch-flash")
+    expected, _ = oracle.dense(*inputs, causal=True)
+    torch.testing.assert_close(out.double(), expected, atol=3e-2, rtol=0)
+
+
+def test_it_runs_for_real_under_fake_tensors(monkeypatch):
+    backend = doubles.install(monkeypatch, "vendor", doubles.build(top_left=True))
+    with FakeTensorMode(), pytest.raises(hotshoe.ConformanceError, match="off by"):
+        hotshoe.attention(*tensors(), causal=True, backend=backend)
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "func.grad"])
+def test_first_use_while_gradients_are_being_arranged(how):
+    q, k, v = tensors()
+
+    def loss(q):
+        return hotshoe.attention(q, k, v, backend="torch-flash").square().sum()
+
+    if how == "checkpoint":
+        (found,) = torch.autograd.grad(checkpoint(loss, q.requires_grad_(), use_reentrant=False), q)
+    else:
+        found = torch.func.grad(loss)(q)
+    (expected,) = torch.autograd.grad(oracle.dense(q.requires_grad_(), k, v)[0].square().sum(), q)
+    torch.testing.assert_close(found, expected)
+
+
+def test_under_torch_compile_the_error_keeps_its_type(monkeypatch):
+    backend = doubles.install(monkeypatch, "liar", doubles.build(lse_base=math.e * 2))
+    compiled = torch.compile(
+        lambda *inputs: hotshoe.attention(*inputs, return_lse=True, backend=backend),
+        fullgraph=True,
+        backend="aot_eager",
+    )
+    with pytest.raises(hotshoe.ConformanceError, match="wrong-lse"):
+        compiled(*tensors())
+
+
+def test_an_unchecked_call_during_capture_asks_for_a_warm_up(monkeypatch, vendor):
+    doubles.pretend(monkeypatch, H100)
+    hotshoe.attention(*tensors(), softcap=1.0, backend="import:vendor")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    hotshoe.attention(*tensors(), softcap=2.0, backend="import:vendor")
+    with pytest.raises(hotshoe.UnsupportedError, match="warm up"):
+        hotshoe.attention(*tensors(), causal=True, backend="import:vendor,reference")

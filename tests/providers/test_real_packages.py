@@ -1,0 +1,208 @@
+"""The adapters against the real packages, as far as each goes without a GPU."""
+
+import importlib
+import os
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+import doubles
+import hotshoe
+import lanes
+import real_packages
+from comparing import assert_backward_from_lse, assert_matches, codes, tensors
+from hotshoe.checks.verify import matrix
+from hotshoe.providers.registry import PROVIDERS
+from machines import H100, plan_on
+
+pytestmark = pytest.mark.slow
+
+PACKAGES = ("flash_attn", "fa3_fwd")
+
+
+@pytest.fixture(autouse=True)
+def _unimported_afterwards():
+    yield
+    for name in [name for name in sys.modules if name.startswith(PACKAGES)]:
+        del sys.modules[name]
+
+
+def on_the_cpu_too(module):
+    for op in vars(module).values():
+        if isinstance(op, torch.library.CustomOpDef) and "cpu" not in op._backend_fns:
+            op.register_kernel("cpu")(op._init_fn)
+
+
+def options_of(scale, causal, left, right, softcap):
+    return dict(softmax_scale=scale, causal=causal, window_size=(left, right), softcap=softcap)
+
+
+def fa2_extension():
+    """`flash_attn_2_cuda`, with its arguments in the order of its C++."""
+
+    def forward(q, k, v, packing, options):
+        out, lse = doubles.compute(doubles.FA2, q, k, v, *packing, **options_of(*options))
+        return out.contiguous(), lse.contiguous(), q.new_empty(0), torch.zeros(2, dtype=torch.int64)
+
+    def backward(given, packing, options):
+        doubles.differentiate(doubles.FA2, *given[:6], given[6:], *packing, **options_of(*options))
+        *batch, heads, length = given[5].shape
+        padded = length + 128 * (len(packing[0]) - 1) if packing else -(-length // 128) * 128
+        return *given[6:], given[5].new_empty(*batch, heads, padded)
+
+    extension = types.ModuleType("flash_attn_2_cuda")
+    extension.fwd = lambda *a: forward(*a[:3], (), a[6:11])
+    extension.varlen_fwd = lambda *a: forward(*a[:3], a[4:6] + a[10:12], (a[13], *a[15:19]))
+    extension.bwd = lambda *a: backward(a[:9], (), a[11:16])
+    extension.varlen_bwd = lambda *a: backward(a[:9], a[9:11] + a[12:14], (a[15], *a[17:21]))
+    return extension
+
+
+def fa3_ops():
+    """`torch.ops.flash_attn_3`, likewise."""
+
+    def forward(*a):
+        options = options_of(*a[23:27], a[28])
+        out, lse = doubles.compute(doubles.FA3, *a[:3], *a[7:9], *a[12:14], **options)
+        return out.contiguous(), lse.contiguous(), None, None
+
+    def backward(*a):
+        packing, options = a[9:11] + a[13:15], options_of(*a[15:20])
+        doubles.differentiate(doubles.FA3, *a[:6], a[6:9], *packing, **options)
+        return *a[6:9], None
+
+    return types.SimpleNamespace(fwd=forward, bwd=backward)
+
+
+@pytest.fixture
+def fa2(monkeypatch):
+    monkeypatch.syspath_prepend(real_packages.fa2_source())
+    doubles.install(monkeypatch, "flash_attn_2_cuda", fa2_extension())
+    on_the_cpu_too(importlib.import_module("flash_attn.flash_attn_interface"))
+    doubles.pretend(monkeypatch, H100)
+    monkeypatch.setattr(matrix, "detect_host", lambda device: H100)
+
+
+def refused_in_the_matrix(provider):
+    """Every case that is not refused must pass. A double's own NaN handling proves nothing."""
+    kernel = PROVIDERS[provider].load()
+    outcomes = [matrix.judge(kernel, case, "cpu") for case in matrix.CASES if case.is_required]
+    assert [it for it in outcomes if it.status not in ("passed", "refused")] == []
+    return {outcome.feature for outcome in outcomes if outcome.status == "refused"}
+
+
+NO_FLASH_ATTENTION_HAS = {
+    *("float32", "negative softmax_scale", "bool mask", "float mask", "gradient of mask"),
+    *("sinks", "LSE with sinks", "gradient of sinks"),
+}
+
+
+def test_fa2s_python_layer_passes_the_matrix(fa2):
+    assert refused_in_the_matrix("fa2-standalone") == {
+        *NO_FLASH_ATTENTION_HAS,
+        "head sizes 192 and 128",
+    }
+    inputs = tensors(size=20, dtype=torch.bfloat16)  # it pads the head size itself
+    receipt = assert_matches("fa2", *inputs, causal=True, gradients=True)
+    assert receipt.build == "flash-attn 2.8.3.post2, flash_attn"
+    assert_backward_from_lse("fa2", *tensors(dtype=torch.float16), softcap=2.0)
+
+
+def test_fa2_really_drops_the_lse_gradient_and_hotshoe_raises(fa2):
+    q, k, v = tensors(dtype=torch.float16)
+    _, lse, _ = sys.modules["flash_attn"].flash_attn_func(
+        q.requires_grad_(), k, v, return_attn_probs=True
+    )
+    assert not torch.autograd.grad(lse.sum(), q)[0].any()
+    _, lse = hotshoe.attention(q, k, v, return_lse=True, backend="fa2")
+    with pytest.raises(hotshoe.UnsupportedError, match="unsupported-lse-gradients"):
+        lse.sum().backward()
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_fa2_compiles_to_one_graph(fa2, compiler):
+    run = torch.compile(
+        lambda *inputs, **given: hotshoe.attention(*inputs, **given),
+        fullgraph=True,
+        backend=compiler,
+    )
+    key_mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 1, 0, 0]]).bool()
+    inputs = tensors((2, 6), (2, 6), dtype=torch.float16)
+    assert_matches("fa2", *inputs, run=run, key_mask=key_mask, causal=True, gradients=True)
+    torch.compiler.reset()
+
+
+def test_fa2s_own_cute_is_not_fa4(fa2, monkeypatch, tmp_path):
+    (tmp_path / "flash_attn-2.8.3.dist-info").mkdir()
+    (tmp_path / "flash_attn-2.8.3.dist-info/METADATA").write_text(
+        "Name: flash-attn\nVersion: 2.8.3"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [reason.code for reason in plan_on(H100, "fa4-standalone").reasons] == ["not-installed"]
+
+
+def test_the_output_only_fa3(monkeypatch):
+    monkeypatch.syspath_prepend(real_packages.fa2_source() / "hopper")
+    doubles.install(monkeypatch, "flash_attn_3._C", types.ModuleType("_C"))
+    importlib.import_module("flash_attn_interface").flash_attn_3_cuda = fa3_ops()
+    doubles.pretend(monkeypatch, H100)
+    inputs = tensors(dtype=torch.bfloat16)
+    assert_matches("fa3", *inputs, lse=False, window_size=(3, 1), softcap=2.0, gradients=True)
+    key_mask = torch.rand(2, 9) > 0.4
+    assert_matches("fa3", *inputs, lse=False, key_mask=key_mask, gradients=True)
+    with pytest.raises(hotshoe.UnsupportedError) as caught:
+        hotshoe.attention(*inputs, return_lse=True, backend="fa3-standalone")
+    assert codes(caught) == {"unsupported-lse"}
+
+
+@pytest.fixture
+def fa3_fwd(monkeypatch):
+    monkeypatch.syspath_prepend(lanes.overlay("fa3-fwd", "fa3-fwd==0.0.3"))
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="it is broken only beside a CPU torch")
+def test_fa3_fwd_as_a_broken_install(fa3_fwd):
+    with pytest.raises(hotshoe.UnavailableError, match="fa3_fwd_interface is installed") as caught:
+        hotshoe.require("fa3-standalone")
+    assert codes(caught) == {"torch-without-cuda", "no-cuda-device"}
+    assert "libc10_cuda.so" in str(caught.value.__cause__)
+
+
+def test_fa3_fwds_python_layer_and_build_flags(fa3_fwd, monkeypatch):
+    doubles.install(monkeypatch, "fa3_fwd._C", types.ModuleType("_C"))
+    interface = importlib.import_module("fa3_fwd_interface")
+    ops = fa3_ops()
+    interface.fa3_fwd_cuda = types.SimpleNamespace(
+        fwd=ops.fwd, bwd=lambda *a: (ops.bwd(*a), a[5] * 0)[1:]
+    )
+    on_the_cpu_too(interface)
+    doubles.pretend(monkeypatch, H100)
+    inputs = tensors((12,), (12,), dtype=torch.bfloat16)
+    receipt = assert_matches("fa3", *inputs, [0, 9, 12], [0, 4, 12], causal=True, softcap=2.0)
+    assert receipt.build == "fa3-fwd 0.0.3, fa3_fwd_interface"
+    plan = plan_on(H100, "fa3-standalone", window_size=(4, 0), gradients=True)
+    assert {it.code for it in plan.reasons} == {
+        "unsupported-dtype",
+        "unsupported-window",
+        "unsupported-gradients",
+    }
+
+    # Without its flags it is the current FlashAttention 3, whose Python layer is the same.
+    config = types.ModuleType("fa3_fwd_config")
+    doubles.install(monkeypatch, "fa3_fwd_config", config)
+    monkeypatch.setattr(matrix, "detect_host", lambda device: H100)
+    assert refused_in_the_matrix("fa3-standalone") == NO_FLASH_ATTENTION_HAS
+
+
+def test_fa4_and_torchs_cuda_ops_on_fake_tensors():
+    paths = os.pathsep.join(str(lanes.ROOT / folder) for folder in ("src", "tests"))
+    hopper = dict(
+        FLASH_ATTENTION_ARCH="sm_90", CUTE_DSL_ARCH="sm_90a", FLASH_ATTENTION_NUM_SMS="132"
+    )
+    script = Path(__file__).with_name("on_fake_hopper.py")
+    environment = os.environ | hopper | {"PYTHONPATH": paths}
+    subprocess.run([real_packages.cuda_python(), script], check=True, env=environment)
