@@ -38,6 +38,9 @@ def bench(
     growth: Annotated[
         bool, typer.Option("--growth", help="Time and memory of cpu at ten times the length.")
     ] = False,
+    models: Annotated[
+        bool, typer.Option("--models", help="Whole models, stock against attached.")
+    ] = False,
     threads: Annotated[int | None, typer.Option(min=1, max=1024, help="torch's if absent.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each; the best counts.")] = 5,
     as_json: JsonFlag = False,
@@ -50,6 +53,10 @@ def bench(
         raise InputError(
             "--growth measures cpu on its own shapes: drop --shape, --backend, --device"
         )
+    if models and (shape or growth or backward or len(backend or ()) > 1):
+        raise InputError(
+            "--models times forward passes on one backend: drop --shape, --growth, --backward"
+        )
 
     import torch
 
@@ -57,6 +64,8 @@ def bench(
         torch.set_num_threads(threads)
     if growth:
         _growth(dtypes, backward, rounds, as_json)
+    elif models:
+        _models(dtypes, backend, device, rounds, as_json)
     else:
         _contests(shape, dtypes, backend, device, backward, rounds, as_json)
 
@@ -187,6 +196,42 @@ def _growth(dtypes: list[str], backward: bool, rounds: int, as_json: bool) -> No
             for each in found
         ),
     )
+
+
+def _models(
+    dtypes: list[str], backends: list[str] | None, device: str, rounds: int, as_json: bool
+) -> None:
+    from hotshoe.checks.bench.machine import checked_backends, describe_machine
+    from hotshoe.checks.bench.models import WORKLOADS, time_model
+
+    (backend,) = checked_backends(backends or ["cpu" if device == "cpu" else "auto"], device)
+    found = [
+        time_model(name, dtype, backend, device, rounds)
+        for dtype in dtypes
+        for name in with_progress(list(WORKLOADS), f"timing {dtype}")
+    ]
+    machine = describe_machine(device)
+    if as_json:
+        print_json(machine=machine, models=[asdict(each) for each in found])
+    else:
+        _print_heading(machine, backward=False)
+        print_table(
+            ["model", "dtype", "provider", "stock", "attached", "x stock", "difference"],
+            (
+                [
+                    each.model,
+                    each.dtype,
+                    each.provider,
+                    _milliseconds(each.stock_seconds),
+                    _milliseconds(each.attached_seconds),
+                    f"{each.stock_seconds / each.attached_seconds:.2f}",
+                    f"{each.difference:.1e}{' wrong output' if each.is_wrong else ''}",
+                ]
+                for each in found
+            ),
+        )
+    if any(each.is_wrong for each in found):
+        raise typer.Exit(1)
 
 
 def _milliseconds(seconds: float | None) -> str:

@@ -1,8 +1,9 @@
 """Modules that call torch's SDPA themselves: a function mode around them takes the call."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -32,43 +33,45 @@ def connect(module: nn.Module, site: Site | None, demand: str, changes: Changes)
         return  # an earlier attachment goes on serving it
     if _DEMAND not in state:  # otherwise an earlier attachment's wrappers serve
         for name in dict.fromkeys(["forward", *survey.methods_calling_sdpa(type(module))]):
-            changes.put(state, name, _RoutedMethod(module, name))
+            if getattr(type(module), name) is not nn.Module.forward:  # a container has none
+                changes.put(state, name, _RoutedMethod(module, name).bound)
     changes.put(state, SITE, site)
     changes.put(state, _DEMAND, demand)
 
 
 class _RoutedMethod:
-    """Stands in for a method of one module. Unlike a closure, it survives deepcopy and pickle."""
+    """Stands in for one method of one module."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module = module
-        self.name = self.__name__ = name
-        self.replaced = vars(module).get(name)  # another library's wrapper
+        self.name = name
+        self.method = getattr(module, name)  # the class's, or another library's wrapper
 
     @property
-    def __wrapped__(self) -> Any:
-        if self.replaced is not None:
-            return self.replaced
-        return inspect.getattr_static(type(self.module), self.name).__get__(self.module)
+    def bound(self) -> MethodType:
+        """The one form that survives deepcopy and pickle, and compiles once for many blocks."""
+        return MethodType(_with_signature_of(getattr(type(self.module), self.name)), self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, method = self.module, self.replaced
-        if method is None and self.name == "forward":  # in a form that torch.compile can trace
-            method, args = type(module).forward, (module, *args)
-        elif method is None:
-            method = self.__wrapped__
-        demand = getattr(module, _DEMAND, None)
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        demand = getattr(self.module, _DEMAND, None)
         if demand is None:  # detached, beneath a wrapper that came later
-            return method(*args, **kwargs)
-        router = _Router(getattr(module, SITE))
+            return self.method(*args, **kwargs)
+        router = _Router(getattr(self.module, SITE))
         with router:
-            result = method(*args, **kwargs)
-        if not router.served and (
-            (demand == A_CALL and self.name == "forward")
-            or (demand != ANYTHING and router.saw_softmax)
-        ):
-            raise _bypassed(module)
+            result = self.method(*args, **kwargs)
+        by_hand = demand != ANYTHING and router.saw_softmax
+        if not router.served and (by_hand or (demand == A_CALL and self.name == "forward")):
+            raise _bypassed(self.module)
         return result
+
+
+@functools.lru_cache(maxsize=256)
+def _with_signature_of(method: Callable[..., Any]) -> Callable[..., Any]:
+    def bound(self: _RoutedMethod, /, *args: Any, **kwargs: Any) -> Any:  # pickle goes by this name
+        return self.run(*args, **kwargs)
+
+    vars(bound)["__signature__"] = inspect.signature(method)
+    return bound
 
 
 class _Router(TorchFunctionMode):
@@ -96,17 +99,35 @@ class _Router(TorchFunctionMode):
             return func(*args, **kwargs) if self.site is None else serve(self.site, *args, **kwargs)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch._disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
 def _multi_head_attention(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """torch's own code for the projections and masks, with its name for SDPA bound to ours."""
+    bound = _MULTI_HEAD.bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    visible = _padding_alone(given)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+        return sdpa_at(site, q, k, v, mask if visible is None else visible, *options)
+
     stock: Any = functional.multi_head_attention_forward
-    names = dict(stock.__globals__, scaled_dot_product_attention=lambda *a: sdpa_at(site, *a))
-    routed = FunctionType(stock.__code__, names, argdefs=stock.__defaults__)
-    given = _MULTI_HEAD.bind(*args, **kwargs)
-    given.apply_defaults()
-    out, _ = routed(**{**given.arguments, "need_weights": False})
+    names = dict(stock.__globals__, scaled_dot_product_attention=attend)
+    out, _ = FunctionType(stock.__code__, names)(**{**given, "need_weights": False})
     # No provider returns the weights, so torch works them out beside the provider's output.
-    return out, stock(*args, **kwargs)[1] if given.arguments["need_weights"] else None
+    return out, stock(**given)[1] if given["need_weights"] else None
+
+
+def _padding_alone(given: dict[str, Any]) -> Tensor | None:
+    """The visible keys, if padding is the only mask. torch has by now made it additive."""
+    padding: Tensor | None = given["key_padding_mask"]
+    if padding is None or padding.requires_grad or given["attn_mask"] is not None:
+        return None
+    if given["bias_k"] is not None or given["add_zero_attn"]:  # these add keys
+        return None
+    visible = padding == 0
+    if padding.is_floating_point() and not (visible | padding.isneginf()).all():
+        return None
+    return visible[..., None, None, :]
 
 
 def _bypassed(module: nn.Module) -> Exception:

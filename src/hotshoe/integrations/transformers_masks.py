@@ -53,30 +53,40 @@ class Visibility:
         self.key_mask: Tensor | None = None
         self.mask: Tensor | None = None
         self.offsets: RawPacking | None = None
-        self.by_positions: Visibility | None = None
+        self.as_documents: Visibility | None = None
 
     def for_layer(
         self, queries: int, keys: int, position_ids: Tensor | None, has_bias: bool
     ) -> "Visibility":
         if queries != self.queries or keys != self.keys or (has_bias and self.offsets is not None):
             return _as_matrix(self.arguments)
-        if self.causal and self.offsets is None and not has_bias and position_ids is not None:
-            whole = queries == (keys if self.written is None else self.written)
-            if whole and position_ids.ndim == 2 and position_ids.shape[1] == queries:
-                return self._split_at_restarts(position_ids)
-        return self
-
-    def _split_at_restarts(self, position_ids: Tensor) -> "Visibility":
-        """transformers looks for documents only when there is neither a cache nor a mask."""
-        if torch.compiler.is_compiling():
-            _refuse_restarts(position_ids, self.key_mask)
+        whole = queries > 1 and queries == (keys if self.written is None else self.written)
+        if not whole or has_bias or self.offsets is not None:
             return self
-        if self.by_positions is None:
-            self.by_positions = copy.copy(self)
-            if self.key_mask is None and (position_ids[:, 1:] == 0).any():
-                starts = (position_ids == 0).expand(self.shape[0], -1)
-                self.by_positions.offsets = _offsets(starts)
-        return self.by_positions
+        if not self.causal or position_ids is None or position_ids.shape[1:] != (queries,):
+            position_ids = None
+        if torch.compiler.is_compiling():
+            if position_ids is not None:
+                _refuse_restarts(position_ids, self.key_mask)
+            return self
+        if self.as_documents is None:
+            self.as_documents = copy.copy(self)
+            starts = self._document_starts(position_ids)
+            if starts is not None:
+                self.as_documents.offsets, self.as_documents.key_mask = _offsets(starts), None
+        return self.as_documents
+
+    def _document_starts(self, position_ids: Tensor | None) -> Tensor | None:
+        if self.key_mask is None:
+            # transformers looks for documents only when there is neither a cache nor a mask.
+            if position_ids is not None and (position_ids[:, 1:] == 0).any():
+                return (position_ids == 0).expand(self.shape[0], -1)
+        elif self.window is not None and not self.key_mask[:, -1].all():
+            # FlashAttention cannot drop right padding under a window, but can set it apart.
+            edges = self.key_mask.diff(prepend=torch.zeros_like(self.key_mask[:, :1]))
+            if (edges.sum(1) <= 2).all():  # no holes
+                return edges
+        return None
 
     def built_for(self, implementation: str) -> Any:
         return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments)

@@ -31,7 +31,8 @@ class SdpaKernel(masked.MaskedKernel):
 
     def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
         tensors, options = _arguments(block)
-        return scaled_dot_product_attention(*tensors, **options), None
+        # By its op: inside an attached module, the Python function is routed back to hotshoe.
+        return torch.ops.aten.scaled_dot_product_attention.default(*tensors, **options), None
 
     def bare(self, call: Call) -> Callable[[], object] | None:
         if call.packing is not None or foreign.is_empty(call):

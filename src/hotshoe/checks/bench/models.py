@@ -1,0 +1,132 @@
+"""Whole models, stock against attached.
+
+They have the published shapes and random weights, so nothing is downloaded: the time of a forward
+pass does not depend on the values.
+"""
+
+import copy
+import importlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import hotshoe
+from hotshoe.checks.bench.timing import best_times
+from hotshoe.core.errors import Reason, UnavailableError
+
+# Of the output's norm. Both sides round in the same dtype, through every layer.
+_TOLERANCE = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4}
+
+Forward = Callable[[Any], Tensor]
+Workload = Callable[[torch.dtype], tuple[nn.Module, Forward]]
+
+
+@dataclass(frozen=True)
+class ModelTimes:
+    model: str
+    dtype: str
+    provider: str  # from the receipts
+    stock_seconds: float
+    attached_seconds: float
+    difference: float  # between the two outputs, relative to the stock one's norm
+
+    @property
+    def is_wrong(self) -> bool:
+        return not self.difference <= _TOLERANCE[self.dtype]
+
+
+def time_model(name: str, dtype: str, backend: str, device: str, rounds: int) -> ModelTimes:
+    torch.manual_seed(0)
+    with torch.no_grad():
+        with torch.device(device):
+            stock, forward = WORKLOADS[name](getattr(torch, dtype))
+        # Both read the same weights, so that neither has the better place in memory.
+        weights = itertools.chain(stock.eval().parameters(), stock.buffers())
+        attached = copy.deepcopy(stock, {id(weight): weight for weight in weights})
+        hotshoe.attach(attached, backend)
+        expected = forward(stock).float()
+        with hotshoe.record() as log:
+            difference = (forward(attached).float() - expected).norm() / expected.norm()
+        runs = {"stock": lambda: forward(stock), "attached": lambda: forward(attached)}
+        times = best_times(runs, rounds, device)
+    provider = ", ".join(dict.fromkeys(f"{r.provider} ({r.build})" for r in log.receipts))
+    return ModelTimes(name, dtype, provider, times["stock"], times["attached"], float(difference))
+
+
+def _host(package: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        fix = "pip install 'hotshoe[diffusers,transformers]'"
+        reason = Reason("not-installed", f"{package} will not import: {error}", fix)
+        raise UnavailableError("--models needs diffusers and transformers", [reason]) from error
+
+
+def _flux(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
+    """One block of each kind, with 6 of Flux's 24 heads of 128: 3,584 image and 512 text tokens."""
+    model = _host("diffusers").FluxTransformer2DModel(
+        num_layers=1, num_single_layers=1, num_attention_heads=6
+    )
+    inputs = dict(
+        hidden_states=torch.randn(1, 3584, 64, dtype=dtype),
+        encoder_hidden_states=torch.randn(1, 512, 4096, dtype=dtype),
+        pooled_projections=torch.randn(1, 768, dtype=dtype),
+        timestep=torch.tensor([0.5]),
+        img_ids=torch.cartesian_prod(torch.arange(1), torch.arange(56), torch.arange(64)),
+        txt_ids=torch.zeros(512, 3, dtype=torch.int64),
+    )
+    return nn.Module.to(model, dtype), lambda model: model(**inputs).sample
+
+
+def _whisper_encoder(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
+    """whisper-tiny's, on 30 seconds of sound."""
+    transformers = _host("transformers")
+    config = transformers.WhisperConfig(d_model=384, encoder_layers=4, encoder_attention_heads=6)
+    encoder = transformers.AutoModel.from_config(config, dtype=dtype).encoder
+    features = torch.randn(1, 80, 3000, dtype=dtype)
+    return encoder, lambda model: model(features).last_hidden_state
+
+
+def _smollm2(dtype: torch.dtype) -> Any:
+    transformers = _host("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30,
+        num_attention_heads=9, num_key_value_heads=3, max_position_embeddings=8192,
+        tie_word_embeddings=True,
+    )  # fmt: skip
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def _prefill(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
+    tokens = torch.randint(49152, (1, 4096))
+    return _smollm2(dtype), lambda model: model(tokens, logits_to_keep=1).logits
+
+
+def _decode(context: int) -> Workload:
+    def workload(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
+        model, token = _smollm2(dtype), torch.randint(49152, (1, 1))
+        cache = _host("transformers").DynamicCache(config=model.config)
+        for layer in range(model.config.num_hidden_layers):
+            cache.update(*torch.randn(2, 1, 3, context, 64, dtype=dtype), layer)
+
+        def step(model: Any) -> Tensor:
+            logits: Tensor = model(token, None, None, cache).logits  # its keyword varies by version
+            cache.crop(-1)
+            return logits
+
+        return model, step
+
+    return workload
+
+
+WORKLOADS: dict[str, Workload] = {
+    "flux-4096": _flux,
+    "whisper-encoder": _whisper_encoder,
+    "smollm2-prefill-4096": _prefill,
+    "smollm2-decode-64": _decode(64),
+    "smollm2-decode-4096": _decode(4096),
+}
