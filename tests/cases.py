@@ -139,6 +139,16 @@ def _strided(rng, tensor):
     return tensor
 
 
+def gradients(case, compute):
+    """Of q, k, v and any sinks, from `out` and `lse`. What comes in is the same in any dtype."""
+    inputs = [case.q, case.k, case.v, case.options.get("sinks")]
+    inputs = [t.requires_grad_() for t in inputs if t is not None]
+    result, generator = compute(), torch.Generator().manual_seed(0)
+    incoming = [torch.randn(t.shape, generator=generator).bfloat16().to(t.dtype) for t in result]
+    incoming[1].masked_fill_(result[1] == oracle.NEVER, 0)
+    return torch.autograd.grad(result, inputs, incoming, materialize_grads=True)
+
+
 def largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 
@@ -175,3 +185,29 @@ def assert_accurate(case, engines=ENGINES):
         assert_close(lse, exact_lse, lse_tolerance, label)
         if plain_out is not None:
             assert_within_twice_plain(out, exact_out, plain_out, label)
+
+
+def _widened(case):
+    """A float64 twin, whose gradients are not rounded on their way back to the inputs."""
+    options = dict(case.options)
+    if "sinks" in options:
+        options["sinks"] = options["sinks"].detach().double()
+    return Case(*(t.detach().double() for t in (case.q, case.k, case.v)), case.offsets, options)
+
+
+def assert_accurate_gradients(case, engines=ENGINES):
+    dtype, twin = case.q.dtype, _widened(case)
+    exact = gradients(twin, twin.expected)
+    plain = gradients(case, lambda: case.expected(dtype))
+    for name in engines:
+        with engine(name):
+            found = gradients(case, case.run)
+        for of, ours, wanted, theirs in zip(
+            ("q", "k", "v", "sinks"), found, exact, plain, strict=False
+        ):
+            label = f"{name}, d{of}, {case}"
+            if dtype == torch.float32:
+                scale = max(1.0, wanted.abs().max().item()) if wanted.numel() else 1.0
+                assert_close(ours / scale, wanted / scale, 2e-5, label)
+            else:
+                assert_within_twice_plain(ours.to(dtype), wanted, theirs, label)

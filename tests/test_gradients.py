@@ -1,55 +1,23 @@
 import pytest
 import torch
+from torch.autograd import forward_ad
 
+import hotshoe
 import oracle
 from cases import (
     DTYPES,
     ENGINES,
     Case,
+    assert_accurate_gradients,
     assert_close,
-    assert_within_twice_plain,
     engine,
+    gradients,
     random_case,
 )
+from hotshoe.core.validation import checked_call
+from hotshoe.providers.registry import PROVIDERS
 
 every_engine = pytest.mark.parametrize("name", ENGINES)
-
-
-def leaves(case):
-    found = {"q": case.q, "k": case.k, "v": case.v, "sinks": case.options.get("sinks")}
-    return {name: t.requires_grad_() for name, t in found.items() if t is not None}
-
-
-def gradients(result, inputs, seed=0):
-    """From both `out` and `lse`, with the same incoming gradients whatever the dtype."""
-    generator = torch.Generator().manual_seed(seed)
-    incoming = [torch.randn(t.shape, generator=generator).bfloat16().to(t.dtype) for t in result]
-    incoming[1].masked_fill_(result[1] == oracle.NEVER, 0)
-    return torch.autograd.grad(result, inputs, incoming, materialize_grads=True)
-
-
-def widened(case):
-    """A float64 twin, whose gradients are not rounded on their way back to the inputs."""
-    options = dict(case.options)
-    if "sinks" in options:
-        options["sinks"] = options["sinks"].detach().double()
-    return Case(*(t.detach().double() for t in (case.q, case.k, case.v)), case.offsets, options)
-
-
-def assert_accurate_gradients(case, engines=ENGINES):
-    dtype, inputs, twin = case.q.dtype, leaves(case), widened(case)
-    exact = gradients(*(lambda wide: (twin.expected(), wide))(list(leaves(twin).values())))
-    plain = gradients(case.expected(dtype), list(inputs.values()))
-    for name in engines:
-        with engine(name):
-            found = gradients(case.run(), list(inputs.values()))
-        for of, ours, wanted, theirs in zip(inputs, found, exact, plain, strict=True):
-            label = f"{name}, d{of}, {case}"
-            if dtype == torch.float32:
-                scale = max(1.0, wanted.abs().max().item()) if wanted.numel() else 1.0
-                assert_close(ours / scale, wanted / scale, 2e-5, label)
-            else:
-                assert_within_twice_plain(ours.to(dtype), wanted, theirs, label)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -57,3 +25,105 @@ def test_random_calls_over_all_options(dtype):
     first = 5000 + 1000 * DTYPES.index(dtype)
     for seed in range(first, first + 120):
         assert_accurate_gradients(random_case(seed, dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_largest_head_size_and_many_chunks(dtype):
+    for length, size in ((140, 1024), (900, 24)):
+        tensors = [torch.randn(1, length, heads, size).to(dtype) for heads in (2, 1, 1)]
+        assert_accurate_gradients(Case(*tensors, options=dict(window_size=(500, 30))))
+
+
+@every_engine
+def test_hidden_keys_and_empty_rows_get_zero_gradients_even_beside_nan(name):
+    q, k, v = (torch.randn(2, 70, 2, 16) for _ in range(3))
+    key_mask = torch.arange(70) >= torch.tensor([[0], [30]])
+    options = dict(key_mask=key_mask, causal=True, softcap=4.0)
+    padding = ~key_mask[:, :, None, None]
+    clean = Case(q, k, v, options=options)
+    dirty = Case(*(t.masked_fill(padding, torch.nan) for t in (q, k, v)), options=options)
+    with engine(name):
+        expected, found = (gradients(case, case.run) for case in (clean, dirty))
+    assert all(map(torch.equal, found, expected))
+    assert not any(gradient[1, :30].any() for gradient in found)
+
+
+@pytest.mark.parametrize("shape", [(9, 11), (2, 1, 1, 11), (1, 4, 9, 11)])
+def test_a_float_mask_gets_its_gradient_or_is_refused(shape):
+    q, k, v = (torch.randn(2, length, heads, 8) for length, heads in ((9, 4), (11, 2), (11, 2)))
+    options = dict(mask=torch.randn(shape, requires_grad=True), causal=True, softcap=2.0)
+    found = hotshoe.attention(q, k, v, backend="reference", **options)
+    expected, _ = oracle.dense(q, k, v, **options)
+    assert_close(
+        *(torch.autograd.grad(t.square().sum(), options["mask"]) for t in (found, expected))
+    )
+    with pytest.raises(hotshoe.UnsupportedError, match=r"mask\.requires_grad"):
+        hotshoe.attention(q, k, v, backend="cpu", **options)
+
+
+@pytest.mark.parametrize("provider", ["cpu", "reference"])
+def test_backward_from_a_merged_result_gives_each_part_its_share(provider):
+    """What ring attention does: every block of keys sees the `out` and `lse` of all keys."""
+    q, k, v = (torch.randn(2, 50, 2, 16, requires_grad=True) for _ in range(3))
+    out, lse = oracle.dense(q, k, v)
+    d_out = torch.randn(out.shape)
+    expected = torch.autograd.grad(out, (q, k, v), d_out.double())
+    kernel = PROVIDERS[provider].load()
+    with torch.no_grad():
+        parts = [
+            kernel.backward(
+                checked_call(q, k[:, keys], v[:, keys]), out.float(), lse.float(), d_out
+            )
+            for keys in (slice(20), slice(20, None))
+        ]
+    dk, dv = (torch.cat([part[n] for part in parts], 1) for n in (1, 2))
+    assert_close((parts[0].q + parts[1].q, dk, dv), expected)
+
+
+@every_engine
+def test_gradients_that_would_be_dropped_are_refused(name):
+    q = torch.randn(1, 5, 2, 8, requires_grad=True)
+    with engine(name):
+        (first,) = torch.autograd.grad(
+            hotshoe.attention(q, q, q).square().sum(), q, create_graph=True
+        )
+        with pytest.raises(hotshoe.UnsupportedError, match="twice"):
+            first.sum().backward()
+        with forward_ad.dual_level(), pytest.raises(hotshoe.UnsupportedError, match="forward-mode"):
+            hotshoe.attention(*[forward_ad.make_dual(q.detach(), torch.ones_like(q))] * 3)
+
+
+def sdpa(q, k, v, causal):
+    heads_first = (t.transpose(1, 2) for t in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(
+        *heads_first, is_causal=causal
+    ).transpose(1, 2)
+
+
+def loss_curve(attend, autocast):
+    """A one-layer model learns to repeat the token before the last, which takes attention."""
+    torch.manual_seed(0)
+    words, places = torch.nn.Embedding(16, 32), torch.nn.Embedding(24, 32)
+    project, read = torch.nn.Linear(32, 96), torch.nn.Linear(32, 16)
+    optimizer = torch.optim.Adam(
+        torch.nn.ModuleList([words, places, project, read]).parameters(), 1e-2
+    )
+    losses = []
+    for tokens in torch.randint(16, (80, 16, 24)):
+        with torch.autocast("cpu", enabled=autocast):
+            q, k, v = project(words(tokens) + places.weight).unflatten(-1, (3, 2, 16)).unbind(2)
+            logits = read(attend(q, k, v, causal=True).flatten(2))
+        loss = torch.nn.functional.cross_entropy(logits[:, 1:].float().mT, tokens[:, :-1])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return torch.tensor(losses)
+
+
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-4), (True, 2e-2)])
+def test_a_small_model_trains_to_the_same_curve_as_with_sdpa(autocast, tolerance):
+    with hotshoe.use("cpu"):
+        found = loss_curve(hotshoe.attention, autocast)
+    assert found[-1] < found[0] / 10
+    assert_close(found, loss_curve(sdpa, autocast), tolerance)

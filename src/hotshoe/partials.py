@@ -16,7 +16,7 @@ def merge(outs: Iterable[Tensor], lses: Iterable[Tensor]) -> tuple[Tensor, Tenso
 
     Give sinks to one part only, or apply them afterwards.
     """
-    outs, lses = _listed("outs", outs), _listed("lses", lses)
+    outs, lses = _listed("outs", outs, 5), _listed("lses", lses, 4)
     if not outs or len(outs) != len(lses):
         raise InputError(
             f"merge needs one or more outs and as many lses, got {len(outs)} and {len(lses)}"
@@ -58,8 +58,10 @@ def _normalised(lse: Tensor, out: Tensor) -> Tensor:
     return lse.to(accumulation_dtype(out.dtype)).masked_fill(lse == torch.inf, -torch.inf)
 
 
-def _listed(name: str, parts: Iterable[Tensor]) -> list[Tensor]:
-    if not isinstance(parts, Iterable) or (isinstance(parts, Tensor) and parts.ndim == 0):
+def _listed(name: str, parts: Iterable[Tensor], stacked_ndim: int) -> list[Tensor]:
+    # With fewer dimensions a tensor could be one dense result, or a stack of packed ones.
+    is_ambiguous = isinstance(parts, Tensor) and parts.ndim != stacked_ndim
+    if is_ambiguous or not isinstance(parts, Iterable):
         raise InputError(f"{name} must be a list of tensors, got {shown(parts)}")
     return list(parts)
 

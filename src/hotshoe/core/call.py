@@ -71,7 +71,10 @@ class Call(NamedTuple):
         )
 
     def empty_out(self) -> Tensor:
-        return self.q.new_empty((*self.q.shape[:-1], self.v.shape[-1]))
+        shape, value_dim = self.q.shape, self.v.shape[-1]
+        if shape[-1] == value_dim:  # the quicker way, which counts in small calls
+            return torch.empty_like(self.q, memory_format=torch.contiguous_format)
+        return self.q.new_empty((*shape[:-1], value_dim))
 
     def empty_lse(self) -> Tensor:
         *batch, length, heads, _ = self.q.shape

@@ -14,6 +14,7 @@ class Host:
     torch: str = ""
     cuda: str | None = None  # what torch was built for, not the driver's ceiling
     rocm: str | None = None
+    amx: bool = False  # Intel's matrix tiles, in which torch's CPU kernel multiplies bfloat16
 
 
 @functools.cache
@@ -27,4 +28,5 @@ def detect_host(device: str) -> Host:
         if torch.version.hip is None:
             capability = torch.cuda.get_device_capability(device)
     version = str(torch.__version__)
-    return Host(device_type, name, capability, version, torch.version.cuda, torch.version.hip)
+    amx = device_type == "cpu" and torch.cpu._is_amx_tile_supported()
+    return Host(device_type, name, capability, version, torch.version.cuda, torch.version.hip, amx)

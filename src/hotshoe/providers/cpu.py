@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ CAPABILITIES = Capabilities(
 )
 _EXTENSION = "hotshoe._cpu"
 _FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # measured: docs/performance.md
+_PLAIN = {Feature.GQA, Feature.CAUSAL, Feature.LSE, Feature.DETERMINISTIC, Feature.GRADIENTS}
 _REBUILD = (
     "install GCC 11 or Clang 14 or newer, then reinstall hotshoe from its source with "
     "`pip install --force-reinstall --no-deps --no-cache-dir .`"
@@ -63,9 +65,9 @@ class CpuKernel(OpaqueKernel):
             delta -= d_lse.detach()
         self.native.backward(
             self._native_call(*_arguments(call)),
-            _rows("out", out.to(dtype)),
+            _array("out", out.to(dtype), is_rows=True),
             _array("lse", lse),
-            _rows("d_out", d_out.to(dtype)),
+            _array("d_out", d_out.to(dtype), is_rows=True),
             *map(to_dlpack, (delta, dq, dk, dv)),
             torch.get_num_threads(),
         )
@@ -73,54 +75,52 @@ class CpuKernel(OpaqueKernel):
         return Gradients(dq, dk.to(dtype), dv.to(dtype), d_sinks)
 
     def is_fast(self, request: Request, host: Host) -> bool:
-        return self.build in _FASTER_THAN_TORCH or forced_isa() is not None
+        if forced_isa() is not None:
+            return True
+        # There torch multiplies in AMX tiles, which this kernel does not use.
+        loses_to_amx = host.amx and request.dtype == "bfloat16" and request.features <= _PLAIN
+        return self.build in _FASTER_THAN_TORCH and not loses_to_amx
 
 
 def _arguments(call: Call) -> tuple[object, ...]:
-    q, k, v, packing, key_mask, mask, sinks = call[:7]
+    q, k, v, packing, key_mask, mask, sinks, causal, _, (left, right), softcap, _, _ = call
     return (
-        _rows("q", q),
-        _rows("k", k),
-        _rows("v", v),
+        _array("q", q, is_rows=True),
+        _array("k", k, is_rows=True),
+        _array("v", v, is_rows=True),
         None if packing is None else _array("cu_seqlens_q", packing.cu_seqlens_q),
         None if packing is None else _array("cu_seqlens_k", packing.cu_seqlens_k),
         None if key_mask is None else _array("key_mask", key_mask),
         None if mask is None else _array("mask", mask),
         None if sinks is None else _array("sinks", sinks.float()),
         call.scale,
-        *call.band,
-        call.softcap,
+        left,
+        0 if causal else right,
+        softcap,
     )
 
 
-def _rows(name: str, tensor: Tensor) -> object:
-    """Any strides are read in place, except within a head."""
-    if tensor.stride(-1) != 1:
-        _check_storage(name, tensor)
-        tensor = tensor.contiguous()
-    return _array(name, tensor)
-
-
-def _array(name: str, tensor: Tensor) -> object:
-    _check_storage(name, tensor)
-    if tensor.is_neg() or tensor._is_zerotensor():  # lazy: their memory does not hold their values
+def _array(name: str, tensor: Tensor, is_rows: bool = False) -> object:
+    """Any strides are read in place, except those within a head's row."""
+    if tensor._is_zerotensor():  # it has no memory
         tensor = tensor.clone()
-    return to_dlpack(tensor)
-
-
-def _check_storage(name: str, tensor: Tensor) -> None:
-    """Sharding libraries shrink storage under a live tensor, and torch does not check."""
-    held = tensor.untyped_storage().nbytes()
-    reach = tensor.numel()
-    if reach and not tensor.is_contiguous():
-        reach = 1 + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
+    is_contiguous = tensor.is_contiguous()
+    reach = tensor.numel() if is_contiguous else _reach(tensor)
     needed = (tensor.storage_offset() + reach) * tensor.itemsize
-    if reach and needed > held and not tensor._is_zerotensor():
+    held = tensor.untyped_storage().nbytes()
+    if reach and needed > held:  # sharding libraries shrink storage, and torch does not check
         raise InputError(
             f"{name} needs {needed} bytes, and its storage holds {held}: was it freed?"
         )
+    if tensor.is_neg() or (is_rows and not is_contiguous and tensor.stride()[-1] != 1):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return to_dlpack(tensor)
+
+
+def _reach(tensor: Tensor) -> int:
+    """How many elements lie between its first and its last, both included."""
+    strides = tensor.stride()
+    return sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1
 
 
 def _extension() -> Any:

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.18)
+project(hotshoe_driver LANGUAGES CXX)
+add_subdirectory(../../csrc kernel)
+add_executable(driver driver.cpp)
+target_link_libraries(driver PRIVATE hotshoe_kernel)

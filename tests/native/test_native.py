@@ -1,0 +1,161 @@
+"""The kernel on other processors, from other compilers and under sanitizers.
+
+Needs Debian's cmake, clang, g++-aarch64-linux-gnu and qemu-user.
+"""
+
+import platform
+import shutil
+import struct
+import subprocess
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+
+import lanes
+from cases import DTYPES, assert_accurate, assert_accurate_gradients, random_case, threads
+from hotshoe.providers import cpu
+from hotshoe.selection import choice
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="the toolchains are those of x86-64"),
+]
+
+DTYPE_CODES = [*DTYPES, torch.float64, torch.bool]
+SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+BUILDS = {
+    "gcc": ["-DCMAKE_CXX_COMPILER=g++", "-DHOTSHOE_OPENMP=OFF"],
+    "clang": ["-DCMAKE_CXX_COMPILER=clang++"],
+    "sanitized": ["-DCMAKE_CXX_COMPILER=g++", f"-DCMAKE_CXX_FLAGS_RELEASE={SANITIZE}"],
+    "aarch64": [
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+    ],
+}
+ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
+
+
+def tool(name):
+    assert shutil.which(name), f"{name} is missing. {__doc__.splitlines()[-1]}"
+    return name
+
+
+def built(name):
+    folder = lanes.LANES / f"driver-{name}"
+    tool(BUILDS[name][0].partition("=")[2])
+    source = ["-S", Path(__file__).parent, "-B", folder, "-DCMAKE_BUILD_TYPE=Release"]
+    subprocess.run([tool("cmake"), *source, *BUILDS[name]], check=True)
+    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+    return folder / "driver"
+
+
+class Driver:
+    """Stands in for the extension module, and passes its calls to driver.cpp."""
+
+    def __init__(self, process):
+        self.process = process
+        self.sets = process.stdout.readline().decode().split()
+
+    def instruction_sets(self):
+        return self.sets
+
+    def Call(self, *arguments):  # noqa: N802
+        return arguments
+
+    def Kernel(self, isa):  # noqa: N802
+        driver = self
+
+        class Kernel:
+            def forward(self, call, *rest):
+                driver.exchange(isa, False, call, *rest)
+
+            def backward(self, call, *rest):
+                driver.exchange(isa, True, call, *rest)
+
+        return Kernel()
+
+    def exchange(self, isa, is_backward, call, *rest):
+        *capsules, thread_count = rest
+        q, k, v, cu_q, cu_k, key_mask, mask, sinks, *results = (
+            None if capsule is None else torch.from_dlpack(capsule)
+            for capsule in (*call[:8], *capsules)
+        )
+        scale, left, right, softcap = call[8:]
+        if cu_q is None:
+            sequences = [(n, 0, 0, q.shape[1], k.shape[1]) for n in range(len(q))]
+        else:
+            q, k, v, *results = (None if t is None else t[None] for t in (q, k, v, *results))
+            spans = zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
+            sequences = [(0, a, c, b - a, d - c) for (a, b), (c, d) in spans]
+        sizes = (k.shape[2], q.shape[2] // k.shape[2], q.shape[3], v.shape[3])
+        self.send(self.sets.index(isa), is_backward, thread_count, *sizes, left, right)
+        self.send(len(sequences), *(number for sequence in sequences for number in sequence))
+        self.process.stdin.write(struct.pack("2f", scale, softcap))
+        key_mask = None if key_mask is None else key_mask[:, None, None]
+        for tensor in (q, k, v, key_mask, mask, sinks, *results, *[None] * (7 - len(results))):
+            self.send_array(torch.empty(0) if tensor is None else tensor)
+        self.process.stdin.flush()
+        for tensor in results:
+            if tensor is not None and tensor.numel():
+                data = bytearray(self.process.stdout.read(tensor.nbytes))
+                assert len(data) == tensor.nbytes, "the driver died"
+                if is_backward and any(tensor is given for given in results[:3]):
+                    continue
+                tensor.copy_(torch.frombuffer(data, dtype=tensor.dtype).view(tensor.shape))
+
+    def send(self, *numbers):
+        self.process.stdin.write(struct.pack(f"{len(numbers)}q", *numbers))
+
+    def send_array(self, tensor):
+        dense = tensor.new_empty(tensor.shape).copy_(tensor)
+        steps = zip(dense.shape, dense.stride(), strict=True)
+        strides = [0 if size == 1 else step * dense.itemsize for size, step in steps]
+        self.send(DTYPE_CODES.index(dense.dtype), *[*strides, 0, 0, 0][:4], dense.nbytes)
+        self.process.stdin.write(dense.view(-1).view(torch.uint8).numpy().tobytes())
+
+
+@contextmanager
+def in_place_of_the_extension(command, monkeypatch):
+    def forget():
+        cpu._kernel_for.cache_clear()
+        choice.forget()
+
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        driver = Driver(process)
+        monkeypatch.setattr(cpu, "_extension", lambda: driver)
+        forget()
+        try:
+            yield driver.sets
+        finally:
+            monkeypatch.undo()
+            forget()
+            cpu.load()
+    assert process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("build", "emulator", "sets", "cases"),
+    [
+        ("sanitized", [], None, 60),
+        ("clang", [], None, 40),
+        ("gcc", [], None, 15),
+        ("gcc", ["qemu-x86_64", "-cpu", "Nehalem"], ["generic"], 5),
+        ("gcc", ["qemu-x86_64", "-cpu", "Haswell"], ["avx2", "generic"], 5),
+        ("aarch64", [*ARM, "max"], ["neonbf16", "neon", "generic"], 20),
+        ("aarch64", [*ARM, "neoverse-n1"], ["neon", "generic"], 5),
+    ],
+    ids=["sanitized", "clang", "no-openmp", "no-avx", "no-avx512", "arm", "arm-without-bf16"],
+)
+def test_forward_and_backward_match_the_oracle(build, emulator, sets, cases, monkeypatch):
+    command = [*map(tool, emulator[:1]), *emulator[1:], built(build)]
+    expected_sets = sets or list(cpu.instruction_sets())
+    with in_place_of_the_extension(command, monkeypatch) as found_sets, threads(3):
+        assert found_sets == expected_sets
+        for dtype in DTYPES:
+            for seed in range(cases):
+                assert_accurate(random_case(seed, dtype), found_sets)
+                assert_accurate_gradients(random_case(seed, dtype), found_sets)

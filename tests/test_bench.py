@@ -1,0 +1,126 @@
+"""What `hotshoe bench` computes and checks. Nothing here asserts a speed."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+import hotshoe.cli
+import oracle
+from cases import assert_close
+from hotshoe.checks.bench import contest, growth, limits, timing
+from hotshoe.checks.bench.layouts import layouts
+from hotshoe.checks.bench.peers import PEERS, Peer
+from hotshoe.checks.bench.shapes import Shape, parse_shape
+
+SMALL = [
+    Shape("plain", 2, 4, 2, 9, 13, 8),
+    Shape("causal", 1, 4, 2, 13, 13, 8, causal=True),
+    Shape("chunk", 2, 2, 2, 5, 13, 8, causal=True),
+    Shape("step", 2, 4, 1, 1, 13, 8, causal=True),
+    Shape("window", 1, 4, 2, 13, 13, 8, window=4),
+    Shape("hole", 2, 2, 2, 13, 13, 8, hole=(2, 6)),
+    Shape("packed", 3, 2, 2, 0, 0, 8, packed=(3, 9, 1)),
+]
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(timing, "_SETTLE", 0)
+    monkeypatch.setattr(timing, "_SHORTEST_SAMPLE", 1e-6)
+    monkeypatch.setattr(limits, "_BEYOND_CACHES", 2**20)
+    monkeypatch.setattr(limits, "_ROUNDS", 100)
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hotshoe", "bench", "--rounds", "1", *arguments])
+        with pytest.raises(SystemExit) as exited:
+            hotshoe.cli.main()
+        return exited.value.code, *capsys.readouterr()
+
+    return run
+
+
+def by_oracle(inputs, q):
+    options = dict(inputs.options)
+    if offsets := options.pop("cu_seqlens_q", None):
+        return oracle.packed(q, inputs.k, inputs.v, offsets.cu_seqlens, **options)
+    return oracle.dense(q, inputs.k, inputs.v, **options)
+
+
+@pytest.mark.parametrize("shape", SMALL, ids=str)
+def test_every_layout_computes_the_call_and_only_visible_pairs_count(shape):
+    inputs = shape.inputs(torch.float32)
+    for layout in layouts(inputs):
+        found = layout.restore([PEERS[0].prepare(piece)() for piece in layout.pieces])
+        assert_close(found, by_oracle(inputs, inputs.q)[0], label=layout.name)
+    pairs = by_oracle(inputs, inputs.q * 0)[1].exp().sum()  # with no scores, Z counts the keys
+    assert shape.operations == 4 * shape.head_dim * round(pairs.item())
+
+
+def test_a_shape_of_ones_own():
+    text = "2,8/2,16x300,72,causal,window=9"
+    assert parse_shape(text.upper().replace(",", ", ")) == Shape(
+        text, 2, 8, 2, 16, 300, 72, True, 9
+    )
+    assert parse_shape("1,4,100,64").description == "1,4/4,100x100,64"
+
+
+@pytest.mark.parametrize("extra", [[], ["--backward"]])
+def test_json_has_the_provider_the_peers_and_the_limits(bench, extra):
+    status, out, progress = bench(
+        "--shape", "1,4/2,40,16,causal", "--dtype", "bf16", "--json", *extra
+    )
+    report = json.loads(out)
+    (result,) = report["results"]
+    assert (status, report["version"], report["backward"]) == (0, 1, bool(extra))
+    assert [entry["name"] for entry in result["providers"]] == ["cpu"]
+    assert all(entry["seconds"] > 0 for entry in result["providers"] + result["peers"])
+    assert result["limit_seconds"] >= result["operations"] / result["peak_flops"]
+    assert "timing bfloat16" in progress
+
+
+def test_a_missing_or_wrong_peer_is_named_and_not_timed(bench, monkeypatch):
+    absent = Peer("absent", "no_such_package", PEERS[0].prepare)
+    wrong = Peer("liar", "torch", lambda piece: lambda: piece.q)
+    monkeypatch.setattr(contest, "PEERS", (PEERS[0], absent, wrong))
+    status, out, _ = bench("--shape", "tiny", "--dtype", "fp32")
+    assert status == 0
+    assert "absent is missing" in out
+    assert "liar, tiny, float32: wrong output" in out
+
+
+def test_a_provider_that_refuses_every_shape_fails_the_run(bench):
+    status, out, _ = bench("--shape", "1,1,4,2000", "--dtype", "fp32")
+    assert status == 1
+    assert "head size 2000" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shape", "huge"], "neither one of dit"),
+        (["--shape", "1,3/2,8,8"], "no multiple"),
+        (["--shape", "9999,64,999999,128"], "the limit is 2**31"),
+        (["--dtype", "int8"], "--dtype must be"),
+        (["--device", "toaster"], "--device 'toaster'"),
+        (["--backend", "cpuu"], "did you mean 'cpu'"),
+        (["--growth", "--shape", "dit"], "--growth"),
+    ],
+)
+def test_wrong_usage_exits_2_without_a_traceback(bench, arguments, message):
+    status, _, error = bench(*arguments)
+    assert status == 2
+    assert message in error
+
+
+def test_growth_reports_time_and_memory(bench, monkeypatch):
+    monkeypatch.setattr(growth, "_LENGTHS", (20, 200))
+    monkeypatch.setattr(growth, "SHAPES", growth.SHAPES[:1])
+    status, out, _ = bench("--growth", "--dtype", "bf16", "--json")
+    (found,) = json.loads(out)["growth"]
+    assert (status, found["kv_bytes"]) == (0, [20 * 1024, 200 * 1024])
+    assert found["time_over_work"] == pytest.approx(found["seconds"][1] / found["seconds"][0] / 100)

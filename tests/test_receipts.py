@@ -1,0 +1,106 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import hotshoe
+from hotshoe.providers import cpu
+
+
+def call(length=4, heads=2, dtype=torch.float32, backend="cpu", **options):
+    q = torch.ones(1, length, heads, 8, dtype=dtype)
+    hotshoe.attention(q, q, q, backend=backend, **options)
+
+
+def test_a_receipt_says_what_ran():
+    with hotshoe.record() as log:
+        call(dtype=torch.bfloat16, causal=True, window_size=(3, None))
+    isa, options = cpu.instruction_sets()[0], dict(causal=True, window_size=(3, -1))
+    assert log.receipts == [
+        hotshoe.Receipt("cpu", isa, 1, None, "cpu", "bfloat16", 2, 2, 8, 8, options, False)
+    ]
+    assert (
+        str(log)
+        == f"cpu ({isa}): 1 call; bfloat16 on cpu, 2/2 heads of 8, causal, window_size=(3, -1)"
+    )
+
+
+def test_lengths_never_make_a_new_kind_and_all_else_does():
+    others = [dict(heads=1), dict(dtype=torch.half), dict(causal=True), dict(backend="reference")]
+    others += [dict(softcap=1.0), dict(softcap=2.0), dict(sinks=torch.zeros(2))]
+    with hotshoe.record() as log:
+        for length in range(50):
+            call(length)
+        for options in others:
+            call(**options)
+    assert [receipt.calls for receipt in log.receipts] == [50] + [1] * len(others)
+
+
+def test_recording_nests_and_ends_with_its_block():
+    with hotshoe.record() as outer:
+        call()
+        with hotshoe.record() as inner:
+            call()
+        call()
+    call()
+    assert (outer.receipts[0].calls, inner.receipts[0].calls) == (3, 1)
+
+
+def test_refused_calls_and_other_threads_leave_no_receipt():
+    with hotshoe.record() as log:
+        with pytest.raises(hotshoe.UnsupportedError):
+            call(dtype=torch.float64)
+        other = threading.Thread(target=call)
+        other.start()
+        other.join()
+    assert log.receipts == []
+
+
+def run_with_folder(folder, body):
+    script = folder.parent / "script.py"
+    script.write_text(f"""
+import multiprocessing, os, signal, torch, hotshoe
+def call(times, **options):
+    for length in range(times):
+        hotshoe.attention(*[torch.ones(1, length, 2, 8)] * 3, backend="cpu", **options)
+if __name__ == "__main__":
+    {body}
+""")
+    done = subprocess.run(
+        [sys.executable, script], env=os.environ | {"HOTSHOE_RECEIPTS": str(folder)}
+    )
+    return done.returncode, [json.loads(path.read_text()) for path in folder.iterdir()]
+
+
+def test_every_process_writes_its_own_counts(tmp_path):
+    status, files = run_with_folder(
+        tmp_path / "new folder é",
+        """call(3)
+    for times, method in ((5, "fork"), (7, "spawn")):
+        worker = multiprocessing.get_context(method).Process(target=call, args=(times,))
+        worker.start(); worker.join()
+    call(1)""",
+    )
+    assert status == 0
+    assert {file["version"] for file in files} == {1}
+    assert sorted(receipt["calls"] for file in files for receipt in file["receipts"]) == [4, 5, 7]
+
+
+def test_a_killed_process_leaves_every_kind(tmp_path):
+    body = "call(2); call(1, causal=True); os.kill(os.getpid(), signal.SIGKILL)"
+    status, (file,) = run_with_folder(tmp_path / "receipts", body)
+    assert status == -signal.SIGKILL
+    assert [receipt["options"] for receipt in file["receipts"]] == [{}, {"causal": True}]
+
+
+def test_a_folder_that_cannot_be_written_is_an_error_every_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HOTSHOE_RECEIPTS", str(tmp_path / "file"))
+    for _ in range(2):
+        with pytest.raises(hotshoe.InputError, match="HOTSHOE_RECEIPTS"):
+            call()
