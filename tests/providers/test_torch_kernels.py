@@ -113,6 +113,16 @@ def test_a_mask_is_never_rounded(backend):
     assert codes(caught) == {"unsupported-mask-dtype"}
 
 
+@pytest.mark.parametrize("backend", ON_CPU)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("length", [1, 7, 15, 16, 40])
+def test_a_visible_nan_reaches_the_output(backend, causal, length):
+    q, k, v = tensors((2, length), (2, length))
+    q[0, 0] = k[1, 0] = torch.nan
+    out = hotshoe.attention(q, k, v, causal=causal, backend=backend)
+    assert torch.equal(out.isnan(), oracle.dense(q, k, v, causal=causal)[0].isnan())
+
+
 def test_sdpa_gives_a_mask_its_gradient():
     inputs, mask = tensors(), torch.randn(5, 9, requires_grad=True)
     out = hotshoe.attention(*inputs, mask=mask, causal=True, backend="torch-sdpa")

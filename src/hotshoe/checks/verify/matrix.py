@@ -20,7 +20,7 @@ _USUAL = Lengths((150, 67, 1, 0, 5), (200, 40, 77, 9, 0))
 _MORE_QUERIES = Lengths((200,), (70,))
 _DECODING = Lengths((1, 0, 1), (300, 20, 1))
 _GQA = dict(heads=8, kv_heads=2)
-_HIDDEN_NAN = "hidden NaN"
+_HIDDEN_NAN, _VISIBLE_NAN = "hidden NaN", "visible NaN"
 
 # Each is bfloat16 with 4 heads of 64, but for the fields that it names.
 _FEATURES: dict[str, tuple[dict[str, Any], Lengths]] = {
@@ -78,6 +78,7 @@ class Case(NamedTuple):
 
 CASES = (
     *(Case(name, "forward", *rest) for name, rest in _FEATURES.items()),
+    Case(_VISIBLE_NAN, "forward", {}, Lengths((5,), (3,))),
     *(
         Case(name, "backward", {**fields, "gradients": True}, lengths)
         for name, (fields, lengths) in _FEATURES.items()
@@ -130,6 +131,8 @@ def judge(kernel: Kernel, case: Case, device: str) -> Outcome:
 
 def _measures(kernel: Kernel, case: Case, request: Request) -> list[Measure]:
     call = trial.case(request, case.lengths)
+    if case.feature == _VISIBLE_NAN:
+        call.q[0, 0] = torch.nan
     if not case.is_required:
         without_queries = slice(sum(_USUAL.keys[:3]), None)  # the keys of the fourth sequence
         hidden = without_queries if call.key_mask is None else ~call.key_mask

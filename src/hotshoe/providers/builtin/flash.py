@@ -32,6 +32,7 @@ class _CpuKernel(masked.MaskedKernel):
     )
 
     def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+        block = masked.keeping_nan(block)
         bias = None if block.bias is None else block.bias.detach()
         out, lse = _CPU_OP(*block[:3], 0.0, block.is_causal, attn_mask=bias, scale=block.scale)
         return out, lse

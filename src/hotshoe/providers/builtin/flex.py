@@ -19,6 +19,7 @@ from hotshoe.core.host import Host
 from hotshoe.core.request import NO_WINDOW, Feature, Request
 from hotshoe.providers import foreign
 from hotshoe.providers.base import Provider
+from hotshoe.providers.builtin.masked import bfloat16_from_ampere
 from hotshoe.providers.flash import HALVES, packs
 
 _RECOMPILATIONS = 64  # torch specialises on lengths of 1, on short queries and on whole blocks
@@ -37,9 +38,7 @@ def _by_device(request: Request, host: Host) -> Iterator[Reason]:
     if min(request.head_dim, request.value_dim) < 16:
         message = f"q and v have head sizes {request.head_dim} and {request.value_dim}, below 16"
         yield Reason("unsupported-head-dim", message, ANOTHER_PROVIDER)
-    if request.dtype == "bfloat16" and (host.capability or (8, 0)) < (8, 0):
-        message = "q is bfloat16, which it takes from compute capability 8.0"
-        yield Reason("unsupported-dtype", message, "cast q, k and v to float16")
+    yield from bfloat16_from_ampere(request, host)
 
 
 def _has_triton(request: Request, host: Host) -> Iterator[Reason]:

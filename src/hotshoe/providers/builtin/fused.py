@@ -1,13 +1,11 @@
 """`torch-efficient` and `torch-cudnn`: two of the kernels behind SDPA, called directly."""
 
 import functools
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from hotshoe.core.capabilities import Capabilities
-from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
 from hotshoe.core.request import NO_WINDOW, Feature, Request
 from hotshoe.providers.base import Provider
@@ -22,19 +20,13 @@ class _FusedKernel(masked.MaskedKernel):
         return request.mask is None and request.window_size == NO_WINDOW
 
 
-def _bfloat16_from_ampere(request: Request, host: Host) -> Iterator[Reason]:
-    if request.dtype == "bfloat16" and host.capability is not None and host.capability < (8, 0):
-        message = "q is bfloat16, which it takes from compute capability 8.0"
-        yield Reason("unsupported-dtype", message, "cast q, k and v to float16")
-
-
 class EfficientKernel(_FusedKernel):
     build = f"torch {torch.__version__}, memory-efficient"
     capabilities = Capabilities(
         devices=("cuda",),
         dtypes=(*HALVES, "float32"),
         features=masked.FEATURES,
-        rules=(masked.exact_mask, masked.repeatable_backward, _bfloat16_from_ampere),
+        rules=(masked.exact_mask, masked.repeatable_backward, masked.bfloat16_from_ampere),
         nvidia=("5.0+",),
         head_dim_step=8,
     )

@@ -26,6 +26,7 @@ FEATURES = frozenset(Feature) - {
 }
 # A band that has to be written out as a mask covers this many queries at a time.
 _QUERIES_PER_BLOCK = 1024
+_WIDEST_VECTOR = 16  # float32 lanes
 
 
 def exact_mask(request: Request, host: Host) -> Iterator[Reason]:
@@ -42,6 +43,12 @@ def repeatable_backward(request: Request, host: Host) -> Iterator[Reason]:
     trains = request.gradients or request.external_backward
     if request.deterministic and trains and request.device_type != "cpu":
         yield lacking(Feature.DETERMINISTIC, request, f"with gradients on {request.device_type}")
+
+
+def bfloat16_from_ampere(request: Request, host: Host) -> Iterator[Reason]:
+    if request.dtype == "bfloat16" and host.capability is not None and host.capability < (8, 0):
+        message = "q is bfloat16, which it takes from compute capability 8.0"
+        yield Reason("unsupported-dtype", message, "cast q, k and v to float16")
 
 
 class Block(NamedTuple):
@@ -204,6 +211,17 @@ def with_all_heads(block: Block) -> Block:
         return block
     k, v = (tensor.repeat_interleave(group, 1) for tensor in (block.k, block.v))
     return block._replace(k=k, v=v)
+
+
+def keeping_nan(block: Block) -> Block:
+    """With no mask and fewer keys than a vector holds, the CPU kernel turns a NaN row to zeros."""
+    queries, keys = block.q.shape[2], block.k.shape[2]
+    if block.bias is not None or not block.q.is_cpu or keys >= _WIDEST_VECTOR:
+        return block
+    bias = block.q.new_zeros(1, 1, 1, keys)
+    if block.is_causal:
+        bias = block.q.new_full((1, 1, queries, keys), -torch.inf).triu(1)
+    return block._replace(bias=bias, is_causal=False)
 
 
 def padded_bias(block: Block) -> Tensor | None:

@@ -64,6 +64,7 @@ def _has_bias(call: Call) -> bool:
 
 
 def _arguments(block: Block) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    block = masked.keeping_nan(block)
     # Grouped heads send SDPA to its quadratic kernel, unless a flash kernel can take the call.
     is_half = block.q.dtype in (torch.bfloat16, torch.float16)
     if not (block.q.is_cpu or (block.q.is_cuda and is_half and block.bias is None)):
