@@ -152,8 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._missing("RevisionNotFound")
         commit, tree = commits[0], hub.trees[repository, commits[0]]
         if route["action"] == "revision":
-            siblings = [{"rfilename": name} for name in tree]
-            return self._send({"id": repository, "sha": commit, "siblings": siblings})
+            return self._send({"id": repository, "sha": commit})
         if route["action"] == "tree":
             recursive = query.get("recursive", [""])[0].lower() == "true"
             entries = _entries(tree, path, recursive)

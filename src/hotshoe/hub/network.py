@@ -91,6 +91,8 @@ def bounded_requests() -> Iterator[None]:
     thread, seconds = threading.get_ident(), timeout()
 
     def limit(request: Any) -> None:
+        # With telemetry off, clients up to 0.16 end this header with a space, which is illegal.
+        request.headers["user-agent"] = request.headers.get("user-agent", "").rstrip("; ")
         if threading.get_ident() == thread:
             limits = request.extensions.get("timeout", {})
             request.extensions["timeout"] = {
@@ -140,6 +142,8 @@ def network_reason(error: BaseException, source: Source) -> Reason | None:
             return _unreachable(f"gave no answer in time (HOTSHOE_HUB_TIMEOUT is {timeout():g} s)")
         if kinds & {"RemoteProtocolError", "ReadError"} or "Consistency check" in str(link):
             return _unreachable("cut a transfer short")
+        if "LocalProtocolError" in kinds:  # its text would show the header, and so a token
+            return Reason(DENIED, "a request header holds an illegal character", "check HF_TOKEN")
         if kinds & {"TransportError", "ConnectionError"}:
             return _unreachable(f"cannot be reached ({type(link).__name__}: {link})")
     return None
