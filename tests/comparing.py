@@ -5,7 +5,7 @@ import torch
 import hotshoe
 import oracle
 from hotshoe.core.validation import checked_call
-from hotshoe.selection.choice import choose
+from hotshoe.selection.dispatch import run_backward
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
@@ -51,8 +51,7 @@ def assert_backward_from_lse(backend, q, k, v, key_mask=None, **options):
     for keys in [slice(None)] if options.get("causal") else [slice(middle), slice(middle, None)]:
         visible = None if key_mask is None else key_mask[:, keys]
         call = checked_call(q, k[:, keys], v[:, keys], key_mask=visible, **options)
-        _, kernel = choose(backend, call.request()._replace(external_backward=True), None)
-        shares.append(kernel.backward(call, out.detach().to(q.dtype), lse.detach().float(), d_out))
+        shares.append(run_backward(call, backend, out.to(q.dtype), lse.float(), d_out))
     dq, dk, dv, *_ = zip(*shares, strict=True)
     found = sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)
     tolerance = 2 * TOLERANCES[q.dtype]

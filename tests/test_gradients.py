@@ -15,7 +15,7 @@ from cases import (
     random_case,
 )
 from hotshoe.core.validation import checked_call
-from hotshoe.providers.registry import PROVIDERS
+from hotshoe.selection.dispatch import run_backward
 
 every_engine = pytest.mark.parametrize("name", ENGINES)
 
@@ -68,16 +68,26 @@ def test_backward_from_a_merged_result_gives_each_part_its_share(provider):
     out, lse = oracle.dense(q, k, v)
     d_out = torch.randn(out.shape)
     expected = torch.autograd.grad(out, (q, k, v), d_out.double())
-    kernel = PROVIDERS[provider].load()
-    with torch.no_grad():
+    with hotshoe.record() as log:
         parts = [
-            kernel.backward(
-                checked_call(q, k[:, keys], v[:, keys]), out.float(), lse.float(), d_out
+            run_backward(
+                checked_call(q, k[:, keys], v[:, keys]), provider, out.float(), lse.float(), d_out
             )
             for keys in (slice(20), slice(20, None))
         ]
+    (receipt,) = log.receipts
+    assert (receipt.provider, receipt.calls) == (provider, 2)
+    assert receipt.options == {"gradients": True, "external_backward": True}
     dk, dv = (torch.cat([part[n] for part in parts], 1) for n in (1, 2))
     assert_close((parts[0].q + parts[1].q, dk, dv), expected)
+
+
+def test_backward_from_a_result_is_refused_by_a_provider_without_one():
+    q = torch.randn(1, 5, 2, 8)
+    out, lse = hotshoe.attention(q, q, q, return_lse=True)
+    refusal = pytest.raises(hotshoe.UnsupportedError, match="unsupported-external-backward")
+    with hotshoe.use("torch-sdpa"), refusal:
+        run_backward(checked_call(q, q, q), None, out, lse, q)
 
 
 @every_engine

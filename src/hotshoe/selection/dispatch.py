@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call
+from hotshoe.core.call import Call, Gradients
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import Request
@@ -30,6 +30,36 @@ def run(
         path = None if module is None else module.text
         receipts.note(receipts.Kind(provider, kernel.build_for(call), request, path, captured))
     return result
+
+
+def run_backward(
+    call: Call,
+    backend: Backend | None,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None = None,
+) -> Gradients:
+    """The call's share of the gradients, where `out` and `lse` may cover more keys than it has.
+
+    The caller vouches for their shapes, and for -inf as the `lse` of a row that sees no key.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(run_backward)(call, backend, out, lse, d_out, d_lse)  # type: ignore[no-any-return]
+    request = call.request()._replace(
+        gradients=True,
+        sink_gradients=False,  # they follow from `out` and `lse` alone
+        mask_gradients=call.mask is not None and call.mask.requires_grad,
+        external_backward=True,
+    )
+    backend = scope.current_backend() if backend is None else spelled(backend)
+    provider, kernel = choose(backend, request, forced_isa())
+    with torch.no_grad():
+        gradients = kernel.backward(call, out, lse, d_out, d_lse)
+    if receipts.are_wanted():
+        captured = is_capturing(call.q)
+        receipts.note(receipts.Kind(provider, kernel.build_for(call), request, None, captured))
+    return gradients
 
 
 def explain(request: Request, backend: Backend | None) -> Plan:
