@@ -26,7 +26,7 @@ from hotshoe.hub.target import detect_target
 _logger = logging.getLogger("hotshoe")
 _lock = threading.RLock()  # clients before 0.19 would import one build twice
 
-_IN_CACHE = re.compile(
+IN_CACHE = re.compile(
     r"(?P<folder>.*/kernels--(?P<org>[^/]+?)--(?P<name>[^/]+)"
     r"/snapshots/(?P<commit>[0-9a-f]{40})/build/(?P<build>[^/]+))/"
 )
@@ -185,7 +185,7 @@ class _Load:
 
     def _identified(self, module: ModuleType, version: str | None, commit: str) -> Loaded:
         """The module's own path says what was imported, which a redirect can change."""
-        found = _IN_CACHE.match(Path(module.__file__ or "").as_posix())
+        found = IN_CACHE.match(Path(module.__file__ or "").as_posix())
         repository = f"{found['org']}/{found['name']}" if found else None
         if found and repository == self.source.repository and found["commit"].startswith(commit):
             return Loaded(module, repository, version, found["commit"], Path(found["folder"]))

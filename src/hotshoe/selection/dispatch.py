@@ -1,5 +1,8 @@
 """The one path that every call takes: choose, run, leave a receipt."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
@@ -12,6 +15,11 @@ from hotshoe.selection.choice import choose, plan_for
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend, spelled
 
+# While the gate watches, eager calls go to it. It clears this and calls `run` again.
+watcher: ContextVar[Callable[..., tuple[Tensor, Tensor | None]] | None] = ContextVar(
+    "hotshoe.watcher", default=None
+)
+
 
 def run(
     call: Call, backend: Backend | None, module: ModulePath | None = None
@@ -21,6 +29,8 @@ def run(
         from hotshoe.selection import tracing  # it imports torch's compiler, which takes seconds
 
         return tracing.run(call, backend, module)
+    if (watch := watcher.get()) is not None:
+        return watch(call, backend, module)
     request = call.request()
     backend = scope.current_backend() if backend is None else spelled(backend)
     provider, kernel = choose(backend, request, forced_isa())

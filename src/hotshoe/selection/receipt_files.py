@@ -23,7 +23,7 @@ class ReceiptFile:
     def __init__(self, folder: str) -> None:
         # Containers that share a folder can share process ids too.
         name = f"receipts-{os.getpid()}-{uuid.uuid4().hex[:8]}.json"
-        self._path = Path(folder).expanduser().absolute() / name
+        self.path = Path(folder).expanduser().absolute() / name
         self._lock = threading.Lock()
         self._unwritten: Contents | None = None
         self._due = 0.0
@@ -38,22 +38,22 @@ class ReceiptFile:
 
     def _write(self, contents: Contents) -> None:
         document = {"version": FORMAT_VERSION, "pid": os.getpid(), "receipts": contents()}
-        draft = self._path.with_suffix(".part")
+        draft = self.path.with_suffix(".part")
         self._due = 0.0  # if this write fails, every later call tries again
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps(document, indent=1), encoding="utf-8")
-            draft.replace(self._path)  # a reader never sees half a file
+            draft.replace(self.path)  # a reader never sees half a file
         except OSError as error:
             raise InputError(
-                f"HOTSHOE_RECEIPTS names {self._path.parent}, which cannot be written: {error}"
+                f"HOTSHOE_RECEIPTS names {self.path.parent}, which cannot be written: {error}"
             ) from error
         self._unwritten = None
         self._due = time.monotonic() + _SECONDS_BETWEEN_WRITES
 
     def _write_at_exit(self) -> None:
         with self._lock:
-            if self._unwritten is not None and self._path.parent.is_dir():
+            if self._unwritten is not None and self.path.parent.is_dir():
                 self._write(self._unwritten)
 
 

@@ -97,8 +97,13 @@ def note(kind: Kind) -> None:
     folder = receipts_folder()
     if folder is not None:
         file = receipt_files.file_in(folder)
-        own = _process_logs.get(file) or _process_logs.setdefault(file, Log())
+        own = process_log(file)
         file.update(lambda: [asdict(receipt) for receipt in own.receipts], urgent=own._count(kind))
+
+
+def process_log(file: receipt_files.ReceiptFile) -> Log:
+    """The calls of all threads, which `file` shows up to a second late."""
+    return _process_logs.get(file) or _process_logs.setdefault(file, Log())
 
 
 def _receipt(kind: Kind, calls: int) -> Receipt:

@@ -206,6 +206,10 @@ def distance(found: Tensor, truth: Tensor) -> float:
     return gaps.nan_to_num(torch.inf, torch.inf).max().item() if gaps.numel() else 0.0
 
 
+def output_tolerance(request: Request) -> float:
+    return _TOLERANCES[_precision(request)][0]
+
+
 def _precision(request: Request) -> str:
     """A caller who lets float32 products run in TF32 or bfloat16 gets that precision."""
     backend = torch.backends.mkldnn if request.device_type == "cpu" else torch.backends.cuda
