@@ -127,6 +127,13 @@ def build(release=FA2, **habits):
     return module
 
 
+def module_of(**functions):
+    """For a signature that no release has."""
+    module = types.ModuleType("double")
+    vars(module).update(functions)
+    return module
+
+
 def install(monkeypatch, name, module):
     """Make `module` importable as `name` for one test, and return its backend name."""
     parts = name.split(".")

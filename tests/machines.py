@@ -29,4 +29,4 @@ def request_on(host, **fields):
 
 def plan_on(host, backend="auto", **fields):
     providers = names.candidates(backend, host)
-    return resolve(backend, request_on(host, **fields), host, providers, backend == "auto")[0]
+    return resolve(backend, request_on(host, **fields), host, providers)[0]

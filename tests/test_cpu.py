@@ -93,7 +93,7 @@ def test_auto_prefers_cpu_only_where_it_is_known_to_be_faster(
         Host(torch=torch.__version__, amx=amx),
         Request("cpu", dtype, 2, 2, 8, 8, **options),
     )
-    plan, _ = resolve("auto", request, host, names.candidates("auto", host), automatic=True)
+    plan, _ = resolve("auto", request, host, names.candidates("auto", host))
     assert plan.provider == expected
 
 

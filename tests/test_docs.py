@@ -13,7 +13,9 @@ PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
 @pytest.mark.parametrize("page", RUNNABLE_PAGES)
 def test_python_blocks_run(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE
+    )
     assert blocks
     exec(compile("\n".join(blocks), page, "exec"), {})
 
@@ -28,7 +30,9 @@ def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
 def test_the_demo_shows_a_receipt_an_error_and_a_speed(capsys):
     runpy.run_path(ROOT / "examples" / "demo.py")
     shown = capsys.readouterr().out
-    assert re.search(r"receipt: +cpu \(\w+\): 1 call; bfloat16 on cpu, 8/2 heads of 128, packed", shown)
+    assert re.search(
+        r"receipt: +cpu \(\w+\): 1 call; bfloat16 on cpu, 8/2 heads of 128, packed", shown
+    )
     out_error, lse_error = map(float, re.search(r"out (\S+e\S+), lse (\S+)", shown).groups())
     assert out_error < 2e-2
     assert lse_error < 3e-3

@@ -9,6 +9,7 @@ import doubles
 import hotshoe
 import oracle
 from comparing import assert_backward_from_lse, assert_matches, codes, tensors
+from machines import H100, plan_on
 
 OFFSETS = [0, 3, 3, 10, 12], [0, 6, 8, 12, 12]
 SIDES = st.sampled_from([-1, -1, 0, 1, 4, 30])
@@ -101,6 +102,51 @@ def test_a_dense_only_module_refuses_what_needs_packing(monkeypatch):
     assert codes(caught) == {"unsupported-packed"}
 
 
+@pytest.mark.parametrize(
+    "options", [dict(causal=True), dict(window_size=(-1, 0)), dict(window_size=(512, 0))]
+)
+def test_a_module_with_a_window_and_no_causal_flag(monkeypatch, options):
+    honest = doubles.build().flash_attn_varlen_func
+
+    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, window_size=(-1, -1)):
+        return honest(q, k, v, cu_seqlens_q, cu_seqlens_k, len(q), len(k), window_size=window_size)
+
+    module = doubles.module_of(flash_attn_varlen_func=varlen)
+    assert_matches(doubles.install(monkeypatch, "vendor", module), *tensors(), lse=False, **options)
+
+
+def test_lse_comes_from_the_function_that_has_a_flag_for_it(monkeypatch):
+    module = doubles.build(doubles.FA3)
+    module.flash_attn_func = doubles.build("fa3-beta-output-only").flash_attn_func
+    assert_matches(doubles.install(monkeypatch, "vendor", module), *tensors())
+
+
+def _plain_torch(q, k, v, causal=False):
+    """As people write it: in float32, and with NaN for a row that sees no key."""
+    scores = torch.einsum("bihd,bjhd->bhij", q.float(), k.float()) * q.shape[-1] ** -0.5
+    if causal:
+        visible = torch.ones(q.shape[1], k.shape[1]).tril(k.shape[1] - q.shape[1])
+        scores = scores + visible.log()
+    out = torch.einsum("bhij,bjhd->bihd", scores.softmax(-1), v.float())
+    return out.to(q.dtype), scores.logsumexp(-1)
+
+
+@pytest.fixture
+def plain_torch(monkeypatch):
+    return doubles.install(monkeypatch, "vendor", doubles.module_of(flash_attn_func=_plain_torch))
+
+
+def test_a_modules_nan_in_empty_rows_reaches_no_gradient(plain_torch):
+    assert_matches(plain_torch, *tensors((2, 9), (2, 5), kv_heads=4), causal=True, gradients=True)
+
+
+def test_autocast_ends_at_the_inputs(plain_torch):
+    inputs = tensors(kv_heads=4, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        _, lse = hotshoe.attention(*inputs, return_lse=True, backend=plain_torch)
+    torch.testing.assert_close(lse, oracle.dense(*inputs)[1].float())
+
+
 def test_a_second_derivative_is_refused(varlen_only):
     q, k, v = tensors()
     out = hotshoe.attention(q.requires_grad_(), k, v, backend=varlen_only)
@@ -133,6 +179,28 @@ def test_a_backward_pass_from_the_callers_lse(monkeypatch, options):
         assert_backward_from_lse(backend, *inputs, **options)
     module._flash_attn_varlen_backward = backward
     assert_backward_from_lse(doubles.install(monkeypatch, "vendor", module), *inputs, **options)
+
+
+@pytest.mark.parametrize(
+    ("provider", "release", "fields", "code"),
+    [
+        ("fa2-standalone", "fa2-2.5.9.post1", {}, "unsupported-external-backward"),
+        ("fa3-standalone", doubles.FA3, dict(deterministic=True), "unsupported-deterministic"),
+    ],
+    ids=["padded-lse", "no-deterministic-parameter"],
+)
+def test_a_backward_pass_that_would_lose_something(monkeypatch, provider, release, fields, code):
+    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k): ...
+
+    def backward(
+        dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
+        max_seqlen_k, softmax_scale, causal, window_size,
+    ): ...  # fmt: skip
+
+    module = doubles.install_as(monkeypatch, provider, release, dense=False)
+    module.flash_attn_varlen_func, module._flash_attn_varlen_backward = varlen, backward
+    plan = plan_on(H100, provider, external_backward=True, **fields)
+    assert [reason.code for reason in plan.reasons] == [code]
 
 
 @pytest.mark.parametrize("release", [doubles.FA2, "fa2-2.5.9.post1"])

@@ -86,16 +86,17 @@ def test_mate_behind_torchadas_wrappers(monkeypatch):
     mate, wrapped = doubles.build("mate-0.2.2"), types.ModuleType("wrapped")
 
     def wrap(function):
-        function.__module__ = "flash_attn_3.interface"
         return functools.wraps(function)(
             lambda *inputs, only_qv=False, **it: function(*inputs, **it)
         )
 
     for name in (doubles.DENSE, doubles.VARLEN):
         setattr(wrapped, name, wrap(getattr(mate, name)))
+    doubles.install(monkeypatch, "flash_attn_3.interface", mate)
     doubles.install(monkeypatch, "flash_attn_interface", wrapped)
     doubles.pretend(monkeypatch, MUSA)
-    assert_matches("fa3", *halves(), sinks=torch.randn(4).bfloat16(), gradients=True)
+    receipt = assert_matches("fa3", *halves(), sinks=torch.randn(4).bfloat16(), gradients=True)
+    assert receipt.build.endswith(", flash_attn_interface")
     assert mate.calls[-1]["function"] == doubles.VARLEN, "its dense function has no backward"
     assert_matches("fa3", *halves(), window_size=(-1, 0))
     assert (mate.calls[-1]["causal"], mate.calls[-1]["window_size"]) == (True, (-1, -1))
@@ -159,9 +160,39 @@ def test_threads_all_learn_the_first_error(broken_layout):
     assert all("undefined symbol" in str(error.__cause__) for error in errors)
 
 
-def test_a_broken_layout_does_not_hide_a_working_one(broken_layout, monkeypatch):
+def test_a_broken_layout_and_a_working_one_do_not_hide_each_other(
+    broken_layout, monkeypatch, caplog
+):
+    config = doubles.module_of(CONFIG={"build_flags": {"FLASHATTENTION_DISABLE_BACKWARD": True}})
+    doubles.install(monkeypatch, "fa3_fwd_config", config)
     doubles.install(monkeypatch, "fa3_fwd_interface", doubles.build("fa3-fwd-0.0.3"))
     assert assert_matches("fa3", *halves()).build.endswith("fa3_fwd_interface")
+    assert "undefined symbol" in caplog.text
+    for fields, expected in (
+        (dict(gradients=True), ["unsupported-gradients", "torch-abi-mismatch"]),
+        (dict(mask="bool"), ["unsupported-bool-mask"]),  # mending it would not help
+    ):
+        plan = plan_on(H100, "fa3-standalone", dtype="bfloat16", **fields)
+        assert [reason.code for reason in plan.reasons] == expected
+
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (ValueError("Unsupported FA version: 3"), "not-installed"),
+        (AssertionError("Unsupported FA version: 3"), "not-installed"),
+        (AssertionError("Torch not compiled with CUDA enabled"), "import-failed"),
+        (RuntimeError("Found no NVIDIA driver on your system"), "import-failed"),
+    ],
+)
+def test_standalone_where_vllm_fails_to_say_what_it_has(monkeypatch, error, code):
+    def fail(generation):
+        raise error
+
+    doubles.install_as(monkeypatch, "fa3-standalone")
+    doubles.install_as(monkeypatch, "fa3-vllm").is_fa_version_supported = fail
+    plan = plan_on(H100, "fa3")
+    assert (plan.provider, [reason.code for reason in plan.reasons]) == ("fa3-standalone", [code])
 
 
 def test_bundled_first_and_standalone_where_it_cannot_serve(monkeypatch):

@@ -59,6 +59,73 @@ def test_wrong_causality_is_caught_on_a_square_call(monkeypatch, habits):
     assert_matches(backend, *inputs, softcap=1.0)
 
 
+def _never_causal(given):
+    return {**given, "causal": False}
+
+
+def _zero_is_off(given):
+    return {**given, "window_size": tuple(side or None for side in given["window_size"])}
+
+
+def _window_or_nothing(given):
+    return given if given["window_size"] != (None, None) else {**given, "v": -given["v"]}
+
+
+def _square_is_not_causal(given):
+    return _never_causal(given) if given["q"].shape[1] == given["k"].shape[1] else given
+
+
+@pytest.mark.parametrize(
+    ("lie", "options"),
+    [
+        (_never_causal, dict(window_size=(-1, 0))),
+        (_never_causal, dict(window_size=(512, 0))),
+        (_zero_is_off, dict(window_size=(2, 0))),
+        (_zero_is_off, dict(window_size=(0, 2))),
+        (_window_or_nothing, dict(window_size=(512, 512))),
+        (
+            _window_or_nothing,
+            dict(window_size=(512, 0), causal=True, key_mask=torch.ones(2, 5) > 0),
+        ),
+        (_square_is_not_causal, dict(causal=True)),
+    ],
+)
+def test_every_path_that_lengths_can_pick_is_tried(vendor, lie, options):
+    attend = vendor._attend
+    vendor._attend = lambda function, given: attend(function, lie(given))
+    inputs = tensors((2, 5), (2, 5))
+    with pytest.raises(hotshoe.ConformanceError):
+        hotshoe.attention(*inputs, backend="import:vendor", **options)
+    assert hotshoe.explain(*inputs, backend="import:vendor", **options).provider is None
+
+
+@pytest.mark.parametrize("window", [(1, -1), (1, 4), (-1, 4)])
+@pytest.mark.parametrize("varlen", [False, True])
+def test_so_is_a_window_over_more_queries_than_keys(monkeypatch, window, varlen):
+    """The dense function has FlashAttention 2's fault, and the way around it is absent or lies."""
+    module = doubles.build(varlen=False)
+    if varlen:
+        module.flash_attn_varlen_func = doubles.build(top_left=True).flash_attn_varlen_func
+    backend = doubles.install(monkeypatch, "vendor", module)
+    with pytest.raises(hotshoe.ConformanceError, match="wrong-window"):
+        hotshoe.attention(*tensors((2, 12), (2, 3)), window_size=window, backend=backend)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("left_out", ["inner", "outer", "both"])
+def test_a_softcap_needs_both_of_its_factors(vendor, left_out, dtype):
+    def careless(function, given):
+        cap, scale = given["softcap"], given["softmax_scale"]
+        faults = dict(inner=(cap, scale * cap), outer=(1, scale / cap), both=(1, scale))
+        cap, scale = faults[left_out]
+        return attend(function, {**given, "softcap": cap, "softmax_scale": scale})
+
+    attend = vendor._attend
+    vendor._attend = lambda name, given: (careless if given["softcap"] else attend)(name, given)
+    with pytest.raises(hotshoe.ConformanceError, match="wrong-softcap"):
+        hotshoe.attention(*tensors(dtype=dtype), softcap=30.0, backend="import:vendor")
+
+
 def test_a_kernel_that_overwrites_an_input_never_sees_a_real_one(monkeypatch):
     backend = doubles.install(monkeypatch, "vendor", doubles.build(overwrites_k=True))
     q, k, v = tensors()
@@ -156,8 +223,8 @@ def test_it_runs_once_for_each_feature_set_and_leaves_no_trace(vendor):
     assert len(vendor.calls) == 3
     assert torch.equal(*states)
     assert [receipt.calls for receipt in log.receipts] == [1, 1]
-    hotshoe.attention(*inputs, causal=True, backend="import:vendor")
-    hotshoe.attention(*(tensor.half() for tensor in inputs), causal=True, backend="import:vendor")
+    hotshoe.attention(*inputs, backend="import:vendor")
+    hotshoe.attention(*(tensor.half() for tensor in inputs), backend="import:vendor")
     assert len(vendor.calls) == 7
 
 

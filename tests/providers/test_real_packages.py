@@ -89,8 +89,8 @@ def fa2(monkeypatch):
 
 def refused_in_the_matrix(provider):
     """Every case that is not refused must pass. A double's own NaN handling proves nothing."""
-    kernel = PROVIDERS[provider].load()
-    outcomes = [matrix.judge(kernel, case, "cpu") for case in matrix.CASES if case.is_required]
+    cases = [case for case in matrix.CASES if not case.hides_nan]
+    outcomes = [matrix.judge(PROVIDERS[provider], case, "cpu") for case in cases]
     assert [it for it in outcomes if it.status not in ("passed", "refused")] == []
     return {outcome.feature for outcome in outcomes if outcome.status == "refused"}
 

@@ -149,12 +149,19 @@ def test_auto_passes_over_a_provider_that_might_refuse_the_mask(standalone):
     assert [reason.code for reason in plan.rejected["fa3-standalone"]] == ["unsupported-key-mask"]
 
 
+def test_auto_means_the_same_inside_a_list(standalone):
+    assert plan_on(H100, "fa3-vllm,auto", key_mask=True, causal=True).provider == "torch-cudnn"
+    assert plan_on(H100, "fa3,auto", mask="bool").provider == "torch-flex"
+    assert plan_on(H100, "fa3,auto", key_mask=True, causal=True).provider == "fa3-standalone"
+    assert plan_on(H100, "torch-cudnn,auto", mask="bool").provider == "torch-cudnn"
+
+
 def test_a_slow_kernel_is_checked_only_if_it_is_used():
     def checked(*names):
         seen = []
         providers = [PROVIDERS[name] for name in (*names, "reference")]
         request = machines.request_on(H100, mask="bool")
-        plan, _ = resolve("auto", request, H100, providers, True, lambda p, *_: seen.append(p.name))
+        plan, _ = resolve("auto", request, H100, providers, lambda p, *_: seen.append(p.name))
         assert seen == [plan.provider]
         return plan.provider
 
@@ -255,6 +262,10 @@ def test_an_unknown_name(written, message):
         (
             "raise OSError('libcudart.so.12: cannot open shared object file')",
             "cuda-runtime-missing",
+        ),
+        (
+            "def __getattr__(name): raise ImportError if 'attn' in name else AttributeError",
+            "import-failed",
         ),
         ("attention = 1", "api-changed"),
         ("def flash_attn_func(q, k, v, workspace): ...", "api-changed"),

@@ -223,6 +223,26 @@ def test_17_a_name_is_not_an_identity(install, monkeypatch):
     assert "not-installed" in why("aiter")
 
 
+@pytest.mark.parametrize(("provider", "host"), [("fa2-standalone", H100), ("aiter", MI300)])
+def test_17_an_installed_package_without_its_functions_is_broken(install, provider, host):
+    install(provider, host=host, dense=False, varlen=False)
+    assert [reason.code for reason in plan_on(host, provider).reasons] == ["import-failed"]
+
+
+@pytest.mark.parametrize(
+    ("provider", "home"),
+    [
+        ("fa2-standalone", "flash_attn_interface"),
+        ("fa2-standalone", "flash_attn.cute.interface"),
+        ("fa3-standalone", "flash_attn.flash_attn_interface"),
+        ("fa4-standalone", "fa3_fwd_interface"),
+    ],
+)
+def test_17_a_shim_does_not_pass_for_another_generation(install, provider, home):
+    install(provider).flash_attn_varlen_func.__module__ = home
+    assert refusal(provider, hotshoe.UnavailableError) == {"namespace-collision"}
+
+
 def test_18_max_seqlen_is_never_too_small(install):
     module = install("fa2-standalone")
     with pytest.raises(hotshoe.InputError, match="max_seqlen_q"):

@@ -1,6 +1,7 @@
 """`hotshoe verify`, on torch's real CPU kernels and on modules that lie, die and hang."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -23,9 +24,8 @@ def run(*arguments):
 
 
 def statuses(backend, *features):
-    kernel = provider_named(backend).load()
     cases = [case for case in matrix.CASES if case.feature in features]
-    return [matrix.judge(kernel, case, "cpu").status for case in cases]
+    return [matrix.judge(provider_named(backend), case, "cpu").status for case in cases]
 
 
 def test_the_whole_matrix_as_json():
@@ -64,6 +64,19 @@ def test_the_whole_matrix_as_json():
 def test_judgements(monkeypatch, habits, feature, forward, backward):
     backend = doubles.install(monkeypatch, "vendor", doubles.build(doubles.FA4, **habits))
     assert statuses(backend, feature) == [forward, backward]
+
+
+def test_torch_sdpa_passes_the_whole_matrix():
+    found = statuses("torch-sdpa", *(case.feature for case in matrix.CASES))
+    assert set(found) == {"passed", "refused"}
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_a_hidden_nan_counts_against_hotshoes_own_kernels(monkeypatch, embedded):
+    leaky = provider_named(doubles.install(monkeypatch, "vendor", doubles.build()))
+    case = next(case for case in matrix.CASES if case.feature == "hidden NaN, packed")
+    outcome = matrix.judge(replace(leaky, embedded=embedded), case, "cpu")
+    assert (outcome.status, outcome.holds) == ("wrong", not embedded)
 
 
 def test_a_process_that_dies_costs_one_case(folder):

@@ -1,11 +1,10 @@
 """`aiter`: AMD's kernels for ROCm."""
 
 from hotshoe.core.capabilities import Capabilities, not_with
-from hotshoe.core.errors import Reason
 from hotshoe.core.request import Feature
-from hotshoe.providers import loading
+from hotshoe.providers import identity, loading
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel, has_functions
+from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel
 
 _INSTALL = "`pip install amd-aiter`"
 
@@ -24,9 +23,7 @@ DIALECT = Dialect(
 
 def _load() -> Kernel:
     module = loading.import_provider("aiter", _INSTALL)
-    if not has_functions(module):
-        message = "the module aiter has no attention functions; PyPI's aiter is another project"
-        raise loading.unavailable(Reason("not-installed", message, _INSTALL))
+    identity.require_functions(module, "amd-aiter", "PyPI's aiter is another project", _INSTALL)
     version = loading.installed_version("amd-aiter")
     return FlashKernel(module, DIALECT, loading.build_text("amd-aiter", version, "aiter"))
 

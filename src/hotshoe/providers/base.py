@@ -19,6 +19,7 @@ class Kernel(ABC):
     build: str  # for receipts: the instruction set, package version or Hub commit
     capabilities: Capabilities  # of this build, which may lack some of its provider's
     lse_gradient = True  # whether a gradient that arrives for LSE reaches the inputs
+    routes_by_length = True  # whether lengths can send one kind of call down several paths
 
     @abstractmethod
     def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:

@@ -6,9 +6,9 @@ from hotshoe.core.capabilities import Capabilities, lacking, not_with
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
 from hotshoe.core.request import Feature, Request
-from hotshoe.providers import loading
+from hotshoe.providers import identity, loading
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel, has_functions
+from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel
 
 _INSTALL = "install a flash-attn wheel built for this torch; `hotshoe doctor` names one"
 
@@ -34,9 +34,8 @@ DIALECT = Dialect(
 
 def _load() -> Kernel:
     module = loading.import_provider("flash_attn", _INSTALL)
-    if not has_functions(module):
-        message = "flash_attn is a namespace with no FlashAttention 2 in it, as flash-attn-4 leaves"
-        raise loading.unavailable(Reason("not-installed", message, _INSTALL))
+    identity.require_functions(module, "flash-attn", "flash-attn-4 leaves it so", _INSTALL)
+    identity.require_generation(module, 2)
     version = getattr(module, "__version__", None) or loading.installed_version("flash-attn")
     dialect = DIALECT
     if loading.is_older(version, "2.6.2"):  # its backward pass ignores softcap
@@ -44,6 +43,8 @@ def _load() -> Kernel:
             not_with(Feature.GRADIENTS, Feature.SOFTCAP),
             not_with(Feature.EXTERNAL_BACKWARD, Feature.SOFTCAP),
         )
+    if loading.is_older(version, "2.6.0"):  # it would read past the end of an unpadded LSE
+        dialect = dialect.without(Feature.EXTERNAL_BACKWARD)
     return FlashKernel(module, dialect, loading.build_text("flash-attn", version, "flash_attn"))
 
 

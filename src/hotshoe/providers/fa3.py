@@ -1,17 +1,17 @@
 """`fa3-standalone`: FlashAttention 3 in each of its layouts."""
 
-import inspect
+import logging
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from types import ModuleType
 
 from hotshoe.core.capabilities import ANOTHER_PROVIDER, Capabilities, Rule, lacking, not_with
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import Host
 from hotshoe.core.request import Feature, Request
-from hotshoe.providers import loading
+from hotshoe.providers import identity, loading
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel, has_functions
+from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel
 
 _MATE = "flash_attn_3.interface"  # Moore Threads' port, for MUSA
 _CONFIGS = ("flash_attn_config", "flash_attn_3.flash_attn_config")
@@ -114,9 +114,12 @@ def _load() -> Kernel:
     for name, distribution, configs in LAYOUTS:
         try:
             module = loading.import_provider(name, _INSTALL)
+            identity.require_generation(module, 3)
             build = loading.build_text(distribution, loading.installed_version(distribution), name)
-            dialect = MATE if _is_mate(name, module) else as_built(DIALECT, _flags(configs))
-            return FlashKernel(module, dialect, build)
+            # MATE also installs `flash_attn_interface`, where torchada may wrap its functions.
+            is_mate = distribution == "flash_attn_3" and _MATE in sys.modules
+            dialect = MATE if is_mate else as_built(DIALECT, _flags(configs))
+            return FlashKernel(module, _instead_of(broken, dialect, build), build)
         except UnavailableError as error:
             if not loading.is_absent(error):
                 broken.append(error)
@@ -127,12 +130,19 @@ def _load() -> Kernel:
     raise loading.unavailable(Reason("not-installed", f"there is none of {modules}", _INSTALL))
 
 
-def _is_mate(name: str, module: ModuleType) -> bool:
-    """It also installs `flash_attn_interface`, where torchada may wrap its functions."""
-    if name == _MATE or not has_functions(module):
-        return name == _MATE
-    function = getattr(module, "flash_attn_varlen_func", None) or module.flash_attn_func
-    return getattr(inspect.unwrap(function), "__module__", None) == _MATE
+def _instead_of(broken: list[UnavailableError], dialect: Dialect, build: str) -> Dialect:
+    """Where this build refuses what a broken one might have served, that is the cause to mend."""
+    reasons = [reason for error in broken for reason in error.reasons]
+    if not reasons:
+        return dialect
+    logging.getLogger("hotshoe").warning("fa3-standalone takes %s, since %s", build, reasons[0])
+
+    def rule(request: Request, host: Host) -> Iterator[Reason]:
+        is_usual = not any(PROVIDER.capabilities.refusals(request, host))
+        if is_usual and any(dialect.capabilities.refusals(request, host)):
+            yield from reasons
+
+    return dialect.ruled(rule)
 
 
 def _flags(configs: tuple[str, ...]) -> Mapping[str, object]:

@@ -8,7 +8,7 @@ from hotshoe.core.capabilities import ANOTHER_PROVIDER, Capabilities, lacking, n
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import Host
 from hotshoe.core.request import Feature, Request
-from hotshoe.providers import loading
+from hotshoe.providers import identity, loading
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel
 
@@ -91,6 +91,7 @@ def _load() -> Kernel:
             raise loading.unavailable(replace(absent, message=f"{absent.message}; {message}"))
         message += f", which overwrote flash-attn-4 {version}"
         raise loading.unavailable(Reason("namespace-collision", message, _REINSTALL))
+    identity.require_generation(module, 4)
     build = loading.build_text("flash-attn-4", version, _MODULE)
     return FlashKernel(module, dialect_of(version), build)
 

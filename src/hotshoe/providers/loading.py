@@ -10,7 +10,7 @@ from types import ModuleType
 from packaging.version import InvalidVersion, Version
 
 from hotshoe.core.causes import described, known_cause
-from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.core.errors import HotshoeError, Reason, UnavailableError
 from hotshoe.providers.base import Kernel
 
 _outcomes: dict[Callable[[], Kernel], Kernel | UnavailableError] = {}
@@ -28,7 +28,7 @@ def once(load: Callable[[], Kernel], passing: tuple[str, ...] = ()) -> Callable[
             outcome = _outcomes.get(load)
             if outcome is None:
                 try:
-                    outcome = load()
+                    outcome = _guarded(load)
                 except UnavailableError as error:
                     if any(reason.code in passing for reason in error.reasons):
                         raise
@@ -39,6 +39,16 @@ def once(load: Callable[[], Kernel], passing: tuple[str, ...] = ()) -> Callable[
         return outcome
 
     return loaded
+
+
+def _guarded(load: Callable[[], Kernel]) -> Kernel:
+    """A lazy module fails only when it is first looked at, after its import has succeeded."""
+    try:
+        return load()
+    except HotshoeError:
+        raise
+    except Exception as error:
+        raise unavailable(failure_reason(error)) from error
 
 
 def forget() -> None:
@@ -54,10 +64,14 @@ def import_provider(name: str, install: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             reason = Reason("not-installed", f"there is no module {name}", install)
         else:
-            text = described(error)
-            reason = known_cause(text) or Reason("import-failed", text, "run `hotshoe doctor`")
-            reason = replace(reason, message=f"{name} is installed and will not import: {text}")
+            message = f"{name} is installed and will not import: {described(error)}"
+            reason = replace(failure_reason(error), message=message)
         raise unavailable(reason) from error
+
+
+def failure_reason(error: Exception) -> Reason:
+    text = described(error)
+    return known_cause(text) or Reason("import-failed", text, "run `hotshoe doctor`")
 
 
 def unavailable(*reasons: Reason) -> UnavailableError:

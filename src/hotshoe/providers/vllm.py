@@ -56,13 +56,19 @@ def _provider(generation: int) -> Provider:
 
 def _require_generation(module: ModuleType, generation: int) -> None:
     """The attention function itself never asks."""
+    absent = Reason(
+        "not-installed", f"this vLLM bundles no FlashAttention {generation}", "upgrade vllm"
+    )
+    if not hasattr(module, "is_fa_version_supported"):
+        raise loading.unavailable(absent)
     try:
         if module.is_fa_version_supported(generation):
             return
-        why = str(module.fa_version_unsupported_reason(generation))
-    except (AssertionError, AttributeError, ValueError) as error:
-        message = f"this vLLM bundles no FlashAttention {generation}"
-        raise loading.unavailable(Reason("not-installed", message, "upgrade vllm")) from error
+    except (AssertionError, ValueError) as error:
+        if "Unsupported FA version" not in str(error):
+            raise
+        raise loading.unavailable(absent) from error
+    why = str(module.fa_version_unsupported_reason(generation))
     if "compute capability" in why:
         reason = Reason("gpu-arch-unsupported", why, "let backend='auto' choose for this GPU")
     else:

@@ -31,8 +31,7 @@ def plan_for(
 ) -> tuple[Plan, Kernel | None]:
     """By default nothing runs: only the first-use checks that have already run count."""
     host = detect_host(request.device)
-    automatic = names.parse(backend) == (names.AUTO,)
-    return resolve(backend, request, host, names.candidates(backend, host), automatic, check)
+    return resolve(backend, request, host, names.candidates(backend, host), check)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,7 +18,9 @@ from hotshoe.core.errors import (
 )
 from hotshoe.core.request import NO_WINDOW, Feature, Request
 from hotshoe.providers.base import Kernel, Provider
+from hotshoe.providers.loading import failure_reason
 from hotshoe.selection import trial
+from hotshoe.selection.trial import Lengths, Measure
 
 # How to take each option out of a request, in the order in which blame is narrowed.
 _WITHOUT: Mapping[str, Mapping[str, Any]] = {
@@ -38,26 +40,30 @@ _WITHOUT: Mapping[str, Mapping[str, Any]] = {
     "packed": dict(packed=False),
 }
 
-_verdicts: dict[tuple[Kernel, Request], RefusalError | None] = {}
+_verdicts: dict[tuple[Kernel, Request, Lengths], RefusalError | None] = {}
 
 
 def check(provider: Provider, kernel: Kernel, request: Request) -> RefusalError | None:
     """Raises `ConformanceError` for a wrong answer. Returns a refusal that the trial revealed."""
     if provider.embedded or request.device_type == "meta":
         return None
-    key = kernel, trial.essence(request)
-    if key not in _verdicts:
-        _refuse_during_capture(provider, request)
-        _verdicts[key] = _verdict(provider, *key)
-    verdict = _verdicts[key]
-    if isinstance(verdict, ConformanceError):
-        raise copy.copy(verdict) from verdict.__cause__
-    return verdict
+    for variant in trial.variants(kernel, request):
+        key = kernel, *variant
+        if key not in _verdicts:
+            _refuse_during_capture(provider, request)
+            _verdicts[key] = _verdict(provider, *key)
+        verdict = _verdicts[key]
+        if isinstance(verdict, ConformanceError):
+            raise copy.copy(verdict) from verdict.__cause__
+        if verdict is not None:
+            return verdict
+    return None
 
 
 def recall(provider: Provider, kernel: Kernel, request: Request) -> RefusalError | None:
     """What an earlier `check` found. Nothing runs."""
-    return _verdicts.get((kernel, trial.essence(request)))
+    verdicts = (_verdicts.get((kernel, *variant)) for variant in trial.variants(kernel, request))
+    return next(filter(None, verdicts), None)
 
 
 def forget() -> None:
@@ -76,28 +82,30 @@ def _refuse_during_capture(provider: Provider, request: Request) -> None:
         raise UnsupportedError(f"this call has not been checked yet ({request})", [reason])
 
 
-def _verdict(provider: Provider, kernel: Kernel, request: Request) -> RefusalError | None:
-    failure = _failure(kernel, request)
+def _verdict(
+    provider: Provider, kernel: Kernel, request: Request, lengths: Lengths
+) -> RefusalError | None:
+    failure = _failure(kernel, request, lengths)
     if failure is None:
         return None
     if isinstance(failure, (UnsupportedError, UnavailableError)):
         return failure
     verdict: RefusalError
-    if isinstance(failure, Exception) and (cause := known_cause(described(failure))):
-        verdict = UnavailableError(f"{provider.name} cannot run here", [cause])
-    elif isinstance(failure, ImportError):  # some providers import their kernel at the first call
-        cause = Reason("import-failed", described(failure), "run `hotshoe doctor`")
-        verdict = UnavailableError(f"{provider.name} cannot run here", [cause])
+    # Some providers import their kernel at the first call.
+    if isinstance(failure, Exception) and (
+        isinstance(failure, ImportError) or known_cause(described(failure))
+    ):
+        verdict = UnavailableError(f"{provider.name} cannot run here", [failure_reason(failure)])
     else:
-        request, failure = _narrowed(kernel, request, failure)
+        request, failure = _narrowed(kernel, request, lengths, failure)
         verdict = _blame(provider, kernel, request, failure)
     verdict.__cause__ = failure if isinstance(failure, Exception) else None
     return verdict
 
 
-def _failure(kernel: Kernel, request: Request) -> Exception | trial.Measure | None:
+def _failure(kernel: Kernel, request: Request, lengths: Lengths) -> Exception | Measure | None:
     try:
-        return next((it for it in trial.measures(kernel, request) if not it.holds), None)
+        return next((it for it in trial.measures(kernel, request, lengths) if not it.holds), None)
     except (MemoryError, torch.OutOfMemoryError):
         raise  # says nothing about the kernel, so it must not be remembered
     except Exception as error:
@@ -105,20 +113,20 @@ def _failure(kernel: Kernel, request: Request) -> Exception | trial.Measure | No
 
 
 def _narrowed(
-    kernel: Kernel, request: Request, failure: Exception | trial.Measure
-) -> tuple[Request, Exception | trial.Measure]:
+    kernel: Kernel, request: Request, lengths: Lengths, failure: Exception | Measure
+) -> tuple[Request, Exception | Measure]:
     """The request without every option that the failure does not need."""
     plain = dict(gqa=dict(heads=request.kv_heads), value_dim=dict(value_dim=request.head_dim))
     for fields in (*_WITHOUT.values(), *plain.values()):
         simpler = request._replace(**fields)
-        if simpler != request and type(again := _failure(kernel, simpler)) is type(failure):
-            assert again is not None
+        again = None if simpler == request else _failure(kernel, simpler, lengths)
+        if again is not None and type(again) is type(failure):
             request, failure = simpler, again
     return request, failure
 
 
 def _blame(
-    provider: Provider, kernel: Kernel, request: Request, failure: Exception | trial.Measure
+    provider: Provider, kernel: Kernel, request: Request, failure: Exception | Measure
 ) -> RefusalError:
     culprits = {it.value: spelling(it, request) for it in sorted(request.features)}
     if request.softmax_scale is not None and Feature.NONPOSITIVE_SCALE not in request.features:

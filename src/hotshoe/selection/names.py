@@ -3,6 +3,7 @@
 import difflib
 import functools
 from collections.abc import Sequence
+from itertools import takewhile
 
 from hotshoe.core.errors import InputError
 from hotshoe.core.host import Host
@@ -53,6 +54,14 @@ def candidates(backend: str, host: Host) -> list[Provider]:
         for member in (auto_order(host) if name == AUTO else FAMILIES.get(name, (name,)))
     ]
     return [provider_named(name) for name in dict.fromkeys(expanded)]
+
+
+def left_to_auto(backend: str, host: Host) -> set[str]:
+    """The candidates that are there through `auto`, and that the caller did not put before it."""
+    if AUTO not in parse(backend):
+        return set()
+    named = takewhile(AUTO.__ne__, parse(backend))
+    return set(auto_order(host)).difference(*(FAMILIES.get(name, (name,)) for name in named))
 
 
 def provider_named(name: str) -> Provider:

@@ -8,6 +8,7 @@ from hotshoe.core.host import Host
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel, Provider
+from hotshoe.selection import names
 
 # No later provider may hide these: an instruction set asked for by name, and a wrong answer.
 _FINAL_CODES = ("cpu-isa-unsupported", "wrong-")
@@ -21,17 +22,18 @@ def resolve(
     request: Request,
     host: Host,
     providers: Sequence[Provider],
-    automatic: bool,
     check: Check = lambda *_: None,
 ) -> tuple[Plan, Kernel | None]:
     """The first of `providers` that computes this exact call.
 
-    An `automatic` choice keeps a slow kernel in reserve, ahead of `reference` alone.
+    `auto` keeps a slow kernel in reserve, ahead of `reference` alone.
     """
     rejected: dict[str, tuple[Reason, ...]] = {}
     cause: BaseException | None = None
     reserve: list[Provider] = []
+    left_to_auto = names.left_to_auto(backend, host)
     for provider in _with_reserve(providers, reserve):
+        automatic = provider.name in left_to_auto
         try:
             kernel = _admitted(provider, request, host, automatic)
             if automatic and provider not in reserve and not kernel.is_fast(request, host):

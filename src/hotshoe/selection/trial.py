@@ -1,10 +1,10 @@
-"""One small case of a request, computed by a kernel and measured against `reference`."""
+"""Small cases of a request, computed by a kernel and measured against `reference`."""
 
 import contextlib
 import contextvars
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from hotshoe.core.call import Call, Packing
 from hotshoe.core.capabilities import lacking
 from hotshoe.core.errors import UnsupportedError
-from hotshoe.core.request import Feature, Request
+from hotshoe.core.request import NO_WINDOW, Feature, Request
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel
 
@@ -38,6 +38,9 @@ class Lengths(NamedTuple):
 
 # Lq != Lk shows the alignment, and the second sequence has rows that see no key under a band.
 TINY = Lengths((7, 9, 3), (12, 5, 3))
+_SQUARE = Lengths((17,), (17,))
+_MORE_QUERIES = Lengths((12,), (5,))
+SOFTCAP = 1.5  # at 1, a kernel that leaves out either of its two factors would pass
 
 
 class Measure(NamedTuple):
@@ -59,6 +62,7 @@ def essence(request: Request) -> Request:
     # Some kernels sum dk and dv over a group in q's dtype, so a large one blurs a sound result.
     group = min(request.heads // request.kv_heads, 8)
     left, right = request.window_size
+    right = -1 if request.causal else right
     scale = request.softmax_scale
     if scale is not None and scale != 0:
         scale = (1.5 if scale > 0 else -1.5) * request.head_dim**-0.5
@@ -66,9 +70,28 @@ def essence(request: Request) -> Request:
         heads=group * kv_heads,
         kv_heads=kv_heads,
         softmax_scale=scale,
-        window_size=(3 if left >= 0 else -1, 1 if right >= 0 else -1),
-        softcap=1.0 if request.softcap > 0 else 0.0,
+        window_size=(3 if left > 0 else left, min(right, 1)),  # some kernels take 0 for "off"
+        softcap=SOFTCAP if request.softcap > 0 else 0.0,
     )
+
+
+def variants(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Lengths]]:
+    """The request's essence, and a case for each other path that a call's lengths can pick."""
+    request = essence(request)
+    if not kernel.routes_by_length:
+        yield request, TINY
+        return
+    left, right = request.window_size
+    is_dense = not (request.packed or request.key_mask)
+    # A side that reaches past every key is dropped, which a side of 0 never does.
+    for window in product(*((side, -1) if side > 0 else (side,) for side in (left, right))):
+        narrowed = request._replace(window_size=(window[0], window[1]))
+        yield narrowed, TINY
+        if is_dense and window == (NO_WINDOW if request.causal else (-1, 0)):
+            yield narrowed, _SQUARE  # only then is a top-left kernel's own causality used
+    if is_dense and request.window_size != NO_WINDOW and right != 0 and not request.causal:
+        past_the_keys = -1 if right < 0 else _MORE_QUERIES.keys[0] + 2  # see `packs.outruns_keys`
+        yield request._replace(window_size=(left, past_the_keys)), _MORE_QUERIES
 
 
 def case(request: Request, lengths: Lengths = TINY) -> Call:

@@ -35,7 +35,7 @@ def main(report: Path, name: str, device: str, first_case: int) -> None:
         return
     say(build=kernel.build)
     for case in CASES[first_case:]:
-        outcome = judge(kernel, case, device)
+        outcome = judge(provider, case, device)
         say(outcome=asdict(outcome))
         if outcome.status == "crashed" and host.device_type != "cpu":
             return  # after a failed launch, every later one in this process fails too

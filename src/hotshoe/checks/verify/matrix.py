@@ -1,6 +1,6 @@
 """The conformance cases, and how one of them is judged."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from hotshoe.core.causes import described
 from hotshoe.core.errors import ConformanceError, UnsupportedError
 from hotshoe.core.host import detect_host
 from hotshoe.core.request import Request
-from hotshoe.providers.base import Kernel
+from hotshoe.providers.base import Kernel, Provider
 from hotshoe.selection import trial
 from hotshoe.selection.trial import Lengths, Measure
 
@@ -37,7 +37,7 @@ _FEATURES: dict[str, tuple[dict[str, Any], Lengths]] = {
     "causal window": (dict(causal=True, window_size=(20, -1)), _USUAL),
     "two-sided window": (dict(window_size=(20, 5)), _USUAL),
     "left window, more queries": (dict(window_size=(20, -1)), _MORE_QUERIES),
-    "softcap": (dict(softcap=1.0, softmax_scale=0.25), _USUAL),
+    "softcap": (dict(softcap=trial.SOFTCAP, softmax_scale=0.25), _USUAL),
     "sinks": (dict(sinks="bfloat16"), _USUAL),
     "key_mask": (dict(key_mask=True), _USUAL),
     "causal key_mask": (dict(key_mask=True, causal=True), _USUAL),
@@ -68,9 +68,8 @@ class Case(NamedTuple):
     lengths: Lengths
 
     @property
-    def is_required(self) -> bool:
-        """Only hotshoe's own kernels promise that a hidden NaN stays hidden."""
-        return not self.feature.startswith(_HIDDEN_NAN)
+    def hides_nan(self) -> bool:
+        return self.feature.startswith(_HIDDEN_NAN)
 
     def request(self, device: str) -> Request:
         return Request(device, "bfloat16", 4, 4, 64, 64)._replace(**self.fields)
@@ -107,12 +106,16 @@ class Outcome:
 def outcome_of(case: Case, status: Status, detail: str, *measures: Measure) -> Outcome:
     errors = {it.quantity: it.error if it.error < torch.inf else None for it in measures}
     tolerances = {it.quantity: it.tolerance for it in measures}
-    return Outcome(
-        case.feature, case.direction, status, case.is_required, detail, errors, tolerances
-    )
+    return Outcome(case.feature, case.direction, status, True, detail, errors, tolerances)
 
 
-def judge(kernel: Kernel, case: Case, device: str) -> Outcome:
+def judge(provider: Provider, case: Case, device: str) -> Outcome:
+    outcome = _outcome(provider.load(), case, device)
+    # Only hotshoe's own kernels promise that a hidden NaN stays hidden.
+    return replace(outcome, required=provider.embedded or not case.hides_nan)
+
+
+def _outcome(kernel: Kernel, case: Case, device: str) -> Outcome:
     request = case.request(device)
     if reasons := dict.fromkeys(kernel.capabilities.refusals(request, detect_host(device))):
         return outcome_of(case, "refused", "; ".join(reason.message for reason in reasons))
@@ -133,7 +136,7 @@ def _measures(kernel: Kernel, case: Case, request: Request) -> list[Measure]:
     call = trial.case(request, case.lengths)
     if case.feature == _VISIBLE_NAN:
         call.q[0, 0] = torch.nan
-    if not case.is_required:
+    if case.hides_nan:
         without_queries = slice(sum(_USUAL.keys[:3]), None)  # the keys of the fourth sequence
         hidden = without_queries if call.key_mask is None else ~call.key_mask
         with torch.no_grad():

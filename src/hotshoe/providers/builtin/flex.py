@@ -61,6 +61,7 @@ class FlexKernel(foreign.ForeignKernel):
     build = f"torch {torch.__version__}, flex_attention"
     capabilities = CAPABILITIES.ruled(_has_triton)
     lse_gradient = True
+    routes_by_length = False
     guards_own_gradients = True
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:

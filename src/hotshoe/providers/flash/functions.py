@@ -87,7 +87,7 @@ class Function:
     def lacks(self) -> frozenset[Feature]:
         """LSE is never among them: with no flag, only a result shows whether it is returned."""
         offered = {
-            Feature.CAUSAL: self.takes_causal,
+            Feature.CAUSAL: self.takes_causal or self.takes_window,
             Feature.WINDOW: self.takes_window,
             Feature.SOFTCAP: self.softcap,
             Feature.SINKS: self.sinks,
@@ -97,7 +97,7 @@ class Function:
     def serves(self, call: Call) -> bool:
         return (
             (self.takes_scale or call.softmax_scale is None)
-            and (self.takes_causal or not call.causal)
+            and (self.takes_causal or self.takes_window or not call.causal)
             and (self.takes_window or call.window_size == NO_WINDOW)
             and (self.softcap is not None or call.softcap == 0)
             and (self.sinks is not None or call.sinks is None)
@@ -117,7 +117,8 @@ class Function:
             keywords["softmax_scale"] = call.scale
         if self.takes_causal:
             keywords["causal"] = call.causal
-        if call.window_size != NO_WINDOW or self.demands_window:
+        causal_as_window = call.causal and not self.takes_causal
+        if call.window_size != NO_WINDOW or self.demands_window or causal_as_window:
             left, right = (self.unlimited if side < 0 else side for side in call.band)
             keywords["window_size"] = (left, right, *self.window_tail)
         if self.softcap is not None and (call.softcap > 0 or self.demands_softcap):

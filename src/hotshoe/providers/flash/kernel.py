@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hotshoe.core.call import Call, Gradients, accumulation_dtype
 from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking, not_with
@@ -64,8 +65,10 @@ class FlashKernel(foreign.ForeignKernel):
         call = packs.simplified(call)
         if call.key_mask is not None:
             return key_masks.attend(call, self._run)
-        if call.packing is not None or self._stays_dense(call):
+        if call.packing is not None:
             return self._run(call)
+        if self._stays_dense(call):
+            return self._run_dense(call)
         return packs.unpacked(call, *self._run(packs.packed(call)))
 
     def bare(self, call: Call) -> Callable[[], object] | None:
@@ -118,7 +121,8 @@ class FlashKernel(foreign.ForeignKernel):
         if self._varlen is None or not self._varlen.serves(call):
             return True
         no_backward = not self.dialect.dense_backward and call.needs_gradients
-        return not no_backward and not packs.outruns_keys(call)
+        no_flag = call.return_lse and self._dense.lse is None and self._varlen.lse is not None
+        return not (no_backward or no_flag or packs.outruns_keys(call))
 
     def _prepared(self, call: Call) -> tuple[Call, Function]:
         function = self._dense
@@ -132,9 +136,22 @@ class FlashKernel(foreign.ForeignKernel):
             sinks = None if sinks is None else sinks.detach()
         return call._replace(q=q, k=k, v=v, sinks=sinks), function
 
+    def _run_dense(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        """The queries that see no key come first, and never reach the kernel."""
+        right = call.band[1]
+        empty = call.q.shape[1] - call.k.shape[1] - right
+        if right < 0 or empty <= 0:
+            return self._run(call)
+        out, lse = self._run(call._replace(q=call.q[:, empty:]))
+        if lse is not None:
+            is_empty = torch.arange(call.q.shape[1], device=lse.device) < empty
+            lse = foreign.with_empty_rows(call, pad(lse, (empty, 0)), is_empty)
+        return pad(out, (0, 0, 0, 0, empty, 0)), lse
+
     def _run(self, call: Call) -> tuple[Tensor, Tensor | None]:
         call, function = self._prepared(call)
-        result = function.run(call.q, call.k, call.v, **function.keywords(call))
+        with foreign.without_autocast(call.q):
+            result = function.run(call.q, call.k, call.v, **function.keywords(call))
         out, lse = self._read(call, result)
         if lse is None and self.dialect.zeroes_empty_rows:
             return out, None
@@ -185,7 +202,8 @@ class FlashKernel(foreign.ForeignKernel):
         if request.softmax_scale is not None and not function.takes_scale:
             yield Reason("unsupported-softmax-scale", "it takes no softmax_scale", ANOTHER_PROVIDER)
         if not function.takes_deterministic:
-            yield from not_with(Feature.GRADIENTS, Feature.DETERMINISTIC)(request, Host())
+            for backward_pass in (Feature.GRADIENTS, Feature.EXTERNAL_BACKWARD):
+                yield from not_with(backward_pass, Feature.DETERMINISTIC)(request, Host())
 
 
 def _masked_under_a_band(request: Request) -> bool:

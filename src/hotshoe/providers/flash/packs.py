@@ -80,13 +80,10 @@ def places(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def empty_rows(call: Call) -> Tensor | None:
-    """Which queries see no key, or None where the shapes alone show that there are none."""
-    right = call.band[1]
+    """Which queries of a pack see no key, or None where it is plain that there are none."""
     if call.packing is None:
-        queries, keys = _longest(call)
-        if right < 0 or queries <= keys + right:
-            return None
-        return torch.arange(queries, device=call.q.device) < queries - keys - right
+        return None
+    right = call.band[1]
     cu_seqlens_q, cu_seqlens_k = call.packing[:2]
     if cu_seqlens_q is cu_seqlens_k:
         return None
