@@ -12,6 +12,7 @@ from packaging.version import Version
 import hotshoe
 import lanes
 from hotshoe.hub import pairs
+from hotshoe.hub.repairs import repair
 from hotshoe.hub.sources import GPUS
 from hotshoe.providers.registry import PROVIDERS
 from local_hub import OLDER_EXACT, STABLE_ABI, LocalHub
@@ -63,7 +64,7 @@ def test_a_fix_leaves_no_conflict_and_never_names_torch():
         before = dict(zip(packages, map(Version, versions), strict=True))
         after = dict(before)
         lowest = Version("0.15.1")
-        for pin in map(Requirement, pins(pairs.repair(pairs.Stack(before), lowest))):
+        for pin in map(Requirement, pins(repair(pairs.Stack(before), lowest))):
             assert pin.name in packages
             after[pin.name] = max(Version(it.version) for it in pin.specifier if it.operator != "<")
         assert not list(pairs.conflicts(pairs.Stack(after))), before
@@ -71,16 +72,64 @@ def test_a_fix_leaves_no_conflict_and_never_names_torch():
         assert after["transformers"] >= before["transformers"]
 
 
-def test_an_installed_transformers_is_judged_by_its_own_metadata(tmp_path, monkeypatch):
-    folder = tmp_path / "transformers-9.0.0.dist-info"
-    folder.mkdir()
-    (folder / "METADATA").write_text(
-        'Name: transformers\nVersion: 9.0.0\nRequires-Dist: kernels<0.17,>=0.16; extra == "kernels"'
-    )
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a package's metadata ahead of the real ones."""
     monkeypatch.syspath_prepend(tmp_path)
+
+    def install(name, version, *requirements):
+        folder = tmp_path / f"{name}-{version}.dist-info"
+        folder.mkdir()
+        lines = (f"Name: {name}", f"Version: {version}")
+        lines += tuple(f"Requires-Dist: {requirement}" for requirement in requirements)
+        (folder / "METADATA").write_text("\n".join(lines))
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("accepted", "pin"),
+    [(">=0.16,<0.17", "kernels==0.16.2"), (">=0.30", "transformers[kernels]>=9.0")],
+)
+def test_an_installed_transformers_is_judged_by_its_own_metadata(install, accepted, pin):
+    install("transformers", "9.0", f'kernels{accepted}; extra == "kernels"', "kernels (?)")
     stack = pairs.installed_stack()
-    assert stack.accepted("transformers", "kernels") == SpecifierSet(">=0.16,<0.17")
-    assert pins(pairs.repair(stack)) == ["kernels==0.16.2"]
+    assert stack.accepted("transformers", "kernels") == SpecifierSet(accepted)
+    assert pins(repair(stack))[0] == pin
+
+
+@pytest.mark.parametrize(
+    ("demand", "fix"),
+    [
+        ("transformers>=5.15", "pip install kernels==0.16.2 transformers==5.17.0"),
+        ('transformers<5.13; extra == "old"', "pip install kernels==0.15.2 transformers==5.14.1"),
+        (
+            "transformers>=5,<5.13",
+            "pip install kernels==0.15.2 transformers==5.14.1  "
+            "# only with a newer vllm: this vllm asks for transformers>=5,<5.13",
+        ),
+    ],
+)
+def test_a_fix_suits_what_other_installed_packages_ask_for_or_says_so(install, demand, fix):
+    install("vllm", "0.30.0", demand)
+    versions = {"kernels": Version("0.14.1"), "transformers": Version("5.12.1")}
+    assert repair(pairs.Stack(versions, complete=True, installed=True), Version("0.15")) == fix
+
+
+def test_a_transformers_of_unknown_range_chooses_its_own_client(doctor):
+    fix = doctor(**INCIDENT, transformers="6.1")["findings"][0]["fix"]
+    assert pins(fix) == ["kernels>=0.15.1", "transformers[kernels]>=6.1"]
+
+
+def test_one_command_mends_a_blind_client_and_a_conflict(doctor):
+    findings = doctor(**INCIDENT, transformers="4.57.6")["findings"]
+    errors = {it["code"]: it["fix"] for it in findings if it["severity"] == "error"}
+    assert errors["hub-client-too-old"] == errors["client-pin-conflict"]
+
+
+def test_a_blind_client_is_flagged_even_where_cuda_is_unknown(doctor):
+    assert doctor(torch="2.13", kernels="0.14.1")["faults"] == {("hub-client-too-old", "warning")}
+    assert not doctor(torch="2.12", kernels="0.14.1")["faults"]
 
 
 def test_what_an_interrupted_pip_leaves_counts_as_absent(tmp_path, monkeypatch):
@@ -122,6 +171,7 @@ def test_require_offline_uses_the_dated_copy_and_says_so(doctor):
 def test_a_setting_overrides_the_paste(doctor):
     report = doctor("torch==2.12.0+cu126\nkernels==0.14.1", torch="2.13.0+rocm7.2")
     assert report["host"] == {"torch": "2.13.0+rocm7.2", "kernels": "0.14.1", "rocm": "7.2"}
+    assert "rocm" not in doctor("torch==2.13.0+rocm7.2", cuda="none")["host"]
 
 
 @pytest.mark.parametrize(

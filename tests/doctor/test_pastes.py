@@ -20,6 +20,13 @@ SO = "ImportError: /venv/flash_attn_2_cuda.cpython-311-x86_64-linux-gnu.so: unde
 C10_ERROR = "_ZN3c105ErrorC2ENS_14SourceLocationE"
 IN_A_CALL = '  File "/src/attention.py", line 97\n    x = flash_attn_varlen_func(q, k, v)[0]\n'
 MISS = "FileNotFoundError: Cannot find a build variant for this system in some/kernel (revision: 1)"
+TORCH_LACKS_IT = "sm_120 is not compatible with the current PyTorch installation."
+OUT_OF_RANGE = (
+    "ImportError: `kernels` is either not installed or uses an incompatible version. Please "
+    "install a compatible version (0.15.2 <= version < 0.16.0), e.g. `pip install kernels==0.15.2`"
+)
+UNVERSIONED = "ValueError: Either a revision or a version must be specified."
+DEMANDED = "ImportError: packages that were not found in your environment: flash_attn."
 # A message that says nothing of attention by itself, and the context in which it does.
 GENERIC = [
     (
@@ -54,6 +61,7 @@ ERRORS = [
     ("ImportError: libcudart.so.11.0: cannot open shared object file", "cuda-runtime-missing"),
     ("ImportError: /lib/libc.so.6: version `GLIBC_2.32' not found (required by", "glibc-too-old"),
     ("CUDA error: no kernel image is available for execution", "gpu-arch-unsupported"),
+    (TORCH_LACKS_IT, "gpu-arch-unsupported"),
     (
         "CUDA error (/third_party/flash-attention/hopper/flash_fwd_launch_template.h:188): "
         "invalid argument",
@@ -71,6 +79,7 @@ ERRORS = [
     ("huggingface_hub.errors.OfflineModeIsEnabled: Cannot reach the endpoint", "hub-offline"),
     ("ValueError: Kernel repository 'a/b' could not verify publisher trust", "hub-unreachable"),
     ("ValueError: Either a revision or a version must be specified.", "client-pin-conflict"),
+    (OUT_OF_RANGE, "client-pin-conflict"),
     ("Requires Flash-Attention version >=2.7.1,<=2.8.2 but got 2.8.3.", "client-pin-conflict"),
     ("module 'cutlass.cute.core' has no attribute 'ThrMma'", "cutlass-dsl-mismatch"),
     ("TypeError: fmax() takes 2 positional arguments but 3 were given", "cutlass-dsl-mismatch"),
@@ -82,6 +91,8 @@ ERRORS = [
     ("    assert FLASH_ATTN_2_AVAILABLE\nAssertionError", "not-installed"),
     ("ModuleNotFoundError: No module named 'dropout_layer_norm'", "not-installed"),
     ("ModuleNotFoundError: No module named 'rotary_emb'", "not-installed"),
+    ("ModuleNotFoundError: No module named 'flash_attn_interface'", "not-installed"),
+    ("ModuleNotFoundError: No module named 'flash_attn.cute'", "not-installed"),
     ("UserWarning: flash_attn was requested, but nvcc was not found.", "toolkit-missing"),
     ("OSError: CUDA_HOME environment variable is not set.", "toolkit-missing"),
     ("ValueError: Flash Attention 2 is not available on CPU.", "no-cuda-device"),
@@ -214,9 +225,77 @@ def test_a_newer_clients_reasons_describe_the_machine(doctor):
     assert "The nearest is torch21" in report["findings"][0]["message"]
 
 
-def test_a_broken_wheel_gets_the_tags_of_the_right_one(doctor):
-    fix = doctor(PASTES["comfyui"], python="3.12")["findings"][0]["fix"]
-    assert "cu12torch2.9cxx11abiTRUE-cp312" in fix
+def broken(extension):
+    path = f"/envs/vllm/lib/python3.12/site-packages/{extension}.so"
+    return f"flash_attn_2_cuda found\nImportError: {path}: undefined symbol: _ZN2at4_ops"
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "advice", "never"),
+    [
+        (broken("flash_attn_2_cuda"), {}, "--force-reinstall flash-attn", "vllm"),
+        (
+            broken("flash_attn_2_cuda"),
+            {"torch": "2.7.0+cu126"},
+            "cu12torch2.7cxx11abiTRUE-cp312",
+            "fa2-hub",
+        ),
+        (broken("flash_attn_2_cuda"), {"torch": "2.13.0+cu130"}, "fa2-hub", "vllm"),
+        (
+            broken("flash_attn_2_cuda"),
+            {"torch": "2.13.0+cu130", "gpu": "T4"},
+            "cu13torch2.13",
+            "fa2-hub",
+        ),
+        (PASTES["comfyui"], {}, "for Windows, torch 2.9 and CUDA 12", "fa2-hub"),
+        (broken("flash_attn_3/_C.abi3"), {"torch": "2.13.0+cu130"}, "hopper/", "cu13torch"),
+        (broken("vllm/_C.abi3"), {}, "the vllm release", "flash-attn"),
+        (broken("torchaudio/lib/libtorchaudio"), {}, "the package that holds", "flash-attn"),
+        (f"{broken('flash_attn_2_cuda')}\n{DEMANDED}", {}, "flash-attn", "tells which"),
+        (DEMANDED, {"cuda": "none"}, "attn_implementation='sdpa'", "import flash_attn"),
+        (f"{TORCH_LACKS_IT}\nno kernel image is available", {}, "build of torch", "provider"),
+        (UNVERSIONED, {"transformers": "5.27.1"}, "pass version=", "pip install"),
+        (
+            UNVERSIONED,
+            {"transformers": "5.12.1"},
+            "pip install kernels==0.15.2 transformers==5.14.1",
+            "version=",
+        ),
+        (OUT_OF_RANGE, {"transformers": "5.14.1"}, "pip install kernels==0.15.2", "transformers"),
+        (
+            f"{MISS}:\n".replace("some/kernel", "kernels-community/flash-attn2")
+            + "torch213-cxx11-cu130-x86_64-linux: Torch version (2.13) does not match",
+            {"torch": "2.14.0+cu130", "transformers": "5.15.1"},
+            "flash-attn2@v3",
+            "pip install",
+        ),
+    ],
+)
+def test_one_error_gets_one_fix_that_suits_the_machine(doctor, text, settings, advice, never):
+    (fix,) = [it["fix"] for it in doctor(text, **settings)["findings"] if it["severity"] == "error"]
+    assert advice in fix
+    assert never not in fix
+    assert "<package>" not in fix
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "OfflineModeIsEnabled: Cannot reach https://hub.test/api/datasets/imdb: offline mode",
+        "`flash-attention` package not found, consider installing for better performance: "
+        "No module named 'flash_attn'.",
+        "ModuleNotFoundError: No module named 'flash_attn.ops.fused_dense'",
+        "Tried flash_attn-2.8.3+cu12torch2.7cxx11abiTRUE-cp312-cp312-linux_x86_64.whl, then\n"
+        "flash_attn-2.8.3+cu12torch2.8cxx11abiTRUE-cp312-cp312-linux_x86_64.whl\ntorch 2.8.0+cu128",
+    ],
+)  # fmt: skip
+def test_a_lookalike_is_no_fault(doctor, text):
+    assert not doctor(text)["faults"]
+
+
+def test_requirements_that_cannot_work_together_are_an_error(doctor):
+    faults = doctor('dependencies = ["transformers<5.13", "kernels>=0.16.1"]')["faults"]
+    assert faults == {("client-pin-conflict", "error"), ("version-uncertain", "warning")}
 
 
 @pytest.mark.parametrize(
@@ -231,10 +310,30 @@ def test_a_broken_wheel_gets_the_tags_of_the_right_one(doctor):
         ("kernels 0.14.1\nTry: pip install a==1 kernels==0.15.2", {"kernels": "0.14.1"}),
         ("vllm requires torch==2.9.0, but you have torch 2.13.0", {"torch": "2.13.0"}),
         ("Uninstalling kernels-0.14.1:\ninstalled kernels-0.16.1", {"kernels": "0.16.1"}),
+        (" + kernels==0.16.1\n - kernels==0.14.1", {"kernels": "0.16.1"}),
+        (
+            "Requirement already satisfied: kernels>=0.14 in /lib (from a) (0.14.1)",
+            {"kernels": "0.14.1"},
+        ),
+        ('[{"name": "kernels", "version": "0.14.1"}]', {"kernels": "0.14.1"}),
+        (f"{OUT_OF_RANGE}\ntransformers 5.14.1", {"transformers": "5.14.1"}),
+        ("fix: pip install kernels==0.15.2 transformers==5.14.1", {}),
+        (
+            "PyTorch 2.13 with CUDA 13.0, kernels is 0.14.1",
+            {"torch": "2.13", "cuda": "13.0", "kernels": "0.14.1"},
+        ),
+        (
+            "torch 2.8.0 (cu128) on 8xA100",
+            {"torch": "2.8.0", "cuda": "12.8", "gpu": "A100", "capability": "8.0"},
+        ),
+        (
+            "torch-2.13.0-cp312-cp312-manylinux_2_28_aarch64.whl",
+            {"torch": "2.13.0", "arch": "aarch64"},
+        ),
         ("kernels>=0.14\ntransformers\nsglang-kernels 0.4.1\ntorchaudio 2.1", {}),
         ("PyTorch version: N/A\n- Transformers version: not installed\nOS: <fill in>", {}),
     ],
-)  # fmt: skip
+)
 def test_only_what_is_installed_counts(doctor, text, host):
     assert doctor(text)["host"] == host
 
@@ -275,11 +374,19 @@ def test_facts_at_the_end_of_a_long_log_count(doctor):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(b"\xef\xbb\xbf\r\n", "is empty"), (b"\x89PNG\r\n", "is an image")]
+    ("content", "cause"),
+    [(b"\xef\xbb\xbf\r\n", "is empty"), (b"\x89PNG\r\n", "is an image"), (b"\x7fELF", "binary")],
 )
 def test_unreadable_input_names_the_cause(doctor, content, cause):
     with pytest.raises(hotshoe.InputError, match=cause):
         doctor(content)
+
+
+def test_a_source_that_cannot_be_opened_names_the_cause(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)  # as where it is closed
+    for source, cause in (("-", "is empty"), ("~nobody-at-all/log", "cannot read")):
+        with pytest.raises(hotshoe.InputError, match=cause):
+            paste.read(source)
 
 
 def test_input_past_the_limit_is_refused_from_a_file_and_from_a_pipe(tmp_path):

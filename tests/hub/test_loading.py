@@ -1,4 +1,4 @@
-"""The real clients against a local Hub. One child visits many repositories: torch loads once."""
+"""The real clients against a local Hub, each visit in a process of its own."""
 
 import json
 import shutil
@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 from types import SimpleNamespace
 
 import pytest
@@ -42,23 +43,28 @@ def named(name, revision="v1"):
     return f"hub:{name if '/' in name else f'kernels-community/{name}'}@{revision}"
 
 
-def start(environment, *backends):
-    command = [sys.executable, Path(__file__).with_name("visitor.py"), *backends]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+@pytest.fixture(scope="module")
+def visits():
+    """Runs visits at the same time. Each is an environment, then the backends to try in it."""
+    command = [sys.executable, Path(__file__).with_name("visitor.py")]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as server:
+
+        def run(*wanted):
+            print(json.dumps(wanted), file=server.stdin, flush=True)
+            outcomes = json.loads(server.stdout.readline())
+            assert None not in outcomes
+            return outcomes
+
+        yield run
 
 
-def outcomes(child):
-    output, _ = child.communicate(timeout=300)
-    assert child.returncode == 0
-    return json.loads(output)
-
-
-def visit(environment, *backends):
-    return dict(zip(backends, outcomes(start(environment, *backends)), strict=True))
+@pytest.fixture(scope="module")
+def visit(visits):
+    return lambda environment, *backends: visits((environment, *backends))[0]
 
 
 @pytest.fixture(scope="module", params=CLIENTS)
-def world(request, tmp_path_factory):
+def world(request, tmp_path_factory, visit):
     """What one client made of a Hub, and then of its cache with HF_HUB_OFFLINE."""
     with LocalHub(trusted=("kernels-community", "blocked")) as hub:
 
@@ -79,6 +85,9 @@ def world(request, tmp_path_factory):
         publish(
             "unloadable", files={"__init__.py": "raise ImportError('undefined symbol: _ZN2at')"}
         )
+        nested = "import kernels; kernels.get_kernel('kernels-community/unfit', version=1)"
+        publish("flash-attn4", branch="v0", files={"__init__.py": nested})
+        publish("flash-attn4", branch="v2")
         publish("needy", metadata={"python-depends": ["tvm-ffi"]})
         publish("shapeless", files={"__init__.py": "relu = abs"})
         redirect = 'kind = "redirect"\ndestination = "kernels-community/moving"\nrevision = "v1"'
@@ -96,10 +105,10 @@ def world(request, tmp_path_factory):
         environment = hub.environment(home, request.param)
         online = visit(
             environment | {"HOTSHOE_HUB_TRUST": "friend/attention"},
-            *(*kept, named("moving", "v7"), *map(named, others)),
+            *(*kept, "fa4-hub", named("moving", "v7"), *map(named, others)),
         )
         requests = list(hub.requests)
-        offline = visit(environment | {"HF_HUB_OFFLINE": "1"}, *kept, named("cut"), "fa4-hub")
+        offline = visit(environment | {"HF_HUB_OFFLINE": "1"}, *kept, named("cut"), "fa3-hub-vllm")
         assert hub.requests == requests
         yield SimpleNamespace(
             client=request.param,
@@ -128,6 +137,16 @@ def test_a_name_takes_its_first_version_that_has_a_build(world):
     )
 
 
+def test_a_build_that_fails_is_no_miss_even_if_a_kernel_that_it_loads_is(world):
+    outcome = world.online["fa4-hub"]
+    assert outcome["codes"][0] == "hub-variant-missing"
+    assert "kernels-community/unfit" in outcome["text"]
+
+
+def test_a_hub_build_is_never_to_be_replaced_with_pip(world):
+    assert "fix: name another version" in world.online[named("unloadable")]["text"]
+
+
 def test_a_commit_stays_put_when_its_version_moves(world):
     assert world.commits["moving"] in world.online[named("moving")]["build"]
     assert world.commits["superseded"] in world.online[world.pinned]["build"]
@@ -142,7 +161,7 @@ def test_a_miss_names_the_nearest_build_and_what_differs(world):
 def test_a_miss_names_another_version_that_fits_and_does_not_load_it(world):
     outcome = world.online[named("elsewhere")]
     assert outcome["codes"] == ["hub-variant-missing"]
-    assert f"fix: name the backend {named('elsewhere', 'v2')}" in outcome["text"]
+    assert f"name the backend {named('elsewhere', 'v2')}" in outcome["text"]
 
 
 @pytest.mark.parametrize(
@@ -201,7 +220,7 @@ def test_one_load_makes_offline_loads_work(world):
 
 
 def test_offline_with_a_cold_cache_or_a_cut_download_says_so(world):
-    assert world.offline["fa4-hub"]["codes"][0] == "hub-offline"
+    assert world.offline["fa3-hub-vllm"]["codes"][0] == "hub-offline"
     assert world.offline[named("cut")]["codes"] == ["hub-offline"]
 
 
@@ -219,18 +238,20 @@ def hub():
         *(pytest.param(version, marks=pytest.mark.slow) for version in OLD_CLIENTS[1:]),
     ],
 )
-def test_two_processes_load_at_once_and_the_cache_outlives_the_hub(hub, tmp_path, client):
+def test_two_processes_load_at_once_and_the_cache_outlives_the_hub(
+    hub, tmp_path, client, visit, visits
+):
     names = [f"kernel{number}" for number in range(4)]
     for name in names:
         hub.publish(f"kernels-community/{name}", "v1", [ANY_TORCH])
     backends = list(map(named, names))
     environment = hub.environment(tmp_path / "first", client)
     hub.faults["/kernel1/resolve/.*__init__"] = "cut"  # which must leave the cache usable
-    assert outcomes(start(environment, backends[1]))[0]["codes"] == ["hub-unreachable"]
+    assert visit(environment, backends[1])[backends[1]]["codes"] == ["hub-unreachable"]
     hub.faults.clear()
-    first, second = map(outcomes, [start(environment, *backends) for _ in range(2)])
+    first, second = visits((environment, *backends), (environment, *backends))
     assert first == second
-    assert all("build" in outcome for outcome in first)
+    assert all("build" in outcome for outcome in first.values())
 
     shutil.move(tmp_path / "first", tmp_path / "moved")
     next((tmp_path / "moved").glob("hub/*kernel0/snapshots/*/build/*/__init__.py")).unlink()
@@ -238,23 +259,38 @@ def test_two_processes_load_at_once_and_the_cache_outlives_the_hub(hub, tmp_path
         closed.bind(("127.0.0.1", 0))
         endpoint = f"http://name:secret@127.0.0.1:{closed.getsockname()[1]}"
         away = hub.environment(tmp_path / "moved", client, HF_ENDPOINT=endpoint)
-        damaged, *whole = outcomes(start(away, *backends))
-    assert whole == first[1:]
+        damaged, *whole = visit(away, *backends).values()
+    assert whole == list(first.values())[1:]
     assert damaged["codes"] == ["hub-unreachable"]
     assert "secret" not in damaged["text"]
 
 
-def test_local_kernels_needs_no_hub_and_shows_in_the_receipt(hub, tmp_path):
+def test_local_kernels_needs_no_hub_and_shows_in_the_receipt(hub, tmp_path, visit):
     commit = hub.publish(FA3, "v1", [STABLE_ABI])
     for path, content in hub.trees[FA3, commit].items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_bytes(content)
-    environment = hub.environment(tmp_path / "home", LOCAL_KERNELS=f"{FA3}={tmp_path}")
-    build = visit(environment, "_flash_3_hub")["_flash_3_hub"]["build"]
+    (tmp_path / "empty").mkdir()
+    overrides = f"{FA3}={tmp_path}:a/empty={tmp_path}/empty:a/typo={tmp_path}/typo"
+    environment = hub.environment(tmp_path / "home", LOCAL_KERNELS=overrides)
+    local, empty, typo = visit(
+        environment, "_flash_3_hub", *map(named, ("a/empty", "a/typo"))
+    ).values()
+    assert (empty["codes"], typo["codes"]) == (["hub-variant-missing"], ["hub-not-found"])
+    assert all("fix: correct LOCAL_KERNELS" in outcome["text"] for outcome in (empty, typo))
+    build = local["build"]
     assert build == f"{FA3} from LOCAL_KERNELS, {tmp_path / 'build' / STABLE_ABI}"
     assert not hub.requests
 
 
+def test_a_cache_that_cannot_be_written_is_no_fault_of_the_kernel(hub, tmp_path, visit):
+    hub.publish(FA3, "v1", [STABLE_ABI])
+    (tmp_path / "file").touch()
+    environment = hub.environment(tmp_path, KERNELS_CACHE=str(tmp_path / "file"))
+    assert visit(environment, "fa3-hub")["fa3-hub"]["codes"][0] == "hub-cache-unwritable"
+
+
+@pytest.mark.slow
 def test_the_local_hub_serves_stock_diffusers_the_same_kernel(hub, tmp_path):
     code = """
 import torch, hotshoe

@@ -121,8 +121,9 @@ def test_a_miss_raises_as_soon_as_it_is_selected(serve):
             select("fa3-hub")
 
 
-def test_an_outage_is_not_remembered(serve):
-    serve("hub-unreachable", doubles.build("hub-flash-attn3"), build="torch-cpu")
+@pytest.mark.parametrize("code", ["hub-unreachable", "hub-not-found"])
+def test_an_outage_or_a_missing_login_is_not_remembered(serve, code):
+    serve(code, doubles.build("hub-flash-attn3"), build="torch-cpu")
     with pytest.raises(hotshoe.UnavailableError):
         hotshoe.require("fa3-hub")
     assert hotshoe.require("fa3-hub") == hotshoe.require("fa3-hub") == "fa3-hub"
@@ -161,6 +162,13 @@ def test_a_malformed_time_limit_is_the_callers_error(monkeypatch, seconds):
     monkeypatch.setenv("HOTSHOE_HUB_TIMEOUT", seconds)
     with pytest.raises(hotshoe.InputError, match="HOTSHOE_HUB_TIMEOUT"):
         network.timeout()
+
+
+def test_malformed_local_kernels_are_the_callers_error(monkeypatch):
+    monkeypatch.setenv("LOCAL_KERNELS", "/a/path")
+    monkeypatch.setattr(loading._Load, "_import_client", lambda self: None)
+    with pytest.raises(hotshoe.InputError, match="org/name=path"):
+        loading.load(Source("a/b", ("v1",)))
 
 
 @pytest.mark.parametrize(

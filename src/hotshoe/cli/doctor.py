@@ -60,13 +60,9 @@ def _print(report: Report) -> None:
     facts = ", ".join(f"{name} {value}" for name, value in report.host.items())
     typer.echo(f"host: {facts or 'nothing is known'}\n")
     # A fix stands once: under its finding, where a command is not folded into a cell.
-    found = {finding.provider for finding in report.findings}
+    given = {None, *(finding.fix for finding in report.findings)}
     rows = [
-        (
-            it.name,
-            it.state,
-            it.detail + (f"\nfix: {it.fix}" if it.fix and it.name not in found else ""),
-        )
+        (it.name, it.state, it.detail + ("" if it.fix in given else f"\nfix: {it.fix}"))
         for it in report.providers
     ]
     if rows:

@@ -1,6 +1,7 @@
 """From the text of a provider's failure to its cause, live or pasted. Nothing here needs torch."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hotshoe.core.errors import Reason
@@ -17,16 +18,17 @@ class Signature(NamedTuple):
     meaning: str
     fix: str
     context: str | None = None  # for a generic error: what must stand near it
+    unless: str | None = None  # what, standing near it, shows that the cause is another
+    needs_flash_attn: bool = False  # whether the fix is to get flash-attn installed
 
 
 _A_BUILD = "install a prebuilt wheel made for this torch"
-_MATCHING_BUILD = (
-    f"{_A_BUILD}, or rebuild it, which can take hours: "
-    "pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall <package>"
-)
+_MATCHING_BUILD = "replace the package that holds the extension with a build made for this torch"
 _C10_ERROR = r"zn3c105errorc2ens14sourcelocatione"
+_TORCHS_SYMBOL = r"(?:znk?(?:3c10|2at|5torch)|c10|aotitorch)"
 _IN_A_PROVIDER = r"flashattn[^:/\\]{0,60}(?:\.so:undefinedsymbol|cuda:)"
 _IN_A_CALL = r"flashattn\d?(?:func|varlen|interface)|flashattention"
+_TORCH_LACKS_IT = "isnotcompatiblewiththecurrentpytorchinstallation"
 _TORCHS_OWN = "use torch's own kernels: hotshoe's backend='auto', or attn_implementation='sdpa'"
 
 # The first match wins, so the narrower signature comes first.
@@ -48,7 +50,7 @@ SIGNATURES = (
     Signature(
         "torch-abi-mismatch",
         (
-            rf"undefinedsymbol:?(?!{_C10_ERROR})(?:znk?(?:3c10|2at|5torch)|c10|aotitorch)",
+            rf"undefinedsymbol:?(?!{_C10_ERROR}){_TORCHS_SYMBOL}",
             r"dllloadfailedwhileimportingflashattn",
         ),
         "an extension was built for another torch release; often torch was changed after it",
@@ -56,7 +58,7 @@ SIGNATURES = (
     ),
     Signature(
         "torch-abi-mismatch",
-        (rf"undefinedsymbol(?!:?{_C10_ERROR})", "dllloadfailed"),
+        (rf"undefinedsymbol(?!:?{_TORCHS_SYMBOL})", "dllloadfailed(?!whileimportingflashattn)"),
         "an extension was built for another torch release; often torch was changed after it",
         _MATCHING_BUILD,
         context=_IN_A_PROVIDER,
@@ -84,7 +86,7 @@ SIGNATURES = (
         "glibc-too-old",
         (r"glibc2\.[\d.]{1,5}notfound",),
         "a wheel needs a newer glibc than the system has; flash-attn 2.8 needs 2.32",
-        "use a newer system image (Ubuntu 22.04 or later), or build from source",
+        "use a newer system image (Ubuntu 22.04 has 2.35, 24.04 has 2.39), or build from source",
     ),
     Signature(
         "gpu-arch-unsupported",
@@ -94,9 +96,16 @@ SIGNATURES = (
     ),
     Signature(
         "gpu-arch-unsupported",
+        (_TORCH_LACKS_IT,),
+        "torch itself has no code for this GPU, so no provider can run on it",
+        "install a build of torch for this GPU; Blackwell needs one for CUDA 12.8 or later",
+    ),
+    Signature(
+        "gpu-arch-unsupported",
         ("nokernelimageisavailable", "doesnotsupportthecurrentdevice"),
         "the build has no code for this GPU, as with FlashAttention 3 on Blackwell",
         "name another provider, or rebuild this one for this GPU",
+        unless=_TORCH_LACKS_IT,
     ),
     Signature(
         "gpu-arch-unsupported",
@@ -122,6 +131,7 @@ SIGNATURES = (
         ("offlinemodeisenabled", "cannotfindalocalsnapshot", "notavailableinthelocalcache"),
         "HF_HUB_OFFLINE is set, and clients before kernels 0.18 cannot find their own downloads",
         "load it once online through hotshoe, or set LOCAL_KERNELS=org/name=<snapshot folder>",
+        unless=r"/api/(?:datasets|models)/(?!kernels)",
     ),
     Signature(
         "hub-unreachable",
@@ -135,7 +145,14 @@ SIGNATURES = (
         ("eitherarevisionoraversionmustbespecified", "kernelversionorrevisionmustbespecified"),
         "kernels 0.15 or later is called without a kernel version, as transformers does "
         "before 5.13",
-        "install a pair that works together: pip install kernels==0.16.2 transformers==5.17.0",
+        "pass version= to get_kernel; or, if the caller is transformers: "
+        "pip install kernels==0.16.2 transformers==5.17.0",
+    ),
+    Signature(
+        "client-pin-conflict",
+        ("kernelsiseithernotinstalledorusesanincompatibleversion",),
+        "kernels is absent, or outside the narrow range that this transformers accepts",
+        "pip install 'transformers[kernels]'",
     ),
     Signature(
         "client-pin-conflict",
@@ -151,7 +168,7 @@ SIGNATURES = (
     ),
     Signature(
         "namespace-collision",
-        (r"nomodulenamedflashattn\.ops",),
+        (r"nomodulenamedflashattn\.ops(?!\.(?:triton|fused|rms|layer|activ))",),
         "only FlashAttention 4 is behind the name flash_attn, and the caller took it for 2",
         "guard the import of that very submodule, or pip uninstall flash-attn-4",
     ),
@@ -187,10 +204,24 @@ SIGNATURES = (
             r"notfoundinyourenvironment:(?:\w{1,40},){0,8}flashattn",
             "assertflashattn2available",
             "packageflashattnseemstobenotinstalled",
-            r"nomodulenamedflashattn(?!\.ops)",
+            r"nomodulenamedflashattn(?!\.ops|\.cute|interface|3)",
         ),
         "flash-attn is absent, or it is broken and a wrapper hides the error",
         'python -c "import flash_attn" tells which, and so does `hotshoe doctor` on that machine',
+        unless=rf"{_IN_A_PROVIDER}|considerinstalling",
+        needs_flash_attn=True,
+    ),
+    Signature(
+        "not-installed",
+        (r"nomodulenamedflashattn(?:interface|3)",),
+        "FlashAttention 3 is absent; it is no part of the package flash-attn",
+        "use backend 'fa3-hub', or build it from hopper/ in flash-attn's repository",
+    ),
+    Signature(
+        "not-installed",
+        (r"nomodulenamedflashattn\.cute",),
+        "FlashAttention 4 is absent",
+        "pip install --pre flash-attn-4",
     ),
     Signature(
         "not-installed",
@@ -205,6 +236,7 @@ SIGNATURES = (
         f"{_A_BUILD}, or build it (slow): pip install --no-build-isolation flash-attn",
         context=r"(?:collecting|install|build|building|downloading|cached|for)flashattn"
         r"|flashattn[\w.]{0,60}(?:\.tar\.gz|/setup\.py)",
+        needs_flash_attn=True,
     ),
     Signature(
         "toolkit-missing",
@@ -236,11 +268,7 @@ def squeezed(text: str) -> str:
 
 def signatures_in(text: str) -> list[Signature]:
     """Every signature that a squeezed log bears, in linear time."""
-    return [
-        signature
-        for signature in SIGNATURES
-        if any(_occurs(pattern, signature.context, text) for pattern in signature.patterns)
-    ]
+    return [signature for signature in SIGNATURES if _occurs(signature, text)]
 
 
 def known_cause(text: str) -> Reason | None:
@@ -259,14 +287,25 @@ def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
 
 
-def _occurs(pattern: str, context: str | None, text: str) -> bool:
-    if context is None:
-        return re.search(pattern, text) is not None
-    supports = (support.start() for support in re.finditer(context, text))
-    support = -_CONTEXT_REACH - 1
-    for found in re.finditer(pattern, text):
-        while support < found.start() - _CONTEXT_REACH:
-            support = next(supports, len(text) + _CONTEXT_REACH + 1)
-        if support <= found.start() + _CONTEXT_REACH:
+def _occurs(signature: Signature, text: str) -> bool:
+    for pattern in signature.patterns:
+        supported = _nearness(signature.context, text) if signature.context else lambda _: True
+        refuted = _nearness(signature.unless, text) if signature.unless else lambda _: False
+        places = (found.start() for found in re.finditer(pattern, text))
+        if any(supported(place) and not refuted(place) for place in places):
             return True
     return False
+
+
+def _nearness(pattern: str, text: str) -> Callable[[int], bool]:
+    """Whether the pattern stands near a place. For rising places, so that one pass serves all."""
+    matches = (found.start() for found in re.finditer(pattern, text))
+    match = -_CONTEXT_REACH - 1
+
+    def is_near(place: int) -> bool:
+        nonlocal match
+        while match < place - _CONTEXT_REACH:
+            match = next(matches, len(text) + _CONTEXT_REACH + 1)
+        return match <= place + _CONTEXT_REACH
+
+    return is_near

@@ -4,20 +4,20 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from packaging.version import Version
-
 from hotshoe.core.causes import Signature, signatures_in, squeezed
 from hotshoe.core.errors import InputError, Reason
-from hotshoe.diagnosis import forecast, paste
+from hotshoe.diagnosis import forecast, paste, wheels
 from hotshoe.diagnosis.facts import Wheel, read_reports
-from hotshoe.diagnosis.forecast import NOT_KNOWN, Published
+from hotshoe.diagnosis.forecast import NOT_KNOWN
 from hotshoe.diagnosis.machine import Facts, Machine
-from hotshoe.diagnosis.packages import version_findings, with_wheel
+from hotshoe.diagnosis.packages import version_findings
 from hotshoe.diagnosis.report import Finding, Report, Status, state_for
 from hotshoe.hub import pairs
 from hotshoe.hub.builds import dotted
 from hotshoe.hub.misses import explain_miss, first_fit
-from hotshoe.hub.sources import SOURCES, Source, source_named
+from hotshoe.hub.repairs import repair
+from hotshoe.hub.rules import OLDEST_CLIENT
+from hotshoe.hub.sources import SOURCES, Source, dated_listings, source_named
 
 _MISS = re.compile(r"cannotfindabuildvariant(?:forthissystemin([\w./]{1,200}))?")
 _MISS_REACH = 30_000  # characters after it, in which the client lists the builds
@@ -26,7 +26,7 @@ _BUILD = re.compile(
     r"(x8664|aarch64)(linux|darwin|windows)"
 )
 _GENERATIONS = {"flash-attn": "fa2-hub", "flash-attn-3": "fa3-hub", "flash-attn-4": "fa4-hub"}
-_FROM_FLASH_ATTN = re.compile(r"flashattn2cuda|flashattncuda")
+_FIRST_WITHOUT_EXACT_FA3 = (2, 13)
 
 
 def diagnose(text: str | None, settings: Facts, required: Sequence[str] = ()) -> Report:
@@ -49,6 +49,8 @@ def diagnose(text: str | None, settings: Facts, required: Sequence[str] = ()) ->
         blamed = {finding.provider for finding in findings}
         findings += forecast.faults([it for it in report.providers if it.name not in blamed], stack)
         findings.append(forecast.dated_notice())
+    elif all(finding.code != "hub-client-too-old" for finding in findings):
+        findings += _blind_client(machine)
     findings += _unknowns(machine, {key: why for key, why in doubts.items() if key not in settings})
     return report.settled()
 
@@ -61,7 +63,7 @@ def _judge(backend: str, sources: dict[str, Source], machine: Machine, report: R
             statuses.append(Status.of(name, state_for(published), published))
         else:
             statuses.append(forecast.forecast(name, source, published, machine, machine.stack))
-            report.findings += [forecast.dated_notice()] if published.dated else []
+            report.findings += [forecast.dated_notice()] if published.dates else []
     served = next((status.name for status in statuses if status.state == "ready"), None)
     report.required[backend] = served
     report.providers += statuses
@@ -82,15 +84,45 @@ def _error_findings(
     texts: Sequence[str], machine: Machine, earlier: Sequence[Finding]
 ) -> Iterator[Finding]:
     found = dict.fromkeys(signature for text in texts for signature in signatures_in(text))
-    explained = any(f.code == "client-pin-conflict" and f.severity == "error" for f in earlier)
+    conflicts = [finding for finding in earlier if finding.code == "client-pin-conflict"]
     for signature in found:
         if signature.code == "hub-variant-missing":
             yield _hub_miss(signature, texts[-1], machine)
-        elif not (explained and "kernel version" in signature.meaning):
-            fix = signature.fix
-            if signature.code != "not-installed" and any(map(_FROM_FLASH_ATTN.search, texts)):
-                fix = with_wheel(signature.code, fix, machine)
-            yield Finding(signature.code, "error", signature.meaning, fix)
+        elif signature.code == "client-pin-conflict" and "kernels" in signature.meaning:
+            yield from _pin_conflict(signature, machine, conflicts)
+        else:
+            yield wheels.error_finding(signature, texts, machine)
+
+
+def _pin_conflict(
+    signature: Signature, machine: Machine, conflicts: Sequence[Finding]
+) -> Iterator[Finding]:
+    """The error proves a conflict. Its fix has to suit the versions, as far as they are known."""
+    stack, unversioned = machine.stack, "without a kernel version" in signature.meaning
+    if any(conflict.severity == "error" for conflict in conflicts):
+        return
+    message, fix = signature.meaning, signature.fix
+    transformers = stack.versions.get("transformers")
+    if unversioned and transformers and pairs.checks_range(transformers):
+        message = "kernels 0.15 or later is called without a kernel version, which it demands"
+        fix = "pass version= to get_kernel, or upgrade the package in the traceback that calls it"
+    elif conflicts:
+        fix = conflicts[0].fix
+    elif transformers and "kernels" not in stack.versions:
+        fix = repair(stack, pairs.STABLE_ABI_CLIENT)
+    yield Finding(signature.code, "error", message, fix)
+
+
+def _blind_client(machine: Machine) -> Iterator[Finding]:
+    """Where too little is known to say which build would fit."""
+    client, torch = machine.version("kernels"), machine.pair("torch")
+    if client and client < pairs.STABLE_ABI_CLIENT and torch and torch >= _FIRST_WITHOUT_EXACT_FA3:
+        message = (
+            f"kernels {client} cannot select stable-ABI builds, and flash-attn3 has no others "
+            f"for torch {dotted(torch)}{dated_listings(SOURCES['fa3-hub'].repository).basis()}"
+        )
+        fix = repair(machine.stack, pairs.STABLE_ABI_CLIENT)
+        yield Finding("hub-client-too-old", "warning", message, fix, "fa3-hub")
 
 
 def _hub_miss(signature: Signature, text: str, machine: Machine) -> Finding:
@@ -102,15 +134,20 @@ def _hub_miss(signature: Signature, text: str, machine: Machine) -> Finding:
     name = next((n for n, it in SOURCES.items() if squeezed(it.repository) == repository), None)
     stack, target = machine.stack, machine.target
     if "kernels" not in stack.versions and "availablevariants:" in after[:300]:
-        stack = stack.with_versions({"kernels": Version("0.14")})
+        stack = stack.with_versions({"kernels": OLDEST_CLIENT})
+    elif "kernels" not in stack.versions and builds:
+        suited = (it for it in pairs.known_releases("kernels") if it >= pairs.STABLE_ABI_CLIENT)
+        accepted = stack.accepted("transformers", "kernels")
+        likely = next(accepted.filter(suited), pairs.STABLE_ABI_CLIENT)
+        stack = stack.with_versions({"kernels": likely})
     client = stack.versions.get("kernels")
     source = Source(SOURCES[name].repository if name else "the repository", ("",))
-    listings = Published.from_copy(SOURCES[name]).listings if name else {}
-    basis = ""
+    published = dated_listings(source.repository)
+    listings, basis = published.listings, ""
     if builds:
         listings = {source.revisions[0]: builds, **listings}
     elif name:
-        source, basis = SOURCES[name], f" (by {Published.from_copy(SOURCES[name]).origin})"
+        source, basis = SOURCES[name], published.basis()
     if client and target and listings:
         fits = first_fit(source.revisions, listings, client, target)
         if not fits or builds:
@@ -121,7 +158,7 @@ def _hub_miss(signature: Signature, text: str, machine: Machine) -> Finding:
             "stable-ABI builds are published, which kernels cannot select before 0.15; "
             "whether one fits depends on torch and its CUDA version"
         )
-        fix = pairs.repair(stack, pairs.STABLE_ABI_CLIENT)
+        fix = repair(stack, pairs.STABLE_ABI_CLIENT)
         return Finding("hub-client-too-old", "error", message, fix, name)
     return Finding(signature.code, "error", signature.meaning, signature.fix, name)
 
@@ -148,25 +185,7 @@ def _install_findings(machine: Machine, wheel: Wheel | None) -> Iterator[Finding
         fix = "pip install --pre --force-reinstall --no-deps flash-attn-4"
         yield Finding("namespace-collision", "warning", message, fix)
     if wheel is not None:
-        yield from _wheel_findings(machine, wheel)
-
-
-def _wheel_findings(machine: Machine, wheel: Wheel) -> Iterator[Finding]:
-    def finding(code: str, built: str, present: str) -> Finding:
-        message = f"the flash-attn wheel is built for {built}, and the machine has {present}"
-        fix = with_wheel(code, "pip install --no-deps a wheel made for this torch", machine)
-        return Finding(code, "error", message, fix)
-
-    torch, cuda = machine.pair("torch"), machine.pair("cuda")
-    linux = machine.facts.get("os", "linux") == "linux"
-    if torch and torch != wheel.torch:
-        yield finding("torch-abi-mismatch", f"torch {dotted(wheel.torch)}", dotted(torch))
-    elif cuda and cuda[0] != wheel.cuda_major:
-        present = f"a torch for CUDA {dotted(cuda)}"
-        yield finding("cuda-runtime-missing", f"CUDA {wheel.cuda_major}", present)
-    elif torch and cuda and linux and wheel.cxx11_abi not in (None, machine.cxx11_abi):
-        tag = f"cxx11abi{str(wheel.cxx11_abi).upper()}"
-        yield finding("cxx11-abi-mismatch", tag, "a torch whose wheels use the other ABI")
+        yield from wheels.wheel_findings(machine, wheel)
 
 
 def _unknowns(machine: Machine, doubts: dict[str, str]) -> Iterator[Finding]:
@@ -190,5 +209,5 @@ def _unknowns(machine: Machine, doubts: dict[str, str]) -> Iterator[Finding]:
             "info",
             f"could not tell {', '.join(unknown.values())}; a package that a report does not "
             f"list may still be installed",
-            f"paste `pip list` too, or add {' '.join(f'--set {key}=...' for key in unknown)}",
+            f"paste `pip list` too, or add {forecast.settings_for(unknown)}",
         )

@@ -4,6 +4,7 @@ The patterns run on `paste.readings`. Each begins with a literal, which `re` fin
 """
 
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from hotshoe.diagnosis.machine import ABSENT, GPU, PACKAGES, VERSION, Facts, implied
-from hotshoe.hub.pairs import known_releases
+from hotshoe.hub.pairs import STABLE_ABI_CLIENT, known_releases
 from hotshoe.hub.target import canonical_arch
 
 _STATED, _LISTED, _MENTIONED = 2, 1, 0  # how far a version can be trusted
@@ -19,14 +20,18 @@ _SPELLINGS = {name: (name,) for name in (*PACKAGES, "python")} | {"torch": ("tor
 _LIKELY_MAJORS = {"torch": "123", "transformers": "3456", "python": "3", "kernels": "0"}
 
 _AFTER_NAME = (
-    r"(?:\[[\w,-]{1,60}\])?(?P<label>\.-{0,2}version-{0,2}| version)?(?: ?\(\w{1,12}\?\))?"
-    rf"(?P<link> ?(?:={{1,3}}|:) ?|[ -]|)v?(?P<version>{VERSION})(?!\.?\d|\.\*)"
+    r"(?:\[[\w,-]{1,60}\])?(?P<label>\.-{0,2}version-{0,2}|,? version)?(?: ?\(\w{1,12}\?\))?"
+    rf"(?P<link> ?(?:={{1,3}}|:) ?| is |[ -]|)v?(?P<version>{VERSION})(?!\.?\d|\.\*)"
     r"(?!-(?:cxx|cuda|rocm|xpu|cpu|metal))"  # the name of a Hub build
 )
 _NOT_INSTALLED = re.compile(
     r"(?:build|built for|requires|needs|uninstall(?:ing|ed)|existing installation:) $"
 )
 _IN_A_COMMAND = re.compile(r"(?:install|add)(?: -[\w-]+| [\w\[\],-]+[=<>~]\S+)* $")
+_IN_ADVICE = re.compile(r"(?:fix:|e\.g\.|\btry\b|please)[^.$]{0,60}install")
+_SATISFIED = (  # what pip says after "Requirement already satisfied: name"
+    rf"(?![\w-])\S{{0,60}} in [^()]{{1,300}}(?:\(from [^()]{{1,300}}\) )?\(({VERSION})[\w.+]*\)"
+)
 _RANGE = r"(?:\[[\w,-]{1,60}\])? ?((?:[=<>~!]=? ?\d[\d.]{0,12}\*?,? ?){1,3})"
 
 _PAIR = r"(\d{1,4}\.\d{1,2})"
@@ -46,6 +51,7 @@ _SOURCES = {
         rf"os ?: ?[^:]{{0,60}}\({_ARCH}\)",
         rf"system cpu \({_ARCH}\)",
         rf"\.cpython-3\d\d-{_ARCH}",
+        rf"torch-2\.\S{{1,60}}linux[\d-]{{1,8}}{_ARCH}\.whl",
     ),
     "os": (
         r"platform ?: ?(linux|windows|macos|darwin)",
@@ -55,7 +61,11 @@ _SOURCES = {
     ),
     "glibc": (r"libc version ?: ?glibc-(2\.\d\d)", r"with-glibc(2\.\d\d)"),
     "driver": (r"driver version ?: ?(\d{3}\.\d{1,3}(?:\.\d{1,3})?)",),
-    "gpu": tuple(rf"{maker} (?:geforce )?({GPU})" for maker in ("nvidia", "tesla", "geforce")),
+    "gpu": (
+        *(rf"{maker} (?:geforce )?({GPU})" for maker in ("nvidia", "tesla", "geforce")),
+        rf"gpus?:? (?:\d ?x ?)?({GPU})",
+        rf"x(?<= \dx) ?({GPU})",
+    ),
     "capability": (rf"compute capability ?: ?{_PAIR}",),
     "cxx11-abi": (r"glibcxx-use-cxx11-abi ?[=:] ?(0|1|true|false)\b",),
 }
@@ -65,10 +75,12 @@ _CUDA_HINTS = (
     rf"pytorch-cuda(?: |==?){_PAIR}",
     rf"nvidia-cuda-runtime(?:-cu1\d)?(?: ?==? ?|[ -]| version: ){_PAIR}",
     r"/whl/(?:nightly/)?cu(\d{3})\b",
+    rf"torch ?2\.[\d.]{{1,6}} \(?(?:built )?(?:with|for) cuda {_PAIR}",
+    r"torch[ =]{0,2}2\.[\d.]{1,6}[ (+/-]{1,3}cu(\d{3})\b",
 )
 _SYSTEMS = {"macos": "darwin", "nt": "windows", "": "windows", "ubuntu": "linux", "debian": "linux"}
 _WHEEL = re.compile(
-    r"flash-attn(?:-3)?(?:==|[ -])\d[\w.]{1,20}\+cu(?P<cuda>1\d)\d?\.?\d?"
+    r"flash-attn(?:==|[ -])\d[\w.]{1,20}\+cu(?P<cuda>1\d)\d?\.?\d?"
     r"torch(?P<torch>2\.\d\d?|2\d{2,3})(?:\.\d)?(?:\.?cxx11abi(?P<abi>true|false))?"
 )
 
@@ -94,9 +106,9 @@ def read_reports(readings: Sequence[str]) -> Reading:
         versions = _versions(package, readings)
         if versions:
             facts[package] = versions[-1]
-        elif pinned := _newest_in_range(package, readings):
-            facts[package] = pinned
-            doubts[package] = f"{package} is given as a range, in which {pinned} is the newest"
+        elif ranged := _from_a_range(package, readings):
+            facts[package], which = ranged
+            doubts[package] = f"{package} is given as a range, whose {which} is {ranged[0]}"
         if len({Version(version).public for version in versions}) > 1:
             listed = ", ".join(versions[-4:])
             doubts[package] = f"{package} appears as {listed}, and the last was taken"
@@ -136,32 +148,43 @@ def _mentions(package: str, text: str) -> Iterator[tuple[int, str]]:
         for found in re.finditer(_name(name) + _AFTER_NAME, text, re.ASCII):
             before = text[max(0, found.start() - 120) : found.start()]
             version = found["version"]
-            if _NOT_INSTALLED.search(before[-24:]):
+            in_a_command = "=" in found["link"] and _IN_A_COMMAND.search(before)
+            if _NOT_INSTALLED.search(before[-24:]) or (in_a_command and _IN_ADVICE.search(before)):
                 continue
-            if found["label"]:
+            added_by_uv = found["link"] == "==" and f" {before}".endswith(" + ")
+            if found["label"] or added_by_uv:
                 yield _STATED, version
             elif (
                 package not in _LIKELY_MAJORS or version[:2].rstrip(".") in _LIKELY_MAJORS[package]
             ):
-                listed = found["link"] and not _IN_A_COMMAND.search(before)
-                yield _LISTED if listed else _MENTIONED, version
+                yield _LISTED if found["link"] and not in_a_command else _MENTIONED, version
+    for found in re.finditer(f"satisfied: {package}{_SATISFIED}", text, re.ASCII):
+        yield _MENTIONED, found[1]  # pip may go on to replace it
     if package == "torch":  # from the reasons that a `kernels` client gives
         for found in re.finditer(rf"environment torch version \({_PAIR}\)", text, re.ASCII):
             yield _STATED, found[1]
 
 
-def _newest_in_range(package: str, readings: Sequence[str]) -> str | None:
-    """For a requirements file. A range that is open at the top says nothing of what is there."""
+def _from_a_range(package: str, readings: Sequence[str]) -> tuple[str, str] | None:
+    """For a requirements file: a release, and which of the range it is.
+
+    A range that is open at the top says little, unless it demands a client that names versions.
+    """
     releases = known_releases(package)
     for found in re.finditer(_name(package) + _RANGE, readings[0], re.ASCII) if releases else ():
-        if _NOT_INSTALLED.search(readings[0][max(0, found.start() - 24) : found.start()]):
+        before = readings[0][max(0, found.start() - 120) : found.start()]
+        advised = _IN_A_COMMAND.search(before) and _IN_ADVICE.search(before)
+        if advised or _NOT_INSTALLED.search(before[-24:]):
             continue
         try:
             accepted = SpecifierSet(found[1].strip(", "))
         except InvalidSpecifier:
             continue
-        if "999" not in accepted:
-            return next((str(new) for new in reversed(releases) if new in accepted), None)
+        fitting = list(accepted.filter(releases))
+        if fitting and "999" not in accepted:
+            return str(fitting[-1]), "newest"
+        if fitting and package == "kernels" and fitting[0] >= STABLE_ABI_CLIENT:
+            return str(fitting[0]), "oldest known release"
         return None
     return None
 
@@ -188,9 +211,11 @@ def _canonical(name: str, value: str) -> str:
 
 
 def _wheel(readings: Sequence[str]) -> Wheel | None:
-    found = next(filter(None, map(_WHEEL.search, reversed(readings))), None)
-    if found is None:
+    """The last one: earlier ones are what was tried before."""
+    last = deque((found for text in readings for found in _WHEEL.finditer(text)), maxlen=1)
+    if not last:
         return None
+    found = last[0]
     torch = found["torch"]  # "2.8", or with a patch level and no dots: "280", "2100"
     minor = torch[2:] if "." in torch else torch[1:-1]
     if re.fullmatch(r"21\d", torch):  # 2.1.x or 2.1x: the name cannot tell

@@ -1,7 +1,7 @@
 """What a Hub provider would do on a machine, from build names alone. Nothing is downloaded."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
 
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.errors import Reason, UnavailableError
@@ -11,22 +11,10 @@ from hotshoe.diagnosis.report import Finding, Status, state_for
 from hotshoe.hub import network
 from hotshoe.hub.misses import client_reason, explain_miss, first_fit
 from hotshoe.hub.pairs import Stack
-from hotshoe.hub.rules import OLDEST_CLIENT
-from hotshoe.hub.sources import GPUS, SOURCES, Listings, Source, dated_listings
+from hotshoe.hub.rules import NEWEST_CLIENT, OLDEST_CLIENT
+from hotshoe.hub.sources import GPUS, SOURCES, Published, Source, dated_listings
 
 NOT_KNOWN = "cannot-tell"
-
-
-class Published(NamedTuple):
-    listings: Listings
-    origin: str = ""  # empty if the Hub has just said so
-    partial: frozenset[str] = frozenset()  # versions of which only some builds are known
-    dated: bool = False
-
-    @classmethod
-    def from_copy(cls, source: Source) -> "Published":
-        copy = dated_listings(source.repository)
-        return cls(copy.listings, f"hotshoe's listing of {copy.date}", copy.partial, dated=True)
 
 
 def ask_the_hub(source: Source, findings: list[Finding]) -> Published | Reason:
@@ -38,7 +26,7 @@ def ask_the_hub(source: Source, findings: list[Finding]) -> Published | Reason:
     if reason.code not in network.HUB_IS_AWAY:
         return reason
     findings.append(Finding.of(reason, "info"))
-    return Published.from_copy(source)
+    return dated_listings(source.repository)
 
 
 def forecast(
@@ -51,37 +39,53 @@ def forecast(
         reason = client_reason(stack)
         return Status.of(name, state_for(reason), reason)
     if client is None or target is None:
-        return _unknown(name, "it depends on torch, its CUDA version and kernels", "see --set")
-    basis = f" (by {published.origin})" if published.origin else ""
+        needed = {"torch": machine.pair("torch"), "cuda": machine.backend, "kernels": client}
+        keys = [key for key, known in needed.items() if not known]
+        return _unknown(name, f"it depends on {' and '.join(keys)}", f"add {settings_for(keys)}")
     if fit := first_fit(source.revisions, published.listings, client, target):
-        return Status(name, "ready", f"would load {fit[1]} of {fit[0]}{basis}")
+        return Status(name, "ready", f"would load {fit[1]} of {fit[0]}{published.basis(fit[0])}")
     complete = published.listings.keys() - published.partial
-    if published.dated and not complete & set(source.revisions):
+    if published.dates is not None and not complete & set(source.revisions):
         return _unknown(name, "hotshoe has no complete listing of it", how_to_try(name))
     reason = explain_miss(source, published.listings, target, stack)[0]
-    return Status(name, state_for(reason), reason.message + basis, reason.code, reason.fix)
+    message = reason.message + published.basis()
+    return Status(name, state_for(reason), message, reason.code, reason.fix)
+
+
+def has_a_build(name: str, machine: Machine) -> bool:
+    """Whether the dated copy lists one that runs on the machine, given a client that sees it."""
+    source, stack = SOURCES[name], Stack({"kernels": NEWEST_CLIENT})
+    equipped = machine.amended({"kernels": str(NEWEST_CLIENT)})
+    status = forecast(name, source, dated_listings(source.repository), equipped, stack)
+    return status.state == "ready"
 
 
 def unasked_forecasts(machine: Machine, stack: Stack) -> Iterator[Status]:
     for name, source in SOURCES.items():
-        yield forecast(name, source, Published.from_copy(source), machine, stack)
+        yield forecast(name, source, dated_listings(source.repository), machine, stack)
 
 
 def faults(statuses: Iterable[Status], stack: Stack) -> Iterator[Finding]:
     """Of providers that nobody named, only a client that hides a published build is a fault."""
     blinded = {it.detail: it for it in statuses if it.code == "hub-client-too-old"}
     for status in blinded.values():
-        # One that is too old for hotshoe may still serve the libraries that came with it.
-        yield status.finding("warning" if stack.versions["kernels"] < OLDEST_CLIENT else "error")
+        if stack.versions["kernels"] >= OLDEST_CLIENT:
+            yield status.finding("error")
+        else:  # too old for every Hub provider, it may still serve the libraries that came with it
+            yield replace(status.finding("warning"), provider=None)
 
 
 def how_to_try(name: str) -> str:
-    return f"to ask the Hub, add --require {name}"
+    return f"to ask the Hub, run online with --require {name}"
+
+
+def settings_for(keys: Iterable[str]) -> str:
+    return " ".join(f"--set {key}=..." for key in keys)
 
 
 def dated_notice() -> Finding:
-    dates = {dated_listings(source.repository).date for source in SOURCES.values()}
-    days = sorted({day for date in dates for day in date.split(" and ")})
+    copies = [dated_listings(source.repository) for source in SOURCES.values()]
+    days = sorted({day for copy in copies for day in (copy.dates or {}).values()})
     return Finding(
         "hub-listing-dated",
         "info",

@@ -10,8 +10,9 @@ from hotshoe.core.errors import InputError
 from hotshoe.diagnosis import forecast
 from hotshoe.diagnosis.child import Child, NoAnswerError
 from hotshoe.diagnosis.machine import ABSENT, PACKAGES, Machine
-from hotshoe.diagnosis.packages import version_findings, with_wheel
+from hotshoe.diagnosis.packages import version_findings
 from hotshoe.diagnosis.report import Finding, Report, Status, state_for
+from hotshoe.diagnosis.wheels import NEEDS_A_WHEEL, flash_attn_fix
 from hotshoe.hub.builds import dotted
 from hotshoe.hub.pairs import installed_stack, installed_version
 
@@ -140,9 +141,9 @@ class _Examination:
             return status
         fix = status.fix.replace(
             "run `hotshoe doctor`", "install what the error names; else reinstall or uninstall it"
-        )
-        if status.name == "fa2-standalone":
-            fix = with_wheel(status.code, fix, self.machine)
+        ).removesuffix("; `hotshoe doctor` names one")
+        if status.name == "fa2-standalone" and status.code in (*NEEDS_A_WHEEL, "not-installed"):
+            fix = flash_attn_fix(self.machine) or fix
         return replace(status, fix=fix)
 
 

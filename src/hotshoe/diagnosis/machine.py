@@ -91,7 +91,7 @@ class Machine:
 
     def amended(self, settings: Facts) -> "Machine":
         facts = dict(self.facts)
-        if any(settings.get(family, ABSENT) != ABSENT for family in ACCELERATORS):
+        if any(family in settings for family in ACCELERATORS):
             facts = {name: value for name, value in facts.items() if name not in ACCELERATORS}
         return Machine(facts | settings)
 

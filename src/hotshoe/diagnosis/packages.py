@@ -7,15 +7,15 @@ from hotshoe.diagnosis.report import Finding
 from hotshoe.hub import pairs
 from hotshoe.hub.builds import dotted
 from hotshoe.hub.misses import unknown_client
+from hotshoe.hub.repairs import repair
 from hotshoe.hub.rules import is_known
 
 _LOWEST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
-_NEEDS_A_WHEEL = ("torch-abi-mismatch", "cxx11-abi-mismatch", "cuda-runtime-missing")
 
 
 def version_findings(machine: Machine, stack: pairs.Stack) -> Iterator[Finding]:
     for conflict in pairs.conflicts(stack):
-        fix = pairs.repair(stack)
+        fix = repair(stack)
         yield Finding(
             "client-pin-conflict", "error" if conflict.fatal else "warning", conflict.message, fix
         )
@@ -35,15 +35,3 @@ def version_findings(machine: Machine, stack: pairs.Stack) -> Iterator[Finding]:
             f"{_LOWEST_DRIVERS[cuda[0]]} or a compatibility package, and the driver is {driver}",
             "update the driver",
         )
-
-
-def with_wheel(code: str, fix: str, machine: Machine) -> str:
-    """For flash-attn: the fix, with the tags of the wheel that fits this machine."""
-    torch, cuda = machine.pair("torch"), machine.pair("cuda")
-    fix = fix.replace("<package>", "flash-attn").replace("; `hotshoe doctor` names one", "")
-    if code not in (*_NEEDS_A_WHEEL, "not-installed") or torch is None or cuda is None:
-        return fix
-    tags = f"cu{cuda[0]}torch{dotted(torch)}cxx11abi{str(machine.cxx11_abi).upper()}"
-    if python := machine.pair("python"):
-        tags += f"-cp{python[0]}{python[1]}"
-    return f"{fix}  # the wheel's name must hold {tags}; backend 'fa2-hub' needs no wheel"

@@ -23,7 +23,10 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_NOT_TEXT = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"%PDF", b"PK\x03\x04", b"\x1f\x8b")
+_NOT_TEXT = (
+    *(b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"%PDF", b"\x7fELF"),
+    *(b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9"),
+)
 
 # What launchers, loggers and mail put before every line.
 _PREFIX = "|".join(
@@ -63,14 +66,14 @@ def read(source: str) -> str:
     name = "standard input" if source == "-" else source
     try:
         if source == "-":
-            data = _within_limit(sys.stdin.buffer, name)
+            data = _within_limit(sys.stdin.buffer, name) if sys.stdin else b""
         else:
-            with Path(source).expanduser().open("rb") as file:
+            with Path(os.path.expanduser(source)).open("rb") as file:  # noqa: PTH111  never raises
                 data = _within_limit(file, name)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from error
     if data.startswith(_NOT_TEXT):
-        raise InputError(f"{name} is an image or an archive; doctor reads the text itself")
+        raise InputError(f"{name} is an image or another binary file; doctor reads text")
     text = data.decode(_encoding(data), errors="replace")
     if not text.strip("\ufeff \t\r\n"):
         raise InputError(f"{name} is empty")

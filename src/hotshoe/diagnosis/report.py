@@ -1,6 +1,6 @@
 """The outcome of a diagnosis."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hotshoe.core.errors import Reason
@@ -60,9 +60,21 @@ class Report:
 
     def settled(self) -> "Report":
         """With each finding once, the gravest first."""
-        unique = dict.fromkeys(self.findings)
+        unique = dict.fromkeys(_with_one_command(self.findings))
         self.findings = sorted(unique, key=lambda finding: _SEVERITIES.index(finding.severity))
         return self
+
+
+def _with_one_command(findings: list[Finding]) -> list[Finding]:
+    """The command for a newer client leaves no conflict, so a conflict's own would be a detour."""
+    upgrades = (it.fix for it in findings if it.code == "hub-client-too-old")
+    command = next(upgrades, None)
+    return [
+        replace(it, fix=command)
+        if command and it.code == "client-pin-conflict" and it.fix.startswith("pip install")
+        else it
+        for it in findings
+    ]
 
 
 def state_for(reason: Reason) -> State:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +13,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from packaging.version import Version
-
-from hotshoe.core.causes import described, known_cause
-from hotshoe.core.errors import Reason, UnavailableError
-from hotshoe.hub import ledger, network, pairs
+from hotshoe.core.causes import described
+from hotshoe.core.errors import InputError, Reason, UnavailableError
+from hotshoe.hub import failures, ledger, network, pairs
 from hotshoe.hub.builds import parse_build
 from hotshoe.hub.misses import client_reason, explain_miss
+from hotshoe.hub.repairs import repair
 from hotshoe.hub.rules import OLDEST_CLIENT
 from hotshoe.hub.sources import PREFIX, Source, is_version
 from hotshoe.hub.target import detect_target
@@ -30,8 +30,6 @@ IN_CACHE = re.compile(
     r"(?P<folder>.*/kernels--(?P<org>[^/]+?)--(?P<name>[^/]+)"
     r"/snapshots/(?P<commit>[0-9a-f]{40})/build/(?P<build>[^/]+))/"
 )
-_NO_BUILD = "Cannot find a build variant"
-_NOT_CACHED = re.compile("local cache|local snapshot|offline mode|" + _NO_BUILD)
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,16 @@ def load(source: Source) -> Loaded:
         return _Load(source).run()
 
 
+def _overrides() -> dict[str, str]:
+    entries = [entry for entry in os.environ.get("LOCAL_KERNELS", "").split(":") if entry]
+    if not all(re.fullmatch(r"[^=]+=.+", entry) for entry in entries):
+        raise InputError(
+            f"LOCAL_KERNELS must be org/name=path, with colons between several, "
+            f"got {':'.join(entries)!r:.200}"
+        )
+    return dict(entry.split("=", 1) for entry in entries)
+
+
 class _Load:
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -82,9 +90,8 @@ class _Load:
         network.timeout()  # a malformed setting is the caller's error, not the Hub's
 
     def run(self) -> Loaded:
-        overrides = os.environ.get("LOCAL_KERNELS", "").split(":")
-        if any(entry.startswith(f"{self.source.repository}=") for entry in overrides):
-            return self._from_override()
+        if override := _overrides().get(self.source.repository):
+            return self._from_override(override)
         try:
             return self._from_clients_cache() if network.is_offline() else self._from_hub()
         except UnavailableError as error:
@@ -106,19 +113,22 @@ class _Load:
             reason = Reason(
                 "client-pin-conflict" if conflicted else "import-failed",
                 f"kernels {client} does not import: {described(error)}",
-                pairs.repair(self.stack) if conflicted else f"pip install kernels=={client}",
+                repair(self.stack) if conflicted else f"pip install kernels=={client}",
             )
             raise self._error(reason) from error
 
-    def _from_override(self) -> Loaded:
-        module = self._get(self.source.revisions[0])
-        if module is None:
-            reason = Reason(
-                "hub-variant-missing",
-                f"the folder that LOCAL_KERNELS names has no build for {self.target}",
-                f"take {self.source.repository} out of LOCAL_KERNELS",
-            )
-            raise self._error(reason)
+    def _from_override(self, path: str) -> Loaded:
+        fix = f"correct LOCAL_KERNELS, or take {self.source.repository} out of it"
+        if not Path(path).is_dir():
+            message = f"LOCAL_KERNELS names {path}, which is no folder"
+            raise self._error(Reason(network.NOT_FOUND, message, fix))
+        try:
+            module = self._get(self.source.revisions[0])
+        except UnavailableError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):
+                raise
+            message = f"LOCAL_KERNELS names {path}, which has no whole build for {self.target}"
+            raise self._error(Reason("hub-variant-missing", message, fix)) from error.__cause__
         folders = Path(module.__file__ or "").parents
         folder = next((f for f in folders if (f / "metadata.json").exists()), folders[0])
         return Loaded(module, self.source.repository, None, None, folder)
@@ -136,7 +146,7 @@ class _Load:
             raise self._error(reason)
         for revision in published:
             commit = commits[revision]
-            if module := self._get(commit):
+            if module := self._get_if_built(commit):
                 versions = (name for name in (revision, *commits) if is_version(name))
                 version = next((name for name in versions if commits[name] == commit), None)
                 loaded = self._identified(module, version, commit)
@@ -150,7 +160,7 @@ class _Load:
         if noted := self._from_ledger():
             return noted
         for revision in self.source.revisions:
-            if module := self._get(revision):
+            if module := self._get_if_built(revision):
                 if is_version(revision):
                     return self._identified(module, revision, "")
                 return self._identified(module, None, revision)
@@ -161,27 +171,33 @@ class _Load:
         if entry is None:
             return None
         if entry.trust_waived and not self.trust_waived:
-            raise self._error(self._untrusted())
+            raise self._error(failures.untrusted(self.source))
         module = self._call(lambda: self.kernels.get_local_kernel(entry.folder))
-        return self._identified(module, entry.version, entry.commit) if module else None
+        return self._identified(module, entry.version, entry.commit)
 
-    def _get(self, revision: str) -> ModuleType | None:
+    def _get_if_built(self, revision: str) -> ModuleType | None:
+        try:
+            return self._get(revision)
+        except UnavailableError as error:
+            if error.__cause__ and failures.is_miss(error.__cause__, self.source):
+                return None
+            raise
+
+    def _get(self, revision: str) -> ModuleType:
         which = {"version": int(revision[1:])} if is_version(revision) else {"revision": revision}
         trust = {"trust_remote_code": True} if self.trust_waived else {}
         return self._call(lambda: self.kernels.get_kernel(self.source.repository, **which, **trust))
 
-    def _call(self, client_call: Callable[[], ModuleType]) -> ModuleType | None:
-        """None where the client has no build to import."""
+    def _call(self, client_call: Callable[[], ModuleType]) -> ModuleType:
+        handled = sys.exc_info()[1]
         try:
             with network.bounded_requests():
                 return client_call()
         except Exception as error:
-            reason = self._reason(error)
-            missing = isinstance(error, FileNotFoundError) and str(error).startswith(_NO_BUILD)
-            uncached = reason.code == network.OFFLINE or _NOT_CACHED.search(str(error))
-            if missing or (network.is_offline() and uncached):
-                return None
-            raise self._error(reason) from error
+            for link in network.chain(error):  # what the caller was handling is no cause of this
+                if link.__context__ is handled:
+                    link.__context__ = None
+            raise self._error(failures.reason_for(error, self.source, self.stack)) from error
 
     def _identified(self, module: ModuleType, version: str | None, commit: str) -> Loaded:
         """The module's own path says what was imported, which a redirect can change."""
@@ -209,41 +225,6 @@ class _Load:
                 ledger.machine_key(self.client, self.target),
                 self.trust_waived,
             )
-        )
-
-    def _reason(self, error: Exception) -> Reason:
-        if reason := network.network_reason(error, self.source):
-            return reason
-        text = str(error)
-        # With the network ruled out, a publisher that cannot be looked up is no organisation.
-        if "not from a trusted publisher" in text or "could not verify publisher" in text:
-            return self._untrusted()
-        if needed := re.search(r"requires kernels>=(\d+(?:\.\d+)*)", text):
-            fix = pairs.repair(self.stack, Version(needed[1]))
-            return Reason("hub-client-too-old", described(error).partition(" Upgrade")[0], fix)
-        if "unsupported kernel dependency" in text or "No kernel module found" in text:
-            later = Version(f"{self.client.major}.{self.client.minor + 1}")
-            if later <= pairs.known_releases("kernels")[-1]:
-                return Reason("hub-client-too-old", text, pairs.repair(self.stack, later))
-        if package := re.search(r"requires Python dependency `([\w.-]+)`", text):
-            return Reason(
-                "not-installed", text.partition(" Please")[0], f"pip install {package[1]}"
-            )
-        if "does not support the current device" in text:
-            message = text.partition(" The declared")[0]
-            return Reason("gpu-arch-unsupported", message, "let backend='auto' choose")
-        if "do not match the digest" in text:
-            fix = f"delete kernels--{self.source.repository.replace('/', '--')} from the Hub cache"
-            return Reason("hub-build-damaged", described(error), fix)
-        fix = "name another version of the kernel, or another provider"
-        return known_cause(described(error)) or Reason("import-failed", described(error), fix)
-
-    def _untrusted(self) -> Reason:
-        repository = self.source.repository
-        return Reason(
-            "hub-untrusted",
-            f"the Hub does not list {repository.partition('/')[0]} as a trusted kernel publisher",
-            f"if you trust its code to run here, set HOTSHOE_HUB_TRUST={repository}",
         )
 
     def _error(self, *reasons: Reason) -> UnavailableError:

@@ -7,6 +7,7 @@ from packaging.version import Version
 from hotshoe.core.errors import Reason
 from hotshoe.hub import pairs
 from hotshoe.hub.builds import Build, parse_build
+from hotshoe.hub.repairs import repair
 from hotshoe.hub.rules import NEWEST_CLIENT, OLDEST_CLIENT, WIDER_CLIENTS, choose, is_known
 from hotshoe.hub.sources import PREFIX, Listings, Source
 from hotshoe.hub.target import Target
@@ -42,7 +43,7 @@ def explain_miss(
 def client_reason(stack: pairs.Stack) -> Reason:
     """For a client that is absent, or older than any that reads kernel repositories."""
     client = stack.versions.get("kernels")
-    fix = pairs.repair(stack, pairs.STABLE_ABI_CLIENT)
+    fix = repair(stack, pairs.STABLE_ABI_CLIENT)
     if client is None:
         return Reason("not-installed", "Hub kernels need the `kernels` package", fix)
     message = f"Hub providers need kernels {OLDEST_CLIENT} or later, and it is {client}"
@@ -68,17 +69,17 @@ def _ways_out(
                 "hub-client-too-old",
                 f"{Source(source.repository, fit[:1])} publishes {fit[1]}, which fits {target}, "
                 f"but kernels {client} cannot select it; the lowest client that can is {later}",
-                pairs.repair(stack, later),
+                repair(stack, later),
             )
             return
     others = tuple(revision for revision in listings if revision not in source.revisions)
     for able in (client, *newer):
         if fit := first_fit(others, listings, able, target):
-            upgrade = f", with kernels {able} or later: {pairs.repair(stack, able)}"
+            upgrade = f", with kernels {able} or later: {repair(stack, able)}"
             yield Reason(
                 "hub-variant-missing",
                 f"{source} has no build for {target}, but {fit[0]} has {fit[1]}",
-                f"name the backend {PREFIX}{source.repository}@{fit[0]}"
+                f"ask for {fit[0]}: name the backend {PREFIX}{source.repository}@{fit[0]}"
                 f"{upgrade if able != client else ''}",
             )
             return

@@ -9,9 +9,8 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from hotshoe.core.errors import InputError, Reason, UnavailableError
 from hotshoe.hub.pairs import HUB, installed_version
@@ -119,7 +118,7 @@ def timeout() -> float:
 
 def network_reason(error: BaseException, source: Source) -> Reason | None:
     """None unless the Hub or the way to it is at fault. The clients blame trust for some."""
-    for link in _chain(error):
+    for link in chain(error):
         kinds = {kind.__name__ for kind in type(link).__mro__}
         status = getattr(getattr(link, "response", None), "status_code", None)
         if "OfflineModeIsEnabled" in kinds:
@@ -127,7 +126,7 @@ def network_reason(error: BaseException, source: Source) -> Reason | None:
         if kinds & {"RepositoryNotFoundError", "RevisionNotFoundError"} and status != 403:
             return Reason(
                 NOT_FOUND,
-                f"{_endpoint()} has no kernel repository {source}, or it is private",
+                f"{_endpoint()} has no kernel {source}, or its repository is private",
                 "check the name; for a private repository, run `hf auth login`",
             )
         if status in (401, 403, 407):
@@ -157,7 +156,7 @@ def offline_reason(source: Source) -> Reason:
     )
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def chain(error: BaseException | None) -> Iterator[BaseException]:
     """An error, and those behind it."""
     seen = set()
     while error is not None and id(error) not in seen:
@@ -178,7 +177,7 @@ def _endpoint() -> str:
     """Without the password that a mirror's address may hold."""
     from huggingface_hub import constants
 
-    return urlsplit(constants.ENDPOINT).netloc.rpartition("@")[2]
+    return constants.ENDPOINT.rpartition("://")[2].rpartition("@")[2].partition("/")[0]
 
 
 def _in_time(ask: Callable[[], _Result], source: Source) -> _Result:
@@ -194,9 +193,9 @@ def _in_time(ask: Callable[[], _Result], source: Source) -> _Result:
             future.set_exception(error)
 
     threading.Thread(target=run, name="hotshoe-hub", daemon=True).start()
-    try:
-        return future.result(seconds)
-    except Exception as error:
-        garbled = _unreachable(f"does not answer like a Hub ({type(error).__name__})")
-        reason = network_reason(error, source) or garbled
-        raise UnavailableError(f"{source} cannot be loaded", [reason]) from error
+    error = future.exception() if wait([future], seconds).done else TimeoutError()
+    if error is None:
+        return future.result()
+    garbled = _unreachable(f"does not answer like a Hub ({type(error).__name__})")
+    reason = network_reason(error, source) or garbled
+    raise UnavailableError(f"{source} cannot be loaded", [reason]) from error

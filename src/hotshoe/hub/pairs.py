@@ -3,19 +3,17 @@
 pip enforces few of these ranges, and some pairs fail without a word.
 """
 
+import contextlib
 import importlib.metadata
-import itertools
-import shlex
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-
-from hotshoe.hub.rules import OLDEST_CLIENT
 
 HUB = "huggingface-hub"
 
@@ -29,7 +27,7 @@ class _Series(NamedTuple):
     kernels: str = ""
 
 
-_SERIES = {
+SERIES = {
     "kernels": (
         _Series("0.14", "0.14.1", ">=1.10"),
         _Series("0.15", "0.15.2", ">=1.10"),
@@ -71,6 +69,7 @@ class Stack:
     versions: Mapping[str, Version]
     declared: Mapping[tuple[str, str], SpecifierSet] = field(default_factory=dict)
     complete: bool = False  # whether a missing package is known to be absent
+    installed: bool = False  # whether it is this environment, whose other packages can be read
 
     def accepted(self, package: str, neighbour: str) -> SpecifierSet:
         """The releases of `neighbour` that `package` works with; all, where nothing is known."""
@@ -87,19 +86,28 @@ class Stack:
 
     def hub_range(self) -> SpecifierSet:
         """The releases of huggingface_hub that suit all the others."""
-        return SpecifierSet(",".join(str(self.accepted(package, HUB)) for package in _SERIES))
+        return SpecifierSet(",".join(str(self.accepted(package, HUB)) for package in SERIES))
 
     def with_versions(self, versions: Mapping[str, Version]) -> "Stack":
         declared = {key: value for key, value in self.declared.items() if key[0] not in versions}
-        return Stack({**self.versions, **versions}, declared, self.complete)
+        return replace(self, versions={**self.versions, **versions}, declared=declared)
 
     def beyond_the_table(self) -> Iterator[str]:
         """The packages that are newer than any release whose ranges are known."""
         for package in ("transformers", "diffusers"):
             version = self.versions.get(package)
             newer = version is not None and _is_newer_than_known(package, version)
-            if newer and (package, HUB) not in self.declared:
+            if newer and all(owner != package for owner, _ in self.declared):
                 yield package
+
+
+class Demand(NamedTuple):
+    owner: str
+    package: str
+    accepted: SpecifierSet
+
+    def __str__(self) -> str:
+        return f"{self.owner} asks for {self.package}{spelled(self.accepted)}"
 
 
 class Conflict(NamedTuple):
@@ -118,21 +126,45 @@ def installed_version(package: str) -> Version | None:
 def installed_stack() -> Stack:
     """Read from package metadata: nothing is imported."""
     versions, declared = {}, {}
-    for package in (*_SERIES, HUB):
+    for package in (*SERIES, HUB):
         if (version := installed_version(package)) is None:
             continue
         versions[package] = version
-        for requirement in map(Requirement, importlib.metadata.requires(package) or ()):
-            name, marker = canonicalize_name(requirement.name), requirement.marker
-            if name == HUB and (marker is None or marker.evaluate({"extra": ""})):
+        for requirement in _requirements(importlib.metadata.distribution(package)):
+            name = canonicalize_name(requirement.name)
+            if name == HUB and _is_unconditional(requirement):
                 declared[package, HUB] = requirement.specifier
-            elif (package, name) == ("transformers", "kernels") and _checks_range(version):
+            elif (package, name) == ("transformers", "kernels") and checks_range(version):
                 declared[package, "kernels"] = requirement.specifier
-    return Stack(versions, declared, complete=True)
+    return Stack(versions, declared, complete=True, installed=True)
+
+
+def installed_demands() -> list[Demand]:
+    """What the other packages here, such as vllm, require of the four."""
+    demands = []
+    for distribution in importlib.metadata.distributions():
+        for requirement in filter(_is_unconditional, _requirements(distribution)):
+            owner = canonicalize_name(distribution.name)
+            if owner not in SERIES and requirement.specifier:
+                package = canonicalize_name(requirement.name)
+                demands.append(Demand(owner, package, requirement.specifier))
+    return demands
+
+
+def _requirements(distribution: importlib.metadata.Distribution) -> Iterator[Requirement]:
+    """Those on the four packages alone: parsing all of transformers' would take longer."""
+    for line in distribution.requires or ():
+        if re.match(r"(?i)(kernels|transformers|diffusers|huggingface.hub)(?![\w.-])", line):
+            with contextlib.suppress(InvalidRequirement):
+                yield Requirement(line)
+
+
+def _is_unconditional(requirement: Requirement) -> bool:
+    return requirement.marker is None or requirement.marker.evaluate({"extra": ""})
 
 
 def known_releases(package: str) -> list[Version]:
-    return [Version(series.last) for series in _SERIES.get(package, ())]
+    return [Version(series.last) for series in SERIES.get(package, ())]
 
 
 def conflicts(stack: Stack) -> Iterator[Conflict]:
@@ -141,8 +173,8 @@ def conflicts(stack: Stack) -> Iterator[Conflict]:
 
     if not stack.accepts("transformers", "kernels"):
         pair = f"{named('transformers')} with {named('kernels')}"
-        if _checks_range(stack.versions["transformers"]):
-            accepted = _spelled(stack.accepted("transformers", "kernels"))
+        if checks_range(stack.versions["transformers"]):
+            accepted = spelled(stack.accepted("transformers", "kernels"))
             yield Conflict(
                 f"{pair}: transformers accepts only kernels{accepted}, and silently treats any "
                 f"other as absent. Only its own Hub loading is off; hotshoe's is not affected",
@@ -155,94 +187,25 @@ def conflicts(stack: Stack) -> Iterator[Conflict]:
                 fatal=True,
             )
     if not stack.accepts("diffusers", "kernels"):
-        accepted = _spelled(stack.accepted("diffusers", "kernels"))
+        accepted = spelled(stack.accepted("diffusers", "kernels"))
         yield Conflict(
             f"{named('diffusers')} with {named('kernels')}: diffusers' own Hub backends need "
             f"kernels{accepted}; hotshoe's are not affected",
             fatal=False,
         )
     needs = {
-        package: f"{named(package)} needs {HUB}{_spelled(stack.accepted(package, HUB))}"
-        for package in _SERIES
+        package: f"{named(package)} needs {HUB}{spelled(stack.accepted(package, HUB))}"
+        for package in SERIES
         if stack.accepted(package, HUB)
     }
-    if not _satisfiable(stack.hub_range()):
+    if not satisfiable(stack.hub_range()):
         yield Conflict(f"{'; '.join(needs.values())}: no release suits them all", fatal=True)
     elif unmet := [need for package, need in needs.items() if not stack.accepts(package, HUB)]:
         yield Conflict(f"{'; '.join(unmet)}, and it is {stack.versions[HUB]}", fatal=True)
 
 
-def repair(stack: Stack, lowest_client: Version | None = None) -> str:
-    """The command that changes least and leaves no conflict. It never touches torch.
-
-    With `lowest_client`, it also brings kernels to that release or a later one.
-    """
-    mended = _mended(stack, lowest_client)
-    if mended is None:
-        return f"pip install --upgrade {' '.join(p for p in _SERIES if p in stack.versions)}"
-    command = _command(stack, mended)
-    if lowest_client and not stack.complete and "transformers" not in stack.versions:
-        old = stack.with_versions({"transformers": known_releases("transformers")[0]})
-        if paired := _mended(old, lowest_client):
-            return (
-                f"{_command(old, paired)}  # transformers only if it is in use; "
-                f"each release of it accepts a narrow range of kernels"
-            )
-    return command
-
-
-def _mended(stack: Stack, lowest_client: Version | None) -> Stack | None:
-    def options(package: str) -> list[Version | None]:
-        """None keeps what is there. Only kernels is ever downgraded."""
-        current = stack.versions.get(package)
-        if package != "kernels":
-            return [None, *(new for new in known_releases(package) if current and new > current)]
-        if current is None and lowest_client is None:
-            return [None]
-        # Going back to a client that cannot see stable-ABI builds would bring back silent misses.
-        floor = lowest_client or max(
-            min(current or OLDEST_CLIENT, STABLE_ABI_CLIENT), OLDEST_CLIENT
-        )
-        releases = [new for new in known_releases(package) if new >= floor]
-        if current is None:
-            return [*reversed(releases)]
-        keeps = lowest_client is None or current >= floor
-        return [*([None] if keeps else []), *releases]
-
-    def cost(candidate: Stack) -> list[bool]:
-        changed = [candidate.versions.get(p) != stack.versions.get(p) for p in order]
-        return [*changed[:2], not _hub_fits(candidate), changed[2]]
-
-    order = ("diffusers", "transformers", "kernels")
-    candidates = (
-        stack.with_versions({p: new for p, new in zip(order, choice, strict=True) if new})
-        for choice in itertools.product(*map(options, order))
-    )
-    return min(filter(_is_sound, candidates), key=cost, default=None)
-
-
-def _is_sound(stack: Stack) -> bool:
-    return all(stack.accepts(p, "kernels") for p in _SERIES) and _satisfiable(stack.hub_range())
-
-
-def _hub_fits(stack: Stack) -> bool:
-    return all(stack.accepts(package, HUB) for package in _SERIES)
-
-
-def _command(stack: Stack, mended: Stack) -> str:
-    pins = [
-        f"{package}=={mended.versions[package]}"
-        for package in _SERIES
-        if mended.versions.get(package) != stack.versions.get(package)
-    ]
-    # pip looks only at the packages that it is given, so the others' needs must be spelled out.
-    if not _hub_fits(mended) or (HUB not in stack.versions and "diffusers" in stack.versions):
-        pins.append(f"{HUB}{_spelled(mended.hub_range())}")
-    return shlex.join(["pip", "install", *pins])
-
-
 def _series(package: str, version: Version) -> _Series | None:
-    begun = [it for it in _SERIES[package] if version.release[:2] >= Version(it.first).release]
+    begun = [it for it in SERIES[package] if version.release[:2] >= Version(it.first).release]
     return begun[-1] if begun and not _is_newer_than_known(package, version) else None
 
 
@@ -250,16 +213,16 @@ def _is_newer_than_known(package: str, version: Version) -> bool:
     return version.release[:2] > known_releases(package)[-1].release[:2]
 
 
-def _checks_range(transformers: Version) -> bool:
+def checks_range(transformers: Version) -> bool:
     return transformers.release >= _CHECKS_ITS_RANGE
 
 
-def _satisfiable(accepted: SpecifierSet) -> bool:
+def satisfiable(accepted: SpecifierSet) -> bool:
     floors = [clause.version.rstrip(".*") for clause in accepted]
     return any(floor in accepted for floor in ["0.0", *floors])
 
 
-def _spelled(accepted: SpecifierSet) -> str:
+def spelled(accepted: SpecifierSet) -> str:
     """The tightest bounds, the lower one first."""
     lower = [Version(clause.version) for clause in accepted if clause.operator == ">="]
     upper = [Version(clause.version) for clause in accepted if clause.operator == "<"]

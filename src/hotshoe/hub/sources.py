@@ -75,18 +75,23 @@ def is_version(revision: str) -> bool:
     return re.fullmatch(r"v[0-9]+", revision) is not None
 
 
-class DatedListings(NamedTuple):
+class Published(NamedTuple):
     listings: Listings
-    date: str
-    partial: frozenset[str]  # versions of which only some builds are known
+    dates: dict[str, str] | None = None  # of each version; None if the Hub has just said so
+    partial: frozenset[str] = frozenset()  # versions of which only some builds are known
+
+    def basis(self, *versions: str) -> str:
+        """To end a sentence about those versions, or about all."""
+        dates = {day for it, day in (self.dates or {}).items() if it in versions or not versions}
+        return f" (by hotshoe's listing of {' and '.join(sorted(dates))})" if dates else ""
 
 
-def dated_listings(repository: str) -> DatedListings:
+def dated_listings(repository: str) -> Published:
     """The copy that ships with hotshoe, for use without a network."""
     text = resources.files("hotshoe.hub").joinpath("listings.json").read_text(encoding="utf-8")
     versions = json.loads(text).get(repository, {})
-    return DatedListings(
+    return Published(
         {version: entry["builds"] for version, entry in versions.items()},
-        " and ".join(sorted({entry["date"] for entry in versions.values()})),
+        {version: entry["date"] for version, entry in versions.items()},
         frozenset(version for version, entry in versions.items() if not entry["complete"]),
     )

@@ -10,7 +10,7 @@ from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
 from hotshoe.core.request import Feature, Request
 from hotshoe.hub import loading as hub
-from hotshoe.hub.network import HUB_IS_AWAY
+from hotshoe.hub.network import HUB_IS_AWAY, NOT_FOUND
 from hotshoe.hub.sources import PREFIX, SOURCES, Source, parse_source
 from hotshoe.providers import fa2, fa3, fa4, loading
 from hotshoe.providers.base import Kernel, Provider
@@ -70,7 +70,9 @@ def _loader(source: Source) -> Callable[[], Kernel]:
         loaded = hub.load(source)
         return FlashKernel(loaded.module, _dialect(loaded), str(loaded))
 
-    return loading.once(load, passing=(*HUB_IS_AWAY, "hub-untrusted"))
+    # Nothing has been imported after these, so a retry, as after a login, starts afresh.
+    passing = (*HUB_IS_AWAY, NOT_FOUND, "hub-untrusted", "hub-cache-unwritable")
+    return loading.once(load, passing)
 
 
 def _dialect(loaded: hub.Loaded) -> Dialect:
