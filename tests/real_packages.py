@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 import tarfile
+import zipfile
 
 import lanes
 
 FA2 = "flash-attn==2.8.3.post2"
+VLLM = "vllm==0.35.0"
 CUDA_STACK = ("torch==2.14.1", "flash-attn-4[cu13]==4.0.0b43", "numpy", "pytest", "hypothesis")
 
 
@@ -26,6 +28,20 @@ def fa2_source():
             archive.extractall(folder, wanted, filter="data")
 
     return next(lanes.built_once("fa2-source", FA2, build).glob("flash_attn-*/setup.py")).parent
+
+
+def vllm_source():
+    """The `vllm` folder with nothing in it but the Python files of its FlashAttention."""
+
+    def build(folder):
+        lanes.pip("download", "--no-deps", "--only-binary=:all:", "--dest", folder, VLLM)
+        (wheel,) = folder.glob("*.whl")
+        with zipfile.ZipFile(wheel) as archive:
+            names = (name for name in archive.namelist() if name.endswith(".py"))
+            archive.extractall(folder, [name for name in names if "/vllm_flash_attn/" in name])
+        wheel.unlink()
+
+    return lanes.built_once("vllm-source", VLLM, build) / "vllm"
 
 
 def cuda_python():

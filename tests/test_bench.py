@@ -6,13 +6,16 @@ import sys
 import pytest
 import torch
 
+import doubles
 import hotshoe.cli
 import oracle
 from cases import assert_close
-from hotshoe.checks.bench import contest, growth, limits, timing
+from hotshoe.checks.bench import contest, growth, limits, machine, timing
 from hotshoe.checks.bench.layouts import layouts
 from hotshoe.checks.bench.peers import PEERS, Peer
 from hotshoe.checks.bench.shapes import Shape, parse_shape
+from hotshoe.selection import choice
+from machines import H100
 
 SMALL = [
     Shape("plain", 2, 4, 2, 9, 13, 8),
@@ -91,6 +94,33 @@ def test_a_missing_or_wrong_peer_is_named_and_not_timed(bench, monkeypatch):
     assert status == 0
     assert "absent is missing" in out
     assert "liar, tiny, float32: wrong output" in out
+
+
+def test_on_a_gpu_every_installed_provider_is_timed_beside_its_bare_self(monkeypatch, request):
+    def short_of_memory(function, given):
+        if given["q"].shape[1] > 20:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return attend(function, given)
+
+    request.addfinalizer(choice.forget)
+    doubles.install_as(monkeypatch, "fa3-vllm")
+    fa2 = doubles.install_as(monkeypatch, "fa2-standalone")
+    attend, fa2._attend = fa2._attend, short_of_memory
+    doubles.pretend(monkeypatch, H100)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "zeros", lambda size, device: torch.ones(size))
+        found = machine.checked_backends(None, "cuda")
+    packages = ["fa2-vllm", "fa3-vllm", "fa4-vllm", "fa2-standalone"]
+    assert found == packages + [name for name in found if name.startswith("torch-")]
+    assert len(found) == len(packages) + 5
+    *timed, failed = (
+        contest.Bench(packages).contest(parse_shape("2,4/2,30,16"), "float16").providers
+    )
+    assert all(entry.seconds > 0 and entry.bare_seconds > 0 for entry in timed)
+    assert (failed.seconds, failed.problem) == (
+        None,
+        "failed: OutOfMemoryError: CUDA out of memory",
+    )
 
 
 def test_a_provider_that_refuses_every_shape_fails_the_run(bench):

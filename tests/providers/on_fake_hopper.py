@@ -1,6 +1,9 @@
 """Run beside a CUDA build of torch: the real Python layers and meta kernels, on fake tensors."""
 
+import itertools
+
 import torch
+from cutlass import cute
 from torch._subclasses import FakeTensorMode
 
 from hotshoe.core.call import Call, Packing
@@ -48,3 +51,33 @@ for name, expected in {
     print(kernel.build, "served", served)
     assert served == expected
 assert PROVIDERS["fa4-standalone"].load().build == "flash-attn-4 4.0.0b43, flash_attn.cute"
+
+
+def train_fa4(heads, sizes, packed, options):
+    """On fake CPU tensors, which it takes: autograd would ask for a driver on fake CUDA ones."""
+
+    def leaf(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+
+    batch = () if packed else (2,)
+    q, k, v = (leaf(*batch, *it) for it in zip((40, 24, 24), (4, heads, heads), sizes, strict=True))
+    offsets = (torch.empty(4, dtype=torch.int32) for _ in "qk")
+    sinks = leaf(4) if options else None
+    call = Call(q, k, v, Packing(*offsets, 30, 20) if packed else None, sinks=sinks, **options)
+    kernel = PROVIDERS["fa4-standalone"].load()
+    if any(kernel.capabilities.refusals(call.request()._replace(device="cuda:0"), H100)):
+        return False
+    outputs = kernel.forward(call._replace(return_lse=True))
+    inputs = [tensor for tensor in (q, k, v, sinks) if tensor is not None]
+    gradients = torch.autograd.grad(outputs, inputs, [torch.empty_like(it) for it in outputs])
+    assert [it.shape for it in gradients] == [it.shape for it in inputs]
+    return True
+
+
+# Whatever hotshoe admits, the package's own checks must admit. They run before it compiles.
+cute.compile = lambda *arguments, **options: None
+SIZES = [(n, n, n) for n in (8, 72, 160, 256)] + [(192, 192, 128), (64, 64, 256), (256, 256, 64)]
+EVERYTHING = dict(window_size=(8, 2), softcap=30.0, deterministic=True)
+with FakeTensorMode():
+    cases = itertools.product((4, 2), SIZES, (False, True), ({}, EVERYTHING))
+    assert sum(itertools.starmap(train_fa4, cases)) == 36

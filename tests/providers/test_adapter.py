@@ -115,6 +115,31 @@ def test_a_module_with_a_window_and_no_causal_flag(monkeypatch, options):
     assert_matches(doubles.install(monkeypatch, "vendor", module), *tensors(), lse=False, **options)
 
 
+def test_a_modules_own_defaults_never_apply(monkeypatch):
+    honest = doubles.build().flash_attn_func
+
+    def gemmas(q, k, v, window_size=(20, 20), softcap=50.0):
+        return honest(q, k, v, window_size=window_size, softcap=softcap)
+
+    backend = doubles.install(monkeypatch, "vendor", doubles.module_of(flash_attn_func=gemmas))
+    q, k, v = tensors((1, 40), (1, 40), dtype=torch.bfloat16)
+    assert_matches(backend, 30 * q, k, v, lse=False)
+
+
+def test_a_gradient_that_is_lost_only_on_long_calls(monkeypatch):
+    module = doubles.build(varlen=False)
+    honest = module.flash_attn_func
+
+    def dense(q, k, v):
+        with torch.set_grad_enabled(q.shape[1] < 30):
+            return honest(q, k, v)
+
+    module.flash_attn_func = dense
+    backend = doubles.install(monkeypatch, "vendor", module)
+    with pytest.raises(hotshoe.UnsupportedError, match="unsupported-gradients"):
+        assert_matches(backend, *tensors((2, 40)), lse=False, gradients=True)
+
+
 def test_lse_comes_from_the_function_that_has_a_flag_for_it(monkeypatch):
     module = doubles.build(doubles.FA3)
     module.flash_attn_func = doubles.build("fa3-beta-output-only").flash_attn_func

@@ -17,6 +17,7 @@ from hotshoe.selection import trial
 from machines import H100
 
 EVERYTHING = dict(causal=True, window_size=(512, 0), softcap=50.0, return_lse=True)
+ON_A_RADEON = "[AOTriton] Accelerated SDPA only supports MI200/MI300X/Navi31 GPUs"
 LIES = {
     "sinks": (dict(ignores=("sinks",)), {"wrong-sinks"}),
     "softcap": (dict(ignores=("softcap",)), {"wrong-softcap"}),
@@ -99,6 +100,20 @@ def test_every_path_that_lengths_can_pick_is_tried(vendor, lie, options):
     assert hotshoe.explain(*inputs, backend="import:vendor", **options).provider is None
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_so_is_decoding_with_grouped_heads(vendor, packed):
+    def mixing_up_heads(function, given):
+        q = given["q"]
+        decodes = given.get("max_seqlen_q", q.shape[1]) == 1 and q.shape[-2] > given["k"].shape[-2]
+        return attend(function, {**given, "q": q.flip(-2) if decodes else q})
+
+    attend, vendor._attend = vendor._attend, mixing_up_heads
+    run = hotshoe.varlen_attention if packed else hotshoe.attention
+    inputs = [*tensors((2,), (9,)), [0, 1, 2], [0, 4, 9]] if packed else tensors((2, 1))
+    with pytest.raises(hotshoe.ConformanceError, match="wrong-gqa"):
+        run(*inputs, backend="import:vendor")
+
+
 @pytest.mark.parametrize("window", [(1, -1), (1, 4), (-1, 4)])
 @pytest.mark.parametrize("varlen", [False, True])
 def test_so_is_a_window_over_more_queries_than_keys(monkeypatch, window, varlen):
@@ -172,7 +187,10 @@ def test_an_honest_refusal_lets_a_list_go_on(monkeypatch, release, options, code
     ("error", "kind", "code"),
     [
         (RuntimeError("no kernel image is available"), "UnavailableError", "gpu-arch-unsupported"),
+        (RuntimeError(ON_A_RADEON), "UnavailableError", "gpu-arch-unsupported"),
         (ModuleNotFoundError("No module named 'quack'"), "UnavailableError", "import-failed"),
+        (AssertionError("not supported on SM 12.0"), "UnsupportedError", "unsupported-call"),
+        (RuntimeError("CUDA error: operation not supported"), "ConformanceError", "wrong-output"),
         (IndexError("out of range"), "ConformanceError", "wrong-output"),
     ],
 )
@@ -185,6 +203,35 @@ def test_a_kernel_that_raises(vendor, error, kind, code):
         hotshoe.attention(*tensors(), causal=True, backend="import:vendor")
     assert codes(caught) == {code}
     assert caught.value.__cause__ is error
+
+
+def test_a_feature_that_was_compiled_out_and_listed_nowhere(monkeypatch):
+    def without_windows(function, given):
+        if given["window_size"] != (-1, -1):
+            raise RuntimeError("This flash attention build does not support local attention.")
+        return attend(function, given)
+
+    module = doubles.install_as(monkeypatch, "fa3-standalone")
+    attend, module._attend = module._attend, without_windows
+    doubles.install_as(monkeypatch, "fa2-standalone")
+    doubles.pretend(monkeypatch, H100)
+    inputs, options = tensors(dtype=torch.float16), dict(window_size=(2, 1), softcap=2.0)
+    with pytest.raises(hotshoe.UnsupportedError, match="local attention") as caught:
+        hotshoe.attention(*inputs, backend="fa3-standalone", **options)
+    assert codes(caught) == {"unsupported-window"}
+    assert assert_matches("auto", *inputs, **options).provider == "fa2-standalone"
+
+
+def test_a_compiler_that_fails_is_no_wrong_answer(vendor):
+    def broken_compiler(graph, inputs):
+        raise RuntimeError("Failed to find C compiler")
+
+    kernel = torch.compile(lambda q: q + 1, backend=broken_compiler)
+    vendor._attend = lambda function, given: kernel(given["q"])
+    with pytest.raises(hotshoe.UnavailableError, match="C compiler") as caught:
+        hotshoe.attention(*tensors(), backend="import:vendor")
+    assert codes(caught) == {"compile-failed"}
+    assert assert_matches("import:vendor,cpu", *tensors(), lse=False).provider == "cpu"
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -211,7 +258,7 @@ def test_running_out_of_memory_is_not_remembered(vendor):
 def test_it_runs_once_for_each_feature_set_and_leaves_no_trace(vendor):
     attend = vendor._attend
     vendor._attend = lambda *arguments: (torch.rand(1), attend(*arguments))[1]
-    inputs = tensors()
+    inputs = tensors(kv_heads=4)
     hotshoe.explain(*inputs, softcap=5.0, backend="import:vendor")
     assert not vendor.calls
     states = []

@@ -16,12 +16,13 @@ import lanes
 import real_packages
 from comparing import assert_backward_from_lse, assert_matches, codes, tensors
 from hotshoe.checks.verify import matrix
+from hotshoe.core.call import Packing
 from hotshoe.providers.registry import PROVIDERS
 from machines import H100, plan_on
 
 pytestmark = pytest.mark.slow
 
-PACKAGES = ("flash_attn", "fa3_fwd")
+PACKAGES = ("flash_attn", "fa3_fwd", "vllm.")
 
 
 @pytest.fixture(autouse=True)
@@ -87,9 +88,9 @@ def fa2(monkeypatch):
     monkeypatch.setattr(matrix, "detect_host", lambda device: H100)
 
 
-def refused_in_the_matrix(provider):
+def refused_in_the_matrix(provider, directions=("forward", "backward")):
     """Every case that is not refused must pass. A double's own NaN handling proves nothing."""
-    cases = [case for case in matrix.CASES if not case.hides_nan]
+    cases = [case for case in matrix.CASES if case.direction in directions and not case.hides_nan]
     outcomes = [matrix.judge(PROVIDERS[provider], case, "cpu") for case in cases]
     assert [it for it in outcomes if it.status not in ("passed", "refused")] == []
     return {outcome.feature for outcome in outcomes if outcome.status == "refused"}
@@ -196,6 +197,59 @@ def test_fa3_fwds_python_layer_and_build_flags(fa3_fwd, monkeypatch):
     doubles.install(monkeypatch, "fa3_fwd_config", config)
     monkeypatch.setattr(matrix, "detect_host", lambda device: H100)
     assert refused_in_the_matrix("fa3-standalone") == NO_FLASH_ATTENTION_HAS
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    """Its real Python layer. Returns the generations whose kernels were launched."""
+    launched = set()
+
+    def launch(generation, tensors, packing, options, sinks=None):
+        launched.add(generation)
+        release = {2: doubles.FA2, 3: doubles.FA3, 4: doubles.FA4}[generation]
+        return doubles.compute(release, *tensors, *packing, s_aux=sinks, **options_of(*options))
+
+    def fa2(*a):
+        return launch(2, a[:3], a[4:6] + a[10:12], (a[13], *a[15:19]))
+
+    def fa3(*a):
+        return *launch(3, a[:3], a[7:9] + a[12:14], a[23:28], a[33]), None, None
+
+    def fa4(*tensors, **given):
+        packing = [given[name] for name in Packing._fields]
+        names = ("softmax_scale", "causal", "window_size_left", "window_size_right", "softcap")
+        options = [given[name] for name in names]
+        return *launch(4, tensors, packing, options, given["learnable_sink"]), None, None, None
+
+    hopper = types.SimpleNamespace(
+        has_device_capability=lambda least: least <= 90,
+        is_device_capability_family=lambda family: family == 90,
+    )
+    for name, members in {
+        "vllm": dict(__path__=[str(real_packages.vllm_source())]),
+        "vllm.platforms": dict(current_platform=hopper),
+    }.items():
+        doubles.install(monkeypatch, name, doubles.module_of(**members))
+    for name, members in {
+        "_vllm_fa2_C": {},
+        "_vllm_fa3_C": {},
+        "cute.interface": dict(_flash_attn_fwd=fa4),
+    }.items():
+        sys.modules[f"vllm.vllm_flash_attn.{name}"] = doubles.module_of(**members)
+    monkeypatch.setattr(torch.ops._vllm_fa2_C, "varlen_fwd", fa2, raising=False)
+    monkeypatch.setattr(torch.ops._vllm_fa3_C, "fwd", fa3, raising=False)
+    doubles.pretend(monkeypatch, H100)
+    monkeypatch.setattr(matrix, "detect_host", lambda device: H100)
+    return launched
+
+
+@pytest.mark.parametrize("generation", [2, 3, 4])
+def test_vllms_python_layer_passes_the_matrix(vllm, generation):
+    refused = refused_in_the_matrix(f"fa{generation}-vllm", directions=["forward"])
+    lacks = {"float32", "negative softmax_scale", "bool mask", "float mask"}
+    if generation == 2:
+        lacks |= {"sinks", "LSE with sinks", "head sizes 192 and 128"}
+    assert (refused, vllm) == (lacks, {generation})
 
 
 def test_fa4_and_torchs_cuda_ops_on_fake_tensors():

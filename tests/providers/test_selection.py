@@ -124,6 +124,7 @@ def test_where_each_runs(monkeypatch, provider, hosts):
         (B200, "fa4-standalone", dict(head_dim=160, value_dim=160), "head-dim"),
         (RTX_5090, "fa4-standalone", dict(gradients=True, deterministic=True), "deterministic"),
         (RTX_5090, "fa4-standalone", dict(gradients=True, sinks="float32"), "sinks"),
+        (H100, "fa4-standalone", dict(gradients=True, head_dim=192, kv_heads=2), "value-dim"),
         (A100, "fa3-standalone", dict(head_dim=192), "value-dim"),
         (H100, "fa3-standalone", dict(head_dim=20, value_dim=20), "head-dim"),
         (H100, "fa3-standalone", dict(dtype="float32"), "dtype"),
@@ -145,12 +146,12 @@ def test_auto_passes_over_a_provider_that_might_refuse_the_mask(standalone):
     assert plan_on(H100, key_mask=True).provider == "fa3-standalone"
     assert plan_on(H100, "fa3", key_mask=True, causal=True).provider == "fa3-standalone"
     plan = plan_on(H100, key_mask=True, causal=True)
-    assert plan.provider == "torch-cudnn"
+    assert plan.provider == "torch-efficient"
     assert [reason.code for reason in plan.rejected["fa3-standalone"]] == ["unsupported-key-mask"]
 
 
 def test_auto_means_the_same_inside_a_list(standalone):
-    assert plan_on(H100, "fa3-vllm,auto", key_mask=True, causal=True).provider == "torch-cudnn"
+    assert plan_on(H100, "fa3-vllm,auto", key_mask=True, causal=True).provider == "torch-efficient"
     assert plan_on(H100, "fa3,auto", mask="bool").provider == "torch-flex"
     assert plan_on(H100, "fa3,auto", key_mask=True, causal=True).provider == "fa3-standalone"
     assert plan_on(H100, "torch-cudnn,auto", mask="bool").provider == "torch-cudnn"

@@ -133,8 +133,7 @@ def test_sdpa_gives_a_mask_its_gradient():
 @pytest.mark.parametrize("backend", ON_CPU)
 def test_bare_is_the_kernel_itself(backend):
     inputs = tensors((2, 5), (2, 5))
-    result = PROVIDERS[backend].load().bare(checked_call(*inputs, causal=True))()
-    out = result if backend == "torch-sdpa" else result[0]
+    out, _ = PROVIDERS[backend].load().bare(checked_call(*inputs, causal=True))()
     expected, _ = oracle.dense(*inputs, causal=True)
     torch.testing.assert_close(out.transpose(1, 2), expected.float())
 

@@ -251,6 +251,13 @@ def test_18_max_seqlen_is_never_too_small(install):
     assert_matches("fa2", *halves((2,), (12,)), [0, 1, 1, 2], [0, 4, 6, 12])  # nor 1, with a gap
 
 
+def test_18_nor_is_it_1_where_the_lse_counts(install):
+    module = install("fa2-standalone")
+    for options, longest in ((dict(lse=False), 1), ({}, 2), (dict(lse=False, gradients=True), 2)):
+        assert_matches("fa2", *halves((2,), (12,)), [0, 1, 2], [0, 4, 12], **options)
+        assert module.calls[-1]["max_seqlen_q"] == longest
+
+
 def test_19_deterministic_turns_splitting_off(install):
     module = install("fa3-vllm")
     for deterministic, splits in ((False, 0), (True, 1)):

@@ -102,7 +102,11 @@ SIGNATURES = (
     ),
     Signature(
         "gpu-arch-unsupported",
-        ("nokernelimageisavailable", "doesnotsupportthecurrentdevice"),
+        (
+            "nokernelimageisavailable",
+            "doesnotsupportthecurrentdevice",
+            "acceleratedsdpaonlysupports",  # torch's kernels on most of AMD's consumer GPUs
+        ),
         "the build has no code for this GPU, as with FlashAttention 3 on Blackwell",
         "name another provider, or rebuild this one for this GPU",
         unless=_TORCH_LACKS_IT,

@@ -57,6 +57,10 @@ def _by_generation(version: str | None, request: Request, host: Host) -> Iterato
         yield Reason("unsupported-head-dim", message, ANOTHER_PROVIDER)
     if major == 8 and request.gradients:
         yield lacking(Feature.GRADIENTS, request, here)
+    is_deepseeks = sizes == (192, 128) and request.heads == request.kv_heads
+    if major == 9 and request.gradients and sizes[0] != sizes[1] and not is_deepseeks:
+        condition = f"with gradients {here}, but for 192 and 128 without grouped heads"
+        yield lacking(Feature.VALUE_DIM, request, condition)
     if major in (8, 12) and request.sinks is not None:
         if loading.is_older(version, "4.0.0b43"):
             yield lacking(Feature.SINKS, request, f"{here} before 4.0.0b43")

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from hotshoe.core.call import Call, accumulation_dtype
+from hotshoe.core.capabilities import lacking
 from hotshoe.core.errors import Reason, UnsupportedError
+from hotshoe.core.request import Feature
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel
 from hotshoe.providers.opaque import refuse_tangents
@@ -37,7 +39,8 @@ class ForeignKernel(Kernel):
         if not call.needs_gradients:
             return out, lse
         if not out.requires_grad:
-            return out, lse  # the first-use check looks for this, and refuses the provider
+            reason = lacking(Feature.GRADIENTS, call.request())
+            raise UnsupportedError(f"{self.build} has no backward pass", [reason])
         if lse is not None and not self.lse_gradient:
             guard: Any = _CompiledLseGuard if compiling else _LseGuard
             out, lse = guard.apply(out, lse.detach())

@@ -46,15 +46,17 @@ def auto_order(host: Host) -> tuple[str, ...]:
         case "cuda", _ if host.rocm is not None:
             flash = ("aiter", "fa2-standalone", "torch-flash")
         case "cuda", (8, _):
-            flash = (*fa2, "fa3-standalone", "torch-flash", "fa4-standalone", "torch-cudnn")
+            flash = (*fa2, "fa3-standalone", "torch-flash", "fa4-standalone")
         case "cuda", (9, _):
-            flash = (*fa3, *fa4, *fa2, "torch-flash", "torch-cudnn")
+            flash = (*fa3, *fa4, *fa2, "torch-flash")
         case "cuda", (10 | 11, _):
-            flash = (*fa4, *fa2, "torch-flash", "torch-cudnn")
+            flash = (*fa4, *fa2, "torch-flash")
         case "cuda", (major, _) if major >= 12:
-            flash = (*fa2, "torch-flash", "fa4-standalone", "torch-cudnn")
+            flash = (*fa2, "torch-flash", "fa4-standalone")
         case "cuda", _:
             flash = ()
         case _:
             return ("torch-sdpa", "reference")
-    return (*flash, "torch-efficient", "torch-flex", "torch-sdpa", "reference")
+    # cuDNN comes second: it builds a plan for every new length, so at each step of decoding.
+    cudnn = ("torch-cudnn",) if flash and host.rocm is None else ()
+    return (*flash, "torch-efficient", *cudnn, "torch-flex", "torch-sdpa", "reference")

@@ -91,16 +91,25 @@ def _verdict(
     if isinstance(failure, (UnsupportedError, UnavailableError)):
         return failure
     verdict: RefusalError
-    # Some providers import their kernel at the first call.
-    if isinstance(failure, Exception) and (
-        isinstance(failure, ImportError) or known_cause(described(failure))
-    ):
-        verdict = UnavailableError(f"{provider.name} cannot run here", [failure_reason(failure)])
+    if isinstance(failure, Exception) and (obstacle := _obstacle_behind(failure)):
+        verdict = UnavailableError(f"{provider.name} cannot run here", [obstacle])
     else:
         request, failure = _narrowed(kernel, request, lengths, failure)
         verdict = _blame(provider, kernel, request, failure)
     verdict.__cause__ = failure if isinstance(failure, Exception) else None
     return verdict
+
+
+def _obstacle_behind(error: Exception) -> Reason | None:
+    """Some providers import or compile their kernel at the first call."""
+    if isinstance(error, ImportError) or known_cause(described(error)):
+        return failure_reason(error)
+    from torch._dynamo.exc import ShortenTraceback  # the base of its compilers' errors
+
+    if isinstance(error, ShortenTraceback):
+        fix = "mend the compiler that the message names, or name another provider"
+        return Reason("compile-failed", described(error), fix)
+    return None
 
 
 def _failure(kernel: Kernel, request: Request, lengths: Lengths) -> Exception | Measure | None:
@@ -120,9 +129,13 @@ def _narrowed(
     for fields in (*_WITHOUT.values(), *plain.values()):
         simpler = request._replace(**fields)
         again = None if simpler == request else _failure(kernel, simpler, lengths)
-        if again is not None and type(again) is type(failure):
+        if again is not None and _nature(again) == _nature(failure):
             request, failure = simpler, again
     return request, failure
+
+
+def _nature(failure: Exception | Measure) -> tuple[type, bool]:
+    return type(failure), trial.is_honest_refusal(failure)
 
 
 def _blame(
@@ -133,7 +146,7 @@ def _blame(
         culprits["softmax_scale"] = "softmax_scale"
     subject = " together with ".join(culprits.values()) or f"plain {request.dtype} attention"
     kind: type[RefusalError]
-    if isinstance(failure, NotImplementedError):  # an honest refusal, only late
+    if trial.is_honest_refusal(failure):
         kind, prefix, fix = UnsupportedError, "unsupported", ANOTHER_PROVIDER
     else:
         kind, prefix = ConformanceError, "wrong"

@@ -5,7 +5,7 @@ import contextvars
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ _TOLERANCES = {
     "float32": (1e-4, 1e-4, 5e-4),
     "float64": (1e-5, 1e-5, 1e-5),  # kernels keep the scale in float32
 }
+_FORWARD_ONLY: dict[str, Any] = dict.fromkeys(
+    ("gradients", "sink_gradients", "mask_gradients", "external_backward"), False
+)
 _INPUTS = ("q", "k", "v", "sinks", "mask")
 
 
@@ -40,6 +43,7 @@ class Lengths(NamedTuple):
 TINY = Lengths((7, 9, 3), (12, 5, 3))
 _SQUARE = Lengths((17,), (17,))
 _MORE_QUERIES = Lengths((12,), (5,))
+_DECODING = Lengths((1,) * 9, (12, 5, 3) * 3)  # no essence has 9 heads
 SOFTCAP = 1.5  # at 1, a kernel that leaves out either of its two factors would pass
 
 
@@ -54,6 +58,15 @@ class Measure(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.quantity} is off by {self.error:.2g}, where {self.tolerance:g} is allowed"
+
+
+def is_honest_refusal(error: object) -> bool:
+    """Whether a kernel says that it cannot, in any of the ways in which providers say so."""
+    if isinstance(error, (AssertionError, ValueError)):  # FlashAttention 4
+        return "not support" in str(error)
+    # Narrower, since a failed launch is "not supported" too.
+    compiled_out = isinstance(error, RuntimeError) and "build does not support" in str(error)
+    return compiled_out or isinstance(error, NotImplementedError)
 
 
 def essence(request: Request) -> Request:
@@ -89,6 +102,8 @@ def variants(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Length
         yield narrowed, TINY
         if is_dense and window == (NO_WINDOW if request.causal else (-1, 0)):
             yield narrowed, _SQUARE  # only then is a top-left kernel's own causality used
+        if window == NO_WINDOW and request.heads != request.kv_heads:
+            yield narrowed._replace(**_FORWARD_ONLY), _DECODING  # a group is folded into rows
     if is_dense and request.window_size != NO_WINDOW and right != 0 and not request.causal:
         past_the_keys = -1 if right < 0 else _MORE_QUERIES.keys[0] + 2  # see `packs.outruns_keys`
         yield request._replace(window_size=(left, past_the_keys)), _MORE_QUERIES

@@ -13,6 +13,7 @@ from hotshoe.checks.bench.layouts import Layout, layouts
 from hotshoe.checks.bench.peers import PEERS, Peer
 from hotshoe.checks.bench.shapes import Inputs, Shape
 from hotshoe.checks.bench.timing import best_times
+from hotshoe.core.causes import described
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import ConformanceError, RefusalError
 from hotshoe.core.validation import checked_call
@@ -123,6 +124,8 @@ class Bench:
                 yield backend, "", f"{_WRONG}: {error.reasons[0].message}"
             except RefusalError as error:
                 yield backend, "", "; ".join(reason.message for reason in error.reasons)
+            except RuntimeError as error:  # out of memory, most often: the others can go on
+                yield backend, "", f"failed: {described(error)}"
         sinkless = _bound(inputs.without_sinks(), "reference")() if inputs.shape.sinks else expected
         for layout in layouts(inputs):
             for peer in (peer for peer in PEERS if peer.name in self.versions):

@@ -18,7 +18,8 @@ Status = Literal["passed", "refused", "wrong", "crashed"]
 # Several tiles with a ragged end. The pack has sequences of one token, and of none on each side.
 _USUAL = Lengths((150, 67, 1, 0, 5), (200, 40, 77, 9, 0))
 _MORE_QUERIES = Lengths((200,), (70,))
-_DECODING = Lengths((1, 0, 1), (300, 20, 1))
+_DECODING = Lengths((1, 1, 1), (1100, 20, 1))  # enough keys for a kernel to split them
+_DECODING_WITH_A_GAP = Lengths((1, 0, 1), (300, 20, 1))
 _GQA = dict(heads=8, kv_heads=2)
 _HIDDEN_NAN, _VISIBLE_NAN = "hidden NaN", "visible NaN"
 
@@ -50,7 +51,10 @@ _FEATURES: dict[str, tuple[dict[str, Any], Lengths]] = {
     "packed": (dict(packed=True), _USUAL),
     "packed GQA, LSE": (dict(packed=True, return_lse=True, **_GQA), _USUAL),
     "packed causal GQA, LSE": (dict(packed=True, causal=True, return_lse=True, **_GQA), _USUAL),
+    "decoding, LSE": (dict(causal=True, return_lse=True, **_GQA), _DECODING),
     "packed decoding": (dict(packed=True, causal=True, **_GQA), _DECODING),
+    "packed decoding, LSE": (dict(packed=True, return_lse=True, **_GQA), _DECODING),
+    "packed decoding, a gap": (dict(packed=True, causal=True, **_GQA), _DECODING_WITH_A_GAP),
     f"{_HIDDEN_NAN}, key_mask": (dict(key_mask=True), _USUAL),
     f"{_HIDDEN_NAN}, packed": (dict(packed=True), _USUAL),
 }
@@ -124,10 +128,9 @@ def _outcome(kernel: Kernel, case: Case, device: str) -> Outcome:
     except (UnsupportedError, ConformanceError) as error:
         status: Status = "refused" if isinstance(error, UnsupportedError) else "wrong"
         return outcome_of(case, status, "; ".join(reason.message for reason in error.reasons))
-    except NotImplementedError as error:
-        return outcome_of(case, "refused", described(error))
     except Exception as error:
-        return outcome_of(case, "crashed", described(error))
+        status = "refused" if trial.is_honest_refusal(error) else "crashed"
+        return outcome_of(case, status, described(error))
     faults = [str(measure) for measure in measures if not measure.holds]
     return outcome_of(case, "wrong" if faults else "passed", "; ".join(faults), *measures)
 

@@ -12,7 +12,7 @@ from hotshoe.core.capabilities import Capabilities, lacking
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import Host
 from hotshoe.core.request import Feature, Request
-from hotshoe.providers import fa2, foreign
+from hotshoe.providers import fa2
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.providers.builtin import cuda_flash, masked
 from hotshoe.providers.builtin.masked import Block
@@ -36,14 +36,6 @@ class _CpuKernel(masked.MaskedKernel):
         bias = None if block.bias is None else block.bias.detach()
         out, lse = _CPU_OP(*block[:3], 0.0, block.is_causal, attn_mask=bias, scale=block.scale)
         return out, lse
-
-    def bare(self, call: Call) -> Callable[[], object] | None:
-        if call.packing is not None or foreign.is_empty(call):
-            return None
-        part, *others = masked.parts(call)
-        q, k, v, bias, is_causal, scale, _ = masked.block_of(part)
-        bound = functools.partial(_CPU_OP, q, k, v, 0.0, is_causal, attn_mask=bias, scale=scale)
-        return None if others else bound
 
 
 def replacement() -> str | None:

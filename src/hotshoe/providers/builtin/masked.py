@@ -1,7 +1,8 @@
 """Kernels shaped like SDPA: heads first, top-left causality, and a mask for everything else."""
 
+import functools
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -77,6 +78,12 @@ class MaskedKernel(foreign.ForeignKernel):
         if call.packing is not None and not has_readable_offsets(call):
             return self._opaque_packs.forward(call)
         return self.attend_in_parts(call)
+
+    def bare(self, call: Call) -> Callable[[], object] | None:
+        if call.packing is not None or foreign.is_empty(call):
+            return None
+        part, *others = parts(call)
+        return None if others else functools.partial(self.launch, block_of(part), False)
 
     def attend_in_parts(self, call: Call) -> tuple[Tensor, Tensor | None]:
         outs, lses = [], []

@@ -1,14 +1,12 @@
 """`torch-sdpa`: whichever kernel `scaled_dot_product_attention` picks, on any device."""
 
 import functools
-from collections.abc import Callable
 from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
-from torch.nn.functional import scaled_dot_product_attention
 
 from hotshoe.core.call import Call
 from hotshoe.core.capabilities import Capabilities
@@ -33,14 +31,6 @@ class SdpaKernel(masked.MaskedKernel):
         tensors, options = _arguments(block)
         # By its op: inside an attached module, the Python function is routed back to hotshoe.
         return torch.ops.aten.scaled_dot_product_attention.default(*tensors, **options), None
-
-    def bare(self, call: Call) -> Callable[[], object] | None:
-        if call.packing is not None or foreign.is_empty(call):
-            return None
-        part, *others = masked.parts(call)
-        tensors, options = _arguments(masked.block_of(part))
-        function = scaled_dot_product_attention
-        return None if others else functools.partial(function, *tensors, **options)
 
     def build_for(self, call: Call) -> str:
         unread = call.packing is not None and not masked.has_readable_offsets(call)

@@ -71,8 +71,9 @@ class Function:
 
         demanded = required(defaults)[3:]
         self.fixed = {**{name: NEUTRAL[name] for name in demanded if name in NEUTRAL}, **fixed}
-        self.demands_window = "window_size" in demanded
-        self.demands_softcap = self.softcap in demanded
+        # A fork's own default, such as a window of 4096, is too large for a trial to show.
+        self.demands_window = "window_size" in demanded or not {*window[:2]} <= {None, -1}
+        self.demands_softcap = bool(self.softcap and defaults[self.softcap])
         sent = {*self.fixed, *Packing._fields * packed, *_USUAL[:3], self.softcap, "deterministic"}
         needed = [*fixed, *Packing._fields[:2] * packed]
         problems = [f"demands {name}" for name in demanded if name not in sent]

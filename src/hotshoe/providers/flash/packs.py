@@ -32,13 +32,15 @@ def outruns_keys(call: Call) -> bool:
 
 
 def with_safe_bounds(call: Call) -> Call:
-    """`max_seqlen` need only be an upper bound, and a larger one avoids two faults."""
+    """`max_seqlen` need only be an upper bound, and a larger one avoids three faults."""
     assert call.packing is not None
     cu_seqlens_q, cu_seqlens_k, queries, keys = call.packing
     if outruns_keys(call):
         keys = queries
     # For a longest query of 1, FlashAttention 2 takes it that every sequence has exactly one.
-    if queries == 1 and call.q.shape[0] != cu_seqlens_q.shape[0] - 1:
+    # It then splits long keys, and several builds store the LSE of a split in the wrong row.
+    needs_lse = call.return_lse or call.needs_gradients
+    if queries == 1 and (needs_lse or call.q.shape[0] != cu_seqlens_q.shape[0] - 1):
         queries = 2
     same = cu_seqlens_q is cu_seqlens_k
     cu_seqlens_q = cu_seqlens_q.contiguous()
