@@ -168,6 +168,15 @@ def test_require_offline_uses_the_dated_copy_and_says_so(doctor):
     assert doctor(None, "--require=fa3-hub,fa2-hub", **INCIDENT)["holds"]
 
 
+def test_a_partial_listing_never_proves_that_no_build_fits(doctor):
+    report = doctor(torch="2.14", cuda="12.8", kernels="0.16.1", arch="aarch64")
+    fa2, fa3, *_ = report["providers"]
+    assert (fa2["state"], fa2["code"]) == ("not-checked", "cannot-tell")
+    assert fa3["code"] == "hub-variant-missing"
+    assert fa3["detail"].startswith(f"{FA3}@v1 has no build")
+    assert fa3["detail"].endswith("no complete listing of v2")
+
+
 def test_a_setting_overrides_the_paste(doctor):
     report = doctor("torch==2.12.0+cu126\nkernels==0.14.1", torch="2.13.0+rocm7.2")
     assert report["host"] == {"torch": "2.13.0+rocm7.2", "kernels": "0.14.1", "rocm": "7.2"}

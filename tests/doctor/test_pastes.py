@@ -78,7 +78,9 @@ ERRORS = [
     (f"{MISS}. Available variants: torch-stable-abi29-cu130-x86_64-linux", "hub-client-too-old"),
     ("huggingface_hub.errors.OfflineModeIsEnabled: Cannot reach the endpoint", "hub-offline"),
     ("ValueError: Kernel repository 'a/b' could not verify publisher trust", "hub-unreachable"),
-    ("ValueError: Either a revision or a version must be specified.", "client-pin-conflict"),
+    ("ValueError: Kernel repository 'a/b' is not from a trusted publisher.", "hub-untrusted"),
+    ("RuntimeError: the files do not match the digest in the metadata", "hub-build-damaged"),
+    (UNVERSIONED, "client-pin-conflict"),
     (OUT_OF_RANGE, "client-pin-conflict"),
     ("Requires Flash-Attention version >=2.7.1,<=2.8.2 but got 2.8.3.", "client-pin-conflict"),
     ("module 'cutlass.cute.core' has no attribute 'ThrMma'", "cutlass-dsl-mismatch"),
@@ -225,6 +227,68 @@ def test_a_newer_clients_reasons_describe_the_machine(doctor):
     assert "The nearest is torch21" in report["findings"][0]["message"]
 
 
+def miss_in(name, *builds):
+    message = MISS.replace("some/kernel", f"kernels-community/{name}")
+    return f"{message}. Available variants: {', '.join(builds)}" if builds else message
+
+
+EXACT, STABLE = (f"torch{tag}-cu130-x86_64-linux" for tag in ("212-cxx11", "-stable-abi29"))
+DOTTED = "torch-2.13-cuda-13.0-cpython-3.10-abi3-x86_64-linux"
+QUOTED_SOURCE = 'f"Cannot find a build variant for this system in {repo_id} (revision: {revision})"'
+EARLY_MISS = "Kernel `kernels-community/flash-attn3` at revision main does not have build: "
+
+
+@pytest.mark.parametrize(
+    ("lines", "client", "expected"),
+    [
+        (
+            [miss_in("flash-attn2", EXACT), miss_in("flash-attn3", EXACT, STABLE)] * 2,
+            "0.14.1",
+            {"fa2-hub": ("variant-missing", "v2 has"), "fa3-hub": ("client-too-old", STABLE)},
+        ),
+        (
+            [QUOTED_SOURCE, miss_in("flash-attn3", STABLE)],
+            "0.14.1",
+            {"fa3-hub": ("client-too-old", STABLE)},
+        ),
+        (
+            [miss_in("flash-attn3").partition(" (")[0], "and so on"],
+            "0.14.1",
+            {"fa3-hub": ("client-too-old", "2026-07-15")},
+        ),
+        (
+            [miss_in("flash-attn3-fork", EXACT), "step 1 " * 300, STABLE],
+            "0.16.1",
+            {None: ("variant-missing", f"nearest is {EXACT}")},
+        ),
+        ([miss_in("other", DOTTED)], "0.16.1", {None: ("client-too-old", DOTTED)}),
+        ([miss_in("flash-attn3")], "0.16.1", {"fa3-hub": ("variant-missing", "yet hotshoe would")}),
+    ],
+)
+def test_each_miss_is_judged_by_its_own_list_of_builds(doctor, lines, client, expected):
+    for name in ("crlf", "one paragraph", "wrapped at 57", "worker", "box"):
+        text = MANGLINGS[name]("\n".join(lines))
+        findings = doctor(text, torch="2.13.0+cu130", kernels=client)["findings"]
+        errors = [it for it in findings if it["severity"] == "error"]
+        assert [it["provider"] for it in errors] == list(expected), name
+        for error, (code, words) in zip(errors, expected.values(), strict=True):
+            assert error["code"] == f"hub-{code}"
+            assert words in error["message"]
+
+
+def test_an_early_client_names_the_machine_by_the_build_that_it_wants(doctor):
+    report = doctor(f"{EARLY_MISS}torch213-cxx11-cu130-x86_64-linux", kernels="0.10.4")
+    assert report["host"].items() >= {("torch", "2.13"), ("cuda", "13.0"), ("arch", "x86_64")}
+    assert report["findings"][0]["code"] == "hub-client-too-old"
+    assert STABLE in report["findings"][0]["message"]
+
+
+def test_a_cpu_torch_beside_a_gpu_and_flash_attn_is_flagged(doctor):
+    text = "PyTorch version: 2.13.0+cpu\nGPU 0: NVIDIA H100"
+    assert not doctor(text)["faults"]
+    assert doctor(f"{text}\nflash_attn 2.7.4")["faults"] == {("torch-without-cuda", "warning")}
+
+
 def broken(extension):
     path = f"/envs/vllm/lib/python3.12/site-packages/{extension}.so"
     return f"flash_attn_2_cuda found\nImportError: {path}: undefined symbol: _ZN2at4_ops"
@@ -282,6 +346,9 @@ def test_one_error_gets_one_fix_that_suits_the_machine(doctor, text, settings, a
     "text",
     [
         "OfflineModeIsEnabled: Cannot reach https://hub.test/api/datasets/imdb: offline mode",
+        "OfflineModeIsEnabled: Cannot reach https://hub.test/gpt2/resolve/main/config.json",
+        "Compiled kernels: 0.53 s, launched kernels 0.12ms.\ntransformers 5.14.1",
+        "kernels==0.15.*\ntransformers==5.14.*",
         "`flash-attention` package not found, consider installing for better performance: "
         "No module named 'flash_attn'.",
         "ModuleNotFoundError: No module named 'flash_attn.ops.fused_dense'",
@@ -330,6 +397,8 @@ def test_requirements_that_cannot_work_together_are_an_error(doctor):
             "torch-2.13.0-cp312-cp312-manylinux_2_28_aarch64.whl",
             {"torch": "2.13.0", "arch": "aarch64"},
         ),
+        ("torch>=2.12,<2.14", {"torch": "2.13"}),
+        ("torch>=2.12,<3", {}),
         ("kernels>=0.14\ntransformers\nsglang-kernels 0.4.1\ntorchaudio 2.1", {}),
         ("PyTorch version: N/A\n- Transformers version: not installed\nOS: <fill in>", {}),
     ],

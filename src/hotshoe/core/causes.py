@@ -135,7 +135,7 @@ SIGNATURES = (
         ("offlinemodeisenabled", "cannotfindalocalsnapshot", "notavailableinthelocalcache"),
         "HF_HUB_OFFLINE is set, and clients before kernels 0.18 cannot find their own downloads",
         "load it once online through hotshoe, or set LOCAL_KERNELS=org/name=<snapshot folder>",
-        unless=r"/api/(?:datasets|models)/(?!kernels)",
+        unless=r"/api/(?:datasets|models)/(?!kernels)|/resolve/\w{1,40}/(?:config|tokenizer|model)",
     ),
     Signature(
         "hub-unreachable",
@@ -143,6 +143,18 @@ SIGNATURES = (
         "the kernels client could not look up the publisher, most often because the Hub is "
         "unreachable or blocked",
         "check the network, the proxy and HF_ENDPOINT; do not waive trust for this",
+    ),
+    Signature(
+        "hub-untrusted",
+        ("isnotfromatrustedpublisher",),
+        "the Hub does not list the kernel's organisation as a trusted publisher",
+        "only if you trust its code: pass trust_remote_code=True, or set HOTSHOE_HUB_TRUST",
+    ),
+    Signature(
+        "hub-build-damaged",
+        ("filesdonotmatchthedigest",),
+        "the cached files of a Hub kernel differ from those that were published",
+        "delete its kernels--org--name folder from the Hub cache",
     ),
     Signature(
         "client-pin-conflict",

@@ -1,30 +1,21 @@
 """The diagnosis of another machine, from a paste and from `--set`. The paste is never echoed."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hotshoe.core.causes import Signature, signatures_in, squeezed
 from hotshoe.core.errors import InputError, Reason
-from hotshoe.diagnosis import forecast, paste, wheels
+from hotshoe.diagnosis import forecast, paste, pasted_misses, wheels
 from hotshoe.diagnosis.facts import Wheel, read_reports
 from hotshoe.diagnosis.forecast import NOT_KNOWN
-from hotshoe.diagnosis.machine import Facts, Machine
+from hotshoe.diagnosis.machine import ABSENT, Facts, Machine
 from hotshoe.diagnosis.packages import version_findings
 from hotshoe.diagnosis.report import Finding, Report, Status, state_for
 from hotshoe.hub import pairs
 from hotshoe.hub.builds import dotted
-from hotshoe.hub.misses import explain_miss, first_fit
 from hotshoe.hub.repairs import repair
-from hotshoe.hub.rules import OLDEST_CLIENT
 from hotshoe.hub.sources import SOURCES, Source, dated_listings, source_named
 
-_MISS = re.compile(r"cannotfindabuildvariant(?:forthissystemin([\w./]{1,200}))?")
-_MISS_REACH = 30_000  # characters after it, in which the client lists the builds
-_BUILD = re.compile(
-    r"torch(stableabi)?(\d{2,3})(cxx11|cxx98)?(cu\d{3}|rocm\d{2,3}|xpu\d{5}|cpu|metal)"
-    r"(x8664|aarch64)(linux|darwin|windows)"
-)
 _GENERATIONS = {"flash-attn": "fa2-hub", "flash-attn-3": "fa3-hub", "flash-attn-4": "fa4-hub"}
 _FIRST_WITHOUT_EXACT_FA3 = (2, 13)
 
@@ -87,7 +78,7 @@ def _error_findings(
     conflicts = [finding for finding in earlier if finding.code == "client-pin-conflict"]
     for signature in found:
         if signature.code == "hub-variant-missing":
-            yield _hub_miss(signature, texts[-1], machine)
+            yield from pasted_misses.findings(signature, texts[-1], machine)
         elif signature.code == "client-pin-conflict" and "kernels" in signature.meaning:
             yield from _pin_conflict(signature, machine, conflicts)
         else:
@@ -125,56 +116,17 @@ def _blind_client(machine: Machine) -> Iterator[Finding]:
         yield Finding("hub-client-too-old", "warning", message, fix, "fa3-hub")
 
 
-def _hub_miss(signature: Signature, text: str, machine: Machine) -> Finding:
-    """The client's message lists the published builds, and its form dates the client."""
-    miss = _MISS.search(text)
-    after = text[miss.end() : miss.end() + _MISS_REACH] if miss else ""
-    builds = list(dict.fromkeys(map(_build_name, _BUILD.finditer(after))))
-    repository = (miss[1] or "") if miss else ""
-    name = next((n for n, it in SOURCES.items() if squeezed(it.repository) == repository), None)
-    stack, target = machine.stack, machine.target
-    if "kernels" not in stack.versions and "availablevariants:" in after[:300]:
-        stack = stack.with_versions({"kernels": OLDEST_CLIENT})
-    elif "kernels" not in stack.versions and builds:
-        suited = (it for it in pairs.known_releases("kernels") if it >= pairs.STABLE_ABI_CLIENT)
-        accepted = stack.accepted("transformers", "kernels")
-        likely = next(accepted.filter(suited), pairs.STABLE_ABI_CLIENT)
-        stack = stack.with_versions({"kernels": likely})
-    client = stack.versions.get("kernels")
-    source = Source(SOURCES[name].repository if name else "the repository", ("",))
-    published = dated_listings(source.repository)
-    listings, basis = published.listings, ""
-    if builds:
-        listings = {source.revisions[0]: builds, **listings}
-    elif name:
-        source, basis = SOURCES[name], published.basis()
-    if client and target and listings:
-        fits = first_fit(source.revisions, listings, client, target)
-        if not fits or builds:
-            reason = explain_miss(source, listings, target, stack)[0]
-            return Finding(reason.code, "error", reason.message + basis, reason.fix, name)
-    elif client and client < pairs.STABLE_ABI_CLIENT and any("stable" in it for it in builds):
-        message = (
-            "stable-ABI builds are published, which kernels cannot select before 0.15; "
-            "whether one fits depends on torch and its CUDA version"
-        )
-        fix = repair(stack, pairs.STABLE_ABI_CLIENT)
-        return Finding("hub-client-too-old", "error", message, fix, name)
-    return Finding(signature.code, "error", signature.meaning, signature.fix, name)
-
-
-def _build_name(found: re.Match[str]) -> str:
-    stable, torch, cxx, backend, arch, system = found.groups()
-    parts = (f"torch-stable-abi{torch}" if stable else f"torch{torch}", cxx, backend, arch, system)
-    return "-".join(filter(None, parts)).replace("x8664", "x86_64")
-
-
 def _install_findings(machine: Machine, wheel: Wheel | None) -> Iterator[Finding]:
     """What a live doctor would learn by importing."""
     for package, provider in _GENERATIONS.items():
         if machine.version(package) and (reason := forecast.wrong_gpu(provider, machine)):
             message = f"{package} is installed; {reason.message}"
             yield Finding.of(replace(reason, message=message), "warning")
+    installed = [package for package in _GENERATIONS if machine.version(package)]
+    if installed and machine.facts.get("cuda") == ABSENT and "gpu" in machine.facts:
+        message = f"{installed[0]} is installed beside a torch that was built without CUDA"
+        fix = "install the same version of torch, built for CUDA"
+        yield Finding("torch-without-cuda", "warning", message, fix)
     flash_attn, glibc = machine.pair("flash-attn"), machine.pair("glibc")
     if flash_attn == (2, 8) and glibc and glibc < (2, 32):
         message = f"the wheels of flash-attn 2.8 need glibc 2.32, and it is {dotted(glibc)}"

@@ -18,10 +18,12 @@ from hotshoe.hub.target import canonical_arch
 _STATED, _LISTED, _MENTIONED = 2, 1, 0  # how far a version can be trusted
 _SPELLINGS = {name: (name,) for name in (*PACKAGES, "python")} | {"torch": ("torch", "pytorch")}
 _LIKELY_MAJORS = {"torch": "123", "transformers": "3456", "python": "3", "kernels": "0"}
+_TORCH_RELEASES = [Version(f"2.{minor}") for minor in range(50)]  # the last stands for "any 2.x"
 
 _AFTER_NAME = (
     r"(?:\[[\w,-]{1,60}\])?(?P<label>\.-{0,2}version-{0,2}|,? version)?(?: ?\(\w{1,12}\?\))?"
-    rf"(?P<link> ?(?:={{1,3}}|:) ?| is |[ -]|)v?(?P<version>{VERSION})(?!\.?\d|\.\*)"
+    rf"(?P<link> ?(?:={{1,3}}|:) ?| is |[ -]|)v?(?P<version>{VERSION})(?!\.?\d)"
+    r"(?! ?(?:(?:[mun]?s|sec|seconds|[kmg]i?b)(?![\w-])|%))"  # a measurement
     r"(?!-(?:cxx|cuda|rocm|xpu|cpu|metal))"  # the name of a Hub build
 )
 _NOT_INSTALLED = re.compile(
@@ -32,9 +34,10 @@ _IN_ADVICE = re.compile(r"(?:fix:|e\.g\.|\btry\b|please)[^.$]{0,60}install")
 _SATISFIED = (  # what pip says after "Requirement already satisfied: name"
     rf"(?![\w-])\S{{0,60}} in [^()]{{1,300}}(?:\(from [^()]{{1,300}}\) )?\(({VERSION})[\w.+]*\)"
 )
-_RANGE = r"(?:\[[\w,-]{1,60}\])? ?((?:[=<>~!]=? ?\d[\d.]{0,12}\*?,? ?){1,3})"
+_RANGE = r"(?:\[[\w,-]{1,60}\])? ?((?:[=<>~!]=? ?\d[\d.]{0,12},? ?){1,3})"
 
 _PAIR = r"(\d{1,4}\.\d{1,2})"
+_WANTED = r"does not have build: ?torch"  # a client before 0.14 names the build that it looks for
 _ARCH = r"(x86-64|amd64|aarch64|arm64)"
 # For each fact, its sources from the most to the least reliable. nvcc's version and the driver's
 # ceiling are also called "CUDA version", and say nothing about torch.
@@ -50,6 +53,7 @@ _SOURCES = {
         rf"architecture ?: ?{_ARCH}",
         rf"os ?: ?[^:]{{0,60}}\({_ARCH}\)",
         rf"system cpu \({_ARCH}\)",
+        rf"{_WANTED}\S{{1,30}}-{_ARCH}",
         rf"\.cpython-3\d\d-{_ARCH}",
         rf"torch-2\.\S{{1,60}}linux[\d-]{{1,8}}{_ARCH}\.whl",
     ),
@@ -74,6 +78,7 @@ _CUDA_HINTS = (
     rf"-cuda{_PAIR}-cudnn",
     rf"pytorch-cuda(?: |==?){_PAIR}",
     rf"nvidia-cuda-runtime(?:-cu1\d)?(?: ?==? ?|[ -]| version: ){_PAIR}",
+    rf"{_WANTED}\S{{1,12}}-cu(\d{{3}})-",
     r"/whl/(?:nightly/)?cu(\d{3})\b",
     rf"torch ?2\.[\d.]{{1,6}} \(?(?:built )?(?:with|for) cuda {_PAIR}",
     r"torch[ =]{0,2}2\.[\d.]{1,6}[ (+/-]{1,3}cu(\d{3})\b",
@@ -163,6 +168,8 @@ def _mentions(package: str, text: str) -> Iterator[tuple[int, str]]:
     if package == "torch":  # from the reasons that a `kernels` client gives
         for found in re.finditer(rf"environment torch version \({_PAIR}\)", text, re.ASCII):
             yield _STATED, found[1]
+        for found in re.finditer(rf"{_WANTED}2(\d\d?)-", text, re.ASCII):
+            yield _STATED, f"2.{found[1]}"
 
 
 def _from_a_range(package: str, readings: Sequence[str]) -> tuple[str, str] | None:
@@ -170,7 +177,7 @@ def _from_a_range(package: str, readings: Sequence[str]) -> tuple[str, str] | No
 
     A range that is open at the top says little, unless it demands a client that names versions.
     """
-    releases = known_releases(package)
+    releases = _TORCH_RELEASES if package == "torch" else known_releases(package)
     for found in re.finditer(_name(package) + _RANGE, readings[0], re.ASCII) if releases else ():
         before = readings[0][max(0, found.start() - 120) : found.start()]
         advised = _IN_A_COMMAND.search(before) and _IN_ADVICE.search(before)
@@ -181,7 +188,7 @@ def _from_a_range(package: str, readings: Sequence[str]) -> tuple[str, str] | No
         except InvalidSpecifier:
             continue
         fitting = list(accepted.filter(releases))
-        if fitting and "999" not in accepted:
+        if fitting and "999" not in accepted and fitting[-1] != _TORCH_RELEASES[-1]:
             return str(fitting[-1]), "newest"
         if fitting and package == "kernels" and fitting[0] >= STABLE_ABI_CLIENT:
             return str(fitting[0]), "oldest known release"

@@ -13,6 +13,7 @@ from hotshoe.hub.misses import client_reason, explain_miss, first_fit
 from hotshoe.hub.pairs import Stack
 from hotshoe.hub.rules import NEWEST_CLIENT, OLDEST_CLIENT
 from hotshoe.hub.sources import GPUS, SOURCES, Published, Source, dated_listings
+from hotshoe.hub.target import Target
 
 NOT_KNOWN = "cannot-tell"
 
@@ -42,21 +43,31 @@ def forecast(
         needed = {"torch": machine.pair("torch"), "cuda": machine.backend, "kernels": client}
         keys = [key for key, known in needed.items() if not known]
         return _unknown(name, f"it depends on {' and '.join(keys)}", f"add {settings_for(keys)}")
-    if fit := first_fit(source.revisions, published.listings, client, target):
+    return by_names(name, source, published, target, stack)
+
+
+def by_names(
+    name: str, source: Source, published: Published, target: Target, stack: Stack
+) -> Status:
+    """A dated copy proves that nothing fits only for the versions that it lists in full."""
+    if fit := first_fit(source.revisions, published.listings, stack.versions["kernels"], target):
         return Status(name, "ready", f"would load {fit[1]} of {fit[0]}{published.basis(fit[0])}")
-    complete = published.listings.keys() - published.partial
-    if published.dates is not None and not complete & set(source.revisions):
-        return _unknown(name, "hotshoe has no complete listing of it", how_to_try(name))
+    whole = tuple(filter(published.is_whole, source.revisions))
     reason = explain_miss(source, published.listings, target, stack)[0]
-    message = reason.message + published.basis()
-    return Status(name, state_for(reason), message, reason.code, reason.fix)
+    if whole == source.revisions or (whole and reason.code == "hub-client-too-old"):
+        return Status.of(name, state_for(reason), _ending(reason, published.basis()))
+    others = (revision for revision in source.revisions if revision not in whole)
+    unlisted = f"hotshoe has no complete listing of {', '.join(others)}"
+    if source.revisions[0] not in whole:
+        return _unknown(name, unlisted, how_to_try(name))
+    reason = explain_miss(source._replace(revisions=whole), published.listings, target, stack)[0]
+    return Status.of(name, state_for(reason), _ending(reason, f"{published.basis()}; {unlisted}"))
 
 
 def has_a_build(name: str, machine: Machine) -> bool:
     """Whether the dated copy lists one that runs on the machine, given a client that sees it."""
-    source, stack = SOURCES[name], Stack({"kernels": NEWEST_CLIENT})
-    equipped = machine.amended({"kernels": str(NEWEST_CLIENT)})
-    status = forecast(name, source, dated_listings(source.repository), equipped, stack)
+    source, equipped = SOURCES[name], machine.amended({"kernels": str(NEWEST_CLIENT)})
+    status = forecast(name, source, dated_listings(source.repository), equipped, equipped.stack)
     return status.state == "ready"
 
 
@@ -105,6 +116,10 @@ def wrong_gpu(provider: str | None, machine: Machine) -> Reason | None:
 
 def _generation(source: Source) -> str | None:
     return next((n for n, known in SOURCES.items() if known.repository == source.repository), None)
+
+
+def _ending(reason: Reason, words: str) -> Reason:
+    return replace(reason, message=reason.message + words)
 
 
 def _unknown(name: str, message: str, fix: str) -> Status:

@@ -32,6 +32,7 @@ def version_findings(machine: Machine, stack: pairs.Stack) -> Iterator[Finding]:
             "driver-too-old",
             "warning",
             f"torch is built for CUDA {dotted(cuda)}, which needs driver "
-            f"{_LOWEST_DRIVERS[cuda[0]]} or a compatibility package, and the driver is {driver}",
+            f"{_LOWEST_DRIVERS[cuda[0]]} or a compatibility package, and the driver is "
+            f"{machine.facts['driver']}",
             "update the driver",
         )

@@ -82,7 +82,11 @@ class Stack:
 
     def accepts(self, package: str, neighbour: str) -> bool:
         version = self.versions.get(neighbour)
-        return version is None or version.base_version in self.accepted(package, neighbour)
+        if version is None:
+            return True
+        # A typed "0.15" means some 0.15.x, which may be above a bound such as 0.15.2.
+        meant = version.base_version + (".99" if len(version.release) == 2 else "")
+        return meant in self.accepted(package, neighbour)
 
     def hub_range(self) -> SpecifierSet:
         """The releases of huggingface_hub that suit all the others."""

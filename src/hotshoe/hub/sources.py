@@ -80,6 +80,9 @@ class Published(NamedTuple):
     dates: dict[str, str] | None = None  # of each version; None if the Hub has just said so
     partial: frozenset[str] = frozenset()  # versions of which only some builds are known
 
+    def is_whole(self, version: str) -> bool:
+        return self.dates is None or (version in self.listings and version not in self.partial)
+
     def basis(self, *versions: str) -> str:
         """To end a sentence about those versions, or about all."""
         dates = {day for it, day in (self.dates or {}).items() if it in versions or not versions}
