@@ -19,7 +19,8 @@ def test_the_integrations_on_the_oldest_hosts():
     folder = lanes.built_once(
         "oldest-hosts", PINS, lambda folder: lanes.pip("install", "--target", folder, *PINS)
     )
-    environment = os.environ | {"PYTHONPATH": str(folder)}
+    # The newer huggingface_hub declares a pytest plugin, which the older one hides.
+    environment = os.environ | {"PYTHONPATH": str(folder), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     for host, version in OLDEST.items():
         script = f"import {host}; assert {host}.__version__ == {version!r}"
         subprocess.run([sys.executable, "-c", script], check=True, env=environment)
