@@ -232,6 +232,56 @@ def test_a_model_that_computes_with_its_mask_gets_the_tensor_of_eager_attention(
         assert torch.equal(use(ours), use(eager))
 
 
+def test_a_change_to_the_mask_in_place_is_refused():
+    model = models.decoder().model
+    with hotshoe.attach(model, "cpu"):
+        mask = masking_utils.create_causal_mask(model.config, torch.zeros(3, 11, 32), None, None)
+    with pytest.raises(hotshoe.UnsupportedError, match="in place"):
+        mask.fill_(0)
+    with pytest.raises(hotshoe.UnsupportedError, match="in place"):
+        mask[..., :2] = 0
+
+
+@pytest.mark.parametrize("kept", [0, 1, 3, 20])
+def test_layers_that_keep_only_the_last_queries_get_no_quadratic_mask(kept):
+    model = models.decoder(
+        "gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, sliding_window=4,
+        layer_types=["sliding_attention", "full_attention"] * 2, global_head_dim=16,
+        vocab_size_per_layer_input=64, hidden_size_per_layer_input=8,
+    ).model  # fmt: skip
+    log = compared(model, lambda m: m(**models.padded("left"), logits_to_keep=kept).logits[:, -5:])
+    assert "mask" not in options(log)
+
+
+def test_an_eager_only_architecture_is_not_made_causal_by_a_flag_that_it_never_reads():
+    from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerBertCrossLayer
+
+    config = transformers.BridgeTowerTextConfig(
+        hidden_size=32, num_attention_heads=2, intermediate_size=32, attn_implementation="eager"
+    )
+    layer, (text, image) = BridgeTowerBertCrossLayer(config).eval(), torch.randn(2, 3, 5, 32)
+    assert layer.attention.self.is_causal
+    compared(layer, lambda layer: layer(text, image)[0])
+
+
+def test_learned_queries_are_shared_by_the_batch():
+    q, k, v = torch.randn(1, 2, 3, 8), *torch.randn(2, 4, 2, 5, 8)
+    out, _ = transformers.AttentionInterface()["hotshoe"](torch.nn.Module(), q, k, v, None)
+    close(out, torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2))
+
+
+def test_a_later_change_of_implementation_raises_and_survives_detach():
+    fixture = models.decoder()
+    with hotshoe.attach(fixture.model, "cpu"):
+        fixture.model.set_attn_implementation("sdpa")
+        with pytest.raises(hotshoe.UnsupportedError, match="changed to 'sdpa' after"):
+            fixture.run()
+        with hotshoe.attach(fixture.model, "reference"), hotshoe.record() as log:
+            fixture.run()
+    assert [receipt.provider for receipt in log.receipts] == ["reference"] * 2
+    assert fixture.model.config._attn_implementation == "sdpa"
+
+
 def test_the_mask_is_worked_out_once_per_forward_and_is_never_quadratic(monkeypatch):
     masks = hotshoe.integrations.transformers_masks
     monkeypatch.setattr(masks, "sdpa_mask", None)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,6 +70,8 @@ def _attention(
             _refuse_argument(name, given)
     site: Site = module.__dict__.get(SITE, UNATTACHED)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.shape[0] == 1 and k.shape[0] != 1:  # learned queries, which a whole batch shares
+        q = q.expand(k.shape[0], -1, -1, -1)
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     key_mask = mask = window = offsets = None
     causal = top_left = False
@@ -93,6 +96,7 @@ def _attention(
         key_mask, mask = split_mask(attention_mask, batch, keys)
     else:
         causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+        causal = causal and not _is_eager_only(type(module).__module__)
         top_left = causal and queries > 1 and queries != keys and cu_seq_lens_q is None
         if sliding_window is not None:
             window = (sliding_window - 1, sliding_window - 1)
@@ -116,6 +120,14 @@ def _attention(
     if offsets is not None:
         out = out.reshape(batch, queries, *out.shape[1:])
     return out.contiguous(), None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_eager_only(file: str) -> bool:
+    """Eager attention never reads `is_causal`, so such a model may have it wrong (BridgeTower)."""
+    classes = [kind for kind in vars(sys.modules[file]).values() if isinstance(kind, type)]
+    models = [k for k in classes if issubclass(k, PreTrainedModel) and k.__module__ == file]
+    return bool(models) and not any(k._supports_sdpa or k._supports_flash_attn for k in models)
 
 
 def _biased(mask: Tensor | None, bias: Tensor) -> Tensor:
@@ -160,16 +172,24 @@ def connect(
         return copies[id(config)]
 
     served = {module for module in attention if module in sites}
+    watched: set[int] = set()
     for module in covered:
         # A model whose attention takes another route must go on building its own masks.
-        if any(inner in served for inner in module.modules()):
-            for name, config in _configs_of(module).items():
-                changes.put(vars(module), name, switched(config))
+        if not any(inner in served for inner in module.modules()):
+            continue
+        for name, config in _configs_of(module).items():
+            changes.put(vars(module), name, switched(config))
+        # One check a forward pass is enough, so a layer has its own only if no model shares it.
+        is_model = isinstance(module, PreTrainedModel)
+        if is_model:
+            watched.add(id(module.config))
+        if is_model or (module in served and id(vars(module).get("config")) not in watched):
+            changes.on_undo(module.register_forward_pre_hook(_check_implementation).remove)
     for module in attention:
         if module not in served:
             hook = module.register_forward_pre_hook(_with_stock_masks, with_kwargs=True)
             changes.on_undo(hook.remove)
-        elif not _configs_of(module):
+        elif "config" not in _configs_of(module):
             raise changed_interface("transformers", f"{type(module).__name__} holds no config")
         else:
             changes.put(vars(module), SITE, sites[module])
@@ -177,6 +197,17 @@ def connect(
 
 def _configs_of(owner: object) -> dict[str, PreTrainedConfig]:
     return {name: held for name, held in vars(owner).items() if isinstance(held, PreTrainedConfig)}
+
+
+def _check_implementation(module: Any, args: object) -> None:
+    """`set_attn_implementation` changes it, and so does Whisper when asked for token timestamps."""
+    if module.config._attn_implementation != _NAME:
+        raise unsupported(
+            "module",
+            f"the attention implementation of {type(module).__name__} was changed to "
+            f"{module.config._attn_implementation!r} after hotshoe.attach",
+            "call hotshoe.attach again, or detach first",
+        )
 
 
 def _with_stock_masks(

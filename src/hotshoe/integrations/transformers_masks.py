@@ -108,10 +108,33 @@ class Visibility:
         additive: Tensor = eager_mask(**{**self.arguments, "allow_is_bidirectional_skip": False})
         return additive
 
+    def __getitem__(self, index: Any) -> "Visibility | Tensor | None":
+        """Gemma 4 keeps only the last queries, which see what they saw before."""
+        if isinstance(index, tuple) and len(index) == 4 and all(type(i) is slice for i in index):
+            start, whole = index[2].start, slice(None)
+            is_tail = isinstance(start, int) and index == (whole, whole, slice(start, None), whole)
+            if is_tail and (start == 0 or start <= -self.queries):
+                return self
+            if is_tail and start < 0 and self.offsets is None:
+                first = self.arguments["q_offset"] + self.queries + start
+                return describe_mask(**{**self.arguments, "q_length": -start, "q_offset": first})
+        return self.additive()[index]
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
+        if name.endswith("_"):
+            self._refuse_edits()
         return getattr(self.additive(), name)
+
+    def _refuse_edits(self, *args: object) -> None:
+        raise unsupported(
+            "mask-edit",
+            "the model changes its attention mask in place, and no layer would see the change",
+            "change a copy, from mask.clone(), and pass that on",
+        )
+
+    __setitem__ = _refuse_edits
 
     @classmethod
     def __torch_function__(
@@ -125,7 +148,7 @@ def _on_additive(name: str) -> Callable[..., Any]:
     return lambda self, *others: getattr(self.additive(), name)(*others)
 
 
-for _name in "getitem add radd sub rsub mul rmul neg eq ne lt le gt ge".split():  # noqa: SIM905
+for _name in "add radd sub rsub mul rmul neg eq ne lt le gt ge".split():  # noqa: SIM905
     setattr(Visibility, f"__{_name}__", _on_additive(f"__{_name}__"))
 
 
