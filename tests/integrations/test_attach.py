@@ -59,6 +59,21 @@ class ThroughTable(Block):
         return KERNELS["torch"](q, k, v)
 
 
+class ThroughOperator(Block):
+    def attend(self, q, k, v):
+        return torch.ops.aten.scaled_dot_product_attention(q, k, v)
+
+
+class ThroughHotshoe(Block):
+    def attend(self, q, k, v):
+        return hotshoe.scaled_dot_product_attention(q, k, v)
+
+
+class Unreadable(Block):
+    def attend(self, q, k, v):
+        return getattr(functional, "_".join(["scaled", "dot", "product", "attention"]))(q, k, v)
+
+
 class ByHand(Block):
     def attend(self, q, k, v):
         return (q @ k.mT).softmax(-1) @ v
@@ -96,14 +111,53 @@ def state(model):
 
 
 def test_sdpa_calls_are_routed_however_the_module_reaches_them():
-    model = nn.Sequential(Direct(), ThroughHelper(), ThroughAttribute(), ThroughTable(), Router())
+    ways = [Direct, ThroughHelper, ThroughAttribute, ThroughTable, ThroughOperator, ThroughHotshoe]
+    model = nn.Sequential(*(way() for way in ways), Unreadable(), Router())
     stock = model(X)
-    with hotshoe.attach(model, "cpu") as attachment, hotshoe.record() as log:
+    with hotshoe.attach(model, "reference") as attachment, hotshoe.record() as log:
         out, providers = ran(model)
     torch.testing.assert_close(out, stock)
-    assert providers == {"0": "cpu", "1": "cpu", "2": "cpu", "": "cpu"}
-    assert sum(receipt.calls for receipt in log.receipts) == 4
-    assert attachment.function_mode == ("0", "1", "2")
+    assert providers == dict.fromkeys([*"012345", ""], "reference")
+    assert sum(receipt.calls for receipt in log.receipts) == 7
+    assert attachment.function_mode == tuple("012345")
+
+
+def test_an_exported_model_is_routed_and_a_scripted_one_refused():
+    model = nn.Sequential(Direct())
+    exported = torch.export.export(model, (X,)).module()
+    with hotshoe.attach(exported, "cpu"):
+        out, providers = ran(exported)
+    torch.testing.assert_close(out, model(X))
+    assert providers == {"": "cpu"}
+    with pytest.raises(hotshoe.UnsupportedError, match="is TorchScript"):
+        hotshoe.attach(nn.Sequential(Direct(), torch.jit.trace(model, X)), "cpu")
+
+
+def test_a_module_that_takes_another_kernel_at_run_time_raises():
+    class TwoKernels(Block):
+        fused = False
+
+        def attend(self, q, k, v):
+            if self.fused:
+                return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)[0]
+            return helper(q, k, v)
+
+    model = TwoKernels()
+    with hotshoe.attach(model, "cpu"):
+        assert ran(model)[1] == {"": "cpu"}
+        model.fused = True
+        with pytest.raises(hotshoe.UnsupportedError, match="ran without calling torch's SDPA"):
+            model(X)
+
+
+def test_attention_by_hand_on_another_modules_projections_is_out_of_reach():
+    class Borrower(nn.Module):
+        def forward(self, x, block):
+            q, k, v = block.qkv(x).chunk(3, -1)
+            return (q @ k.mT).softmax(-1) @ v
+
+    with pytest.raises(hotshoe.UnsupportedError, match="Borrower computes its softmax itself"):
+        hotshoe.attach(nn.ModuleList([Direct(), Borrower()]), "cpu")
 
 
 def test_a_providers_own_call_of_sdpa_is_not_routed_again():
@@ -172,7 +226,7 @@ def test_the_provider_loads_at_once():
 
 
 def test_the_longest_path_decides_between_backends_and_skip():
-    model = nn.Sequential(Direct(), nn.Sequential(Direct(), Direct(), Direct()), ThroughTable())
+    model = nn.Sequential(Direct(), nn.Sequential(Direct(), Direct(), Direct()), Unreadable())
     stock = model(X)
     backends = {"": "cpu", "1.0": ["reference", "cpu"]}
     with hotshoe.attach(model, backends, skip=["1", "2"]) as attachment:

@@ -183,6 +183,22 @@ def test_dynamic_lengths_compile_once():
             close(dynamic(**batches[1]).logits, stock[1])
 
 
+@torch.no_grad()
+def test_a_module_that_calls_hotshoes_sdpa_follows_its_attachment():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return hotshoe.scaled_dot_product_attention(x, x, x)
+
+    model, x = Layer(), torch.randn(2, 2, 5, 8)
+    stock = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    close(compiled(model)(x), stock)
+    with torch.device("cpu"):  # another function mode
+        close(compiled(model)(x), stock)
+    with hotshoe.attach(model, "reference"), hotshoe.record() as log:
+        close(compiled(model)(x), stock)
+    assert [(receipt.provider, receipt.module) for receipt in log.receipts] == [("reference", "")]
+
+
 def test_multi_head_attention_is_served_across_a_graph_break():
     model, x = (
         torch.nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True),

@@ -114,6 +114,39 @@ def test_a_processor_that_names_no_backend_is_served_or_raises():
     assert len(receipts) == 2
 
 
+def _helper(x, backend=None):
+    return dispatch_attention_fn(x, x, x, backend=backend)
+
+
+class _Obeying:
+    _attention_backend = None
+
+    def __call__(self, x):
+        return _helper(x, backend=self._attention_backend)
+
+
+class _Forgetful(_Obeying):
+    def __call__(self, x):
+        return dispatch_attention_fn(x, x, x, backend=self._attention_backend) + _helper(x)
+
+
+@pytest.mark.parametrize(
+    ("processor", "calls", "by_mode"), [(_Obeying, 1, ()), (_Forgetful, 2, ("",))]
+)
+def test_every_call_of_a_processors_helpers_is_served(processor, calls, by_mode):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return self.processor(x)
+
+    layer, x = Layer(), torch.randn(2, 5, 2, 8)
+    layer.processor = processor()
+    stock = layer(x)
+    with hotshoe.attach(layer, "cpu") as attachment, hotshoe.record() as log:
+        close(layer(x), stock)
+    assert [receipt.calls for receipt in log.receipts] == [calls]
+    assert attachment.function_mode == by_mode
+
+
 @pytest.mark.parametrize("build", [models.qwen_image_transformer, models.flux, models.wan])
 def test_set_attention_backend_follows_the_backend_in_force(build):
     fixture = build()

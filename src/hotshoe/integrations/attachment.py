@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from hotshoe.core.errors import InputError
-from hotshoe.integrations import coverage, function_mode, survey
+from hotshoe.integrations import coverage, function_mode, reading, survey
 from hotshoe.integrations.sites import Changes, Site
 from hotshoe.integrations.survey import Found, Route
 from hotshoe.selection import scope
@@ -125,14 +125,12 @@ def _connect(
     for _, module, route, _ in found:
         if module not in sites:
             continue
-        hosted = survey.has_processor(module) or survey.uses_dispatcher(type(module))
         if survey.has_processor(module):
             from hotshoe.integrations import diffusers
 
-            diffusers.connect(module, sites[module], changes)
+            diffusers.connect(module, sites[module] if route is Route.DIFFUSERS else None, changes)
         if route is Route.FUNCTION_MODE:
-            demand = function_mode.A_CALL if hosted else function_mode.NO_BARE_SOFTMAX
-            function_mode.connect(module, sites[module], demand, changes)
+            function_mode.connect(module, sites[module], function_mode.demand_on(module), changes)
     for path, module in modules.items():
         if isinstance(module, survey.FUSED_PARENTS) and any(m in sites for m in module.modules()):
             site = Site(choices.backend(path), path) if choices.serves(path) else None
@@ -149,8 +147,7 @@ def _enclose(
 ) -> None:
     """Catch the SDPA calls that reading the code of a plain torch model did not reveal."""
     inside = [module for _, module in survey.walk(component, path)]
-    hosts = ("transformers.", "diffusers.")
-    if any(type(module).__module__.startswith(hosts) for module in inside):
+    if any(reading.is_hosted(type(module)) for module in inside):
         return
     members = set(inside)
     attention = [one for one in found if one.module in members]

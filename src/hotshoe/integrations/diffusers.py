@@ -138,28 +138,33 @@ def _dispatch_attached(
     return _attention(site, query, key, value, attn_mask, *options)
 
 
-def connect(module: nn.Module, site: Site, changes: Changes) -> None:
-    """Point a module's processor at `site`, and notice if the processor is replaced later."""
+def connect(module: nn.Module, site: Site | None, changes: Changes) -> None:
+    """Point a module's processor at `site`, and notice if the processor is replaced later.
+
+    With None it is pointed at torch's SDPA, where a function mode takes the call.
+    """
     _check_interface()
     processor = module.processor
     if hasattr(processor, "_attention_backend"):
         # `set_attention_backend` is not used: before 0.43 it switches every model in the process.
-        files = [base.__module__ for base in type(processor).__mro__[:-1]]
-        backend = _AttachedBackend(site, list(dict.fromkeys(files)))
+        files = [b.__module__ for b in type(processor).__mro__ if b.__module__ in sys.modules]
+        native = attention_dispatch.AttentionBackendName.NATIVE
+        backend = native if site is None else _AttachedBackend(site, list(dict.fromkeys(files)))
         processor = changes.private_copy(processor, _attention_backend=backend)
         holder: Any = module._modules if isinstance(processor, nn.Module) else vars(module)
         changes.put(holder, "processor", processor)
     if _PROCESSOR not in vars(module):
         changes.on_undo(module.register_forward_pre_hook(_check_processor).remove)
-    changes.put(vars(module), _PROCESSOR, type(processor))
+    changes.put(vars(module), _PROCESSOR, (type(processor), _backend_of(processor)))
+
+
+def _backend_of(processor: object) -> object:
+    return getattr(processor, "_attention_backend", None)
 
 
 def _check_processor(module: Any, args: object) -> None:
-    processor = module.processor
-    if type(processor) is not getattr(module, _PROCESSOR) or (
-        hasattr(processor, "_attention_backend")
-        and not isinstance(processor._attention_backend, _AttachedBackend)
-    ):
+    kind, backend = getattr(module, _PROCESSOR)
+    if type(module.processor) is not kind or _backend_of(module.processor) is not backend:
         raise unsupported(
             "module",
             f"the processor or the attention backend of {type(module).__name__} "

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from hotshoe.integrations import survey
+from hotshoe.integrations import reading, survey
 from hotshoe.integrations.refusals import unsupported
 from hotshoe.integrations.sdpa import sdpa_at
-from hotshoe.integrations.sites import SITE, Changes, Site
+from hotshoe.integrations.sites import SITE, Changes, Site, SiteMode, innermost_site_mode
 
 _DEMAND = "_hotshoe_demand"
+_ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention
+_SDPAS = (functional.scaled_dot_product_attention, _ATEN_SDPA, _ATEN_SDPA.default)
 _SOFTMAXES = (torch.softmax, Tensor.softmax, functional.softmax)
 _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 
@@ -26,14 +27,25 @@ NO_BARE_SOFTMAX = "no bare softmax"  # it may skip attention, but not compute it
 A_CALL = "a call"
 
 
+def demand_on(module: nn.Module) -> str:
+    """A module that can reach another kernel would show no softmax while it used that one."""
+    if survey.has_processor(module):
+        return A_CALL
+    names = reading.names_in_module(module)
+    return A_CALL if reading.DISPATCH in names or reading.other_kernels(names) else NO_BARE_SOFTMAX
+
+
 def connect(module: nn.Module, site: Site | None, demand: str, changes: Changes) -> None:
     """A `site` of None keeps the module on torch's SDPA inside an enclosing mode."""
     state = vars(module)
     if site is None and _DEMAND in state:
         return  # an earlier attachment goes on serving it
     if _DEMAND not in state:  # otherwise an earlier attachment's wrappers serve
-        for name in dict.fromkeys(["forward", *survey.methods_calling_sdpa(type(module))]):
-            if getattr(type(module), name) is not nn.Module.forward:  # a container has none
+        # A parent may call the other methods directly, without going through `forward`.
+        others = reading.methods_using(type(module), reading.SDPA | {reading.DISPATCH})
+        for name in dict.fromkeys(["forward", *others]):
+            is_absent = getattr(type(module), name) is nn.Module.forward  # as in a container
+            if not is_absent and not name.startswith("__"):
                 changes.put(state, name, _RoutedMethod(module, name).bound)
     changes.put(state, SITE, site)
     changes.put(state, _DEMAND, demand)
@@ -56,7 +68,9 @@ class _RoutedMethod:
         demand = getattr(self.module, _DEMAND, None)
         if demand is None:  # detached, beneath a wrapper that came later
             return self.method(*args, **kwargs)
-        router = _Router(getattr(self.module, SITE))
+        if self.name != "forward" and getattr(innermost_site_mode(), "module", None) is self.module:
+            return self.method(*args, **kwargs)  # the calling method must see that it was served
+        router = _Router(self.module)
         with router:
             result = self.method(*args, **kwargs)
         by_hand = demand != ANYTHING and router.saw_softmax
@@ -74,18 +88,14 @@ def _with_signature_of(method: Callable[..., Any]) -> Callable[..., Any]:
     return bound
 
 
-class _Router(TorchFunctionMode):
-    def __init__(self, site: Site | None) -> None:
-        super().__init__()
-        self.site = site
-        self.served = False
-        self.saw_softmax = False
+class _Router(SiteMode):
+    saw_softmax = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is functional.scaled_dot_product_attention:
+        if func in _SDPAS:
             serve: Callable[..., Any] = sdpa_at
         elif func is functional.multi_head_attention_forward:
             serve = _multi_head_attention
@@ -93,9 +103,7 @@ class _Router(TorchFunctionMode):
             if func in _SOFTMAXES:
                 self.saw_softmax = True
             return func(*args, **kwargs)
-        self.served = True
-        # An enclosing router must not take the call again, nor a provider's own call of SDPA.
-        with torch._C.DisableTorchFunction():
+        with self.serving():
             return func(*args, **kwargs) if self.site is None else serve(self.site, *args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from hotshoe.core.errors import InputError
 from hotshoe.core.options import checked_flag
 from hotshoe.core.validation import check_tensor, checked_call
 from hotshoe.integrations.refusals import refuse_dropout
-from hotshoe.integrations.sites import UNATTACHED, Site
+from hotshoe.integrations.sites import UNATTACHED, Site, innermost_site_mode
 from hotshoe.selection.names import Backend, spelled
 
 
@@ -29,10 +29,16 @@ def scaled_dot_product_attention(
     """torch's function of this name, on the provider that `backend` names.
 
     Tensors are (..., H, L, D), and `is_causal` aligns the first query with the first key.
-    Dropout is refused.
+    Inside an attached module, the default backend is that module's. Dropout is refused.
     """
-    site = UNATTACHED if backend is None else Site(spelled(backend))
-    return sdpa_at(site, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if backend is not None:
+        return sdpa_at(Site(spelled(backend)), *arguments)
+    inside = innermost_site_mode()
+    if inside is None or inside.site is None:
+        return sdpa_at(UNATTACHED, *arguments)
+    with inside.serving():
+        return sdpa_at(inside.site, *arguments)
 
 
 def sdpa_at(

@@ -2,9 +2,12 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from hotshoe.core.call import Call
 from hotshoe.selection import dispatch
@@ -28,6 +31,26 @@ class Site:
 
 
 UNATTACHED = Site()
+
+
+class SiteMode(TorchFunctionMode):
+    """Active while a method of an attached module runs. A skipped module has no site."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.site: Site | None = getattr(module, SITE)
+        self.served = False
+
+    def serving(self) -> AbstractContextManager[None]:
+        """Around a call, so that no enclosing mode takes it again."""
+        self.served = True
+        return torch._C.DisableTorchFunction()
+
+
+def innermost_site_mode() -> SiteMode | None:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode for mode in reversed(modes) if isinstance(mode, SiteMode)), None)
 
 
 class Changes:
@@ -62,6 +85,7 @@ class Changes:
         """A copy with attributes of its `own`, for an object that other models may hold too.
 
         Whatever else is set on the copy in the meantime passes to the original at `undo`.
+        The copy then reads like the original again, since someone may have kept it.
         """
         private = copy.copy(shared)
         vars(private).update(own)
@@ -71,6 +95,8 @@ class Changes:
             for name, value in vars(private).items():
                 if start.get(name, _ABSENT) is not value:
                     vars(shared)[name] = value
+            vars(private).clear()
+            vars(private).update(vars(shared))
 
         self.on_undo(hand_back)
         return private

@@ -29,8 +29,8 @@ class SdpaKernel(masked.MaskedKernel):
 
     def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
         tensors, options = _arguments(block)
-        # By its op: inside an attached module, the Python function is routed back to hotshoe.
-        return torch.ops.aten.scaled_dot_product_attention.default(*tensors, **options), None
+        with torch._C.DisableTorchFunction():  # or an attached module would take this call too
+            return torch.ops.aten.scaled_dot_product_attention.default(*tensors, **options), None
 
     def build_for(self, call: Call) -> str:
         unread = call.packing is not None and not masked.has_readable_offsets(call)
