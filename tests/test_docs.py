@@ -7,7 +7,7 @@ import pytest
 
 from lanes import ROOT
 
-RUNNABLE_PAGES = ("README.md", "docs/contract.md", "docs/receipts.md")
+RUNNABLE_PAGES = ("README.md", "docs/contract.md", "docs/gate.md", "docs/receipts.md")
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
 

@@ -64,7 +64,10 @@ _HOMES = {
     "use": "selection.scope",
     "varlen_attention": "api",
 }
-_SUBPACKAGES: tuple[str, ...] = ("hub",)
+_SUBPACKAGES: tuple[str, ...] = (
+    "gate",
+    "hub",
+)
 
 if not _TYPE_CHECKING:
 

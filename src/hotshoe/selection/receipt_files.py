@@ -1,10 +1,10 @@
 """The file that each process keeps in HOTSHOE_RECEIPTS. docs/receipts.md gives its form."""
 
+import contextlib
 import json
 import multiprocessing.util
 import os
 import threading
-import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -12,49 +12,56 @@ from pathlib import Path
 from hotshoe.core.errors import InputError
 
 FORMAT_VERSION = 1
-_SECONDS_BETWEEN_WRITES = 1.0
+_SECONDS_TO_SETTLE = 1.0
 
 Contents = Callable[[], list[dict[str, object]]]
 
 
 class ReceiptFile:
-    """New kinds are written at once; counts follow about once a second, and at exit."""
+    """A call is written at once if it is of a new kind or the file is settled.
+
+    The file is then unsettled, until the calls that follow are written a second later or at exit.
+    """
 
     def __init__(self, folder: str) -> None:
         # Containers that share a folder can share process ids too.
         name = f"receipts-{os.getpid()}-{uuid.uuid4().hex[:8]}.json"
         self.path = Path(folder).expanduser().absolute() / name
         self._lock = threading.Lock()
-        self._unwritten: Contents | None = None
-        self._due = 0.0
+        self._unsettled: Contents | None = None
         # Unlike atexit, this also runs when a multiprocessing worker ends.
-        multiprocessing.util.Finalize(None, self._write_at_exit, exitpriority=0)
+        multiprocessing.util.Finalize(None, self._settle, exitpriority=0)
 
     def update(self, contents: Contents, urgent: bool) -> None:
         with self._lock:
-            self._unwritten = contents
-            if urgent or time.monotonic() >= self._due:
-                self._write(contents)
+            before, self._unsettled = self._unsettled, None  # after a failure, every call retries
+            if urgent or before is None:
+                self._write(contents, settled=False)
+            self._unsettled = contents
+            if before is None:
+                timer = threading.Timer(_SECONDS_TO_SETTLE, self._settle)
+                timer.daemon = True
+                with contextlib.suppress(RuntimeError):  # Python is exiting
+                    timer.start()
 
-    def _write(self, contents: Contents) -> None:
-        document = {"version": FORMAT_VERSION, "pid": os.getpid(), "receipts": contents()}
+    def _settle(self) -> None:
+        with self._lock, contextlib.suppress(InputError):  # the next call reports it
+            contents, self._unsettled = self._unsettled, None
+            if contents is not None and self.path.parent.is_dir():
+                self._write(contents, settled=True)
+
+    def _write(self, contents: Contents, settled: bool) -> None:
+        header = {"version": FORMAT_VERSION, "pid": os.getpid(), "settled": settled}
+        text = json.dumps({**header, "receipts": contents()}, indent=1)
         draft = self.path.with_suffix(".part")
-        self._due = 0.0  # if this write fails, every later call tries again
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(document, indent=1), encoding="utf-8")
+            draft.write_text(text, encoding="utf-8")
             draft.replace(self.path)  # a reader never sees half a file
         except OSError as error:
             raise InputError(
                 f"HOTSHOE_RECEIPTS names {self.path.parent}, which cannot be written: {error}"
             ) from error
-        self._unwritten = None
-        self._due = time.monotonic() + _SECONDS_BETWEEN_WRITES
-
-    def _write_at_exit(self) -> None:
-        with self._lock:
-            if self._unwritten is not None and self.path.parent.is_dir():
-                self._write(self._unwritten)
 
 
 _files: dict[tuple[str, int], ReceiptFile] = {}

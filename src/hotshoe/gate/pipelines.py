@@ -1,0 +1,193 @@
+"""The two sides of `hotshoe gate`: one diffusers pipeline, stock and attached."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hotshoe.core.causes import described
+from hotshoe.core.errors import HotshoeError, InputError, Reason, UnavailableError
+from hotshoe.gate.kernels import SDPA, Expect, one_name
+from hotshoe.gate.runner import Output
+from hotshoe.integrations import survey
+from hotshoe.integrations.attachment import attach
+
+# Through `sdpa_kernel` these reach every module, which diffusers' own names for them do not.
+_TORCH_KERNELS = {
+    SDPA: None,
+    "torch-flash": SDPBackend.FLASH_ATTENTION,
+    "torch-cudnn": SDPBackend.CUDNN_ATTENTION,
+    "torch-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+_DIFFUSERS_NAMES = {
+    **dict.fromkeys(_TORCH_KERNELS, "native"),
+    "torch-flex": "flex",
+    **dict.fromkeys(("fa2", "fa2-standalone"), "flash"),
+    **dict.fromkeys(("fa3", "fa3-standalone"), "_flash_3"),
+    "fa2-hub": "flash_hub",
+    "fa3-hub": "_flash_3_hub",
+    "fa4-hub": "flash_4_hub",
+}
+# Only these forms take a mask.
+_VARLEN_NAMES = ("flash_varlen", "_flash_varlen_3", "flash_varlen_hub", "_flash_3_varlen_hub")
+_SETTLED = ("generator", "output_type", "return_dict", "callback_on_step_end")
+
+
+def stock_name(against: str) -> str:
+    """What diffusers calls the kernel."""
+    name = one_name(against)
+    if name not in _DIFFUSERS_NAMES:
+        raise InputError(
+            f"diffusers has no kernel {name}, so name the stock side's with --against: "
+            f"one of {', '.join(_DIFFUSERS_NAMES)}; torch-flash runs on a CPU too"
+        )
+    return against.lower() if against.lower() in _VARLEN_NAMES else _DIFFUSERS_NAMES[name]
+
+
+def load(model: str, dtype: str, device: str) -> Any:
+    if find_spec("diffusers") is None:
+        fix = "pip install 'hotshoe[gate,diffusers]'"
+        reason = Reason("not-installed", "there is no module diffusers", fix)
+        raise UnavailableError("hotshoe gate cannot run here", [reason])
+    import diffusers
+
+    folder = Path(model).expanduser()
+    is_path = folder.exists() or folder.is_absolute() or model.startswith(".")
+    if is_path and not (folder / "model_index.json").is_file():
+        raise InputError(f"{model} is not a pipeline's folder, which would hold model_index.json")
+    loader: Any = diffusers.DiffusionPipeline
+    spelling = "dtype" if Version(diffusers.__version__).release >= (0, 43) else "torch_dtype"
+    try:
+        pipeline = loader.from_pretrained(
+            str(folder) if is_path else model,
+            **{spelling: getattr(torch, dtype)},
+            low_cpu_mem_usage=find_spec("accelerate") is not None,
+        ).to(device)
+    except Exception as error:
+        raise InputError(f"{model} cannot be loaded: {described(error)}") from error
+    pipeline.set_progress_bar_config(disable=not sys.stderr.isatty(), leave=False)
+    return pipeline
+
+
+class Sides:
+    """`skip` lists components that stay on torch's SDPA on both sides."""
+
+    def __init__(
+        self,
+        pipeline: Any,
+        backend: str,
+        against: str,
+        arguments: Mapping[str, object],
+        skip: Sequence[str] = (),
+    ) -> None:
+        self._pipeline, self._backend, self._skip = pipeline, backend, skip
+        self._against, self._stock_name = one_name(against), stock_name(against)
+        self._parameters = inspect.signature(pipeline.__call__).parameters
+        self._arguments = self._checked(arguments)
+        with attach(pipeline, backend, skip=skip) as attachment:  # it fails before the first run
+            served = attachment.backends
+        parts = {name: it for name, it in pipeline.components.items() if isinstance(it, nn.Module)}
+        everything = (entry for name, part in parts.items() for entry in survey.walk(part, name))
+        self._modules = {path: module for path, module in everything if path in served}
+        self._check_stock_side()
+
+    @property
+    def expect(self) -> Expect:
+        names = (self._against, one_name(self._backend))
+        return {"": names[0] if names[0] == names[1] else names, **dict.fromkeys(self._skip, SDPA)}
+
+    def stock(self, seed: int) -> Output:
+        with contextlib.ExitStack() as hooks:
+            for module in self._modules.values():
+                hooks.enter_context(_around(module, self._stock_kernel))
+            return self._generate(seed, "stock")
+
+    def attached(self, seed: int) -> Output:
+        with attach(self._pipeline, self._backend, skip=self._skip):
+            return self._generate(seed, "attached")
+
+    @contextlib.contextmanager
+    def _stock_kernel(self) -> Iterator[None]:
+        from diffusers.models.attention_dispatch import attention_backend
+
+        kernel = _TORCH_KERNELS.get(self._against)
+        only = contextlib.nullcontext() if kernel is None else sdpa_kernel(kernel)
+        with attention_backend(self._stock_name), only:
+            yield
+
+    def _check_stock_side(self) -> None:
+        deaf = [path for path, module in self._modules.items() if not _uses_dispatcher(module)]
+        if deaf and self._against not in _TORCH_KERNELS:
+            parts = list(dict.fromkeys(path.partition(".")[0] for path in deaf))
+            fix = "name --against torch-flash or torch-sdpa"
+            if any(path.partition(".")[0] not in parts for path in self._modules):
+                fix = f"declare that with {' '.join(f'--skip {it}' for it in parts)}, or {fix}"
+            raise InputError(
+                f"stock diffusers leaves {', '.join(parts)} on torch's SDPA, "
+                f"not on {self._against}: {fix}"
+            )
+        try:
+            with self._stock_kernel():
+                pass
+        except Exception as error:
+            fix = "`hotshoe doctor` may say why; or name another kernel with --against"
+            reason = Reason("import-failed", described(error), fix)
+            raise UnavailableError(f"diffusers cannot load {self._stock_name}", [reason]) from error
+
+    def _checked(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        kind = type(self._pipeline).__name__
+        if "generator" not in self._parameters:
+            raise InputError(f"{kind} takes no generator, so it cannot be given a seed")
+        taken = [name for name in self._parameters if name not in (*_SETTLED, "kwargs")]
+        for name in arguments:
+            if name not in taken:
+                raise InputError(f"{kind} cannot be given {name}; it takes {', '.join(taken)}")
+        if "prompt" in taken and not {"prompt", "prompt_embeds"} & arguments.keys():
+            raise InputError(f"{kind} needs --prompt")
+        return dict(arguments)
+
+    def _generate(self, seed: int, side: str) -> Output:
+        last: dict[str, Any] = {}
+
+        def keep(pipeline: object, step: int, time: object, tensors: dict[str, Any]) -> object:
+            last["latents"] = tensors.get("latents")
+            return tensors
+
+        generator = torch.Generator().manual_seed(seed)
+        # As tensors: a PIL image shows NaN as black, and NumPy has no bfloat16.
+        own = dict(output_type="pt", generator=generator, callback_on_step_end=keep)
+        given = {name: it for name, it in own.items() if name in self._parameters}
+        try:
+            result = self._pipeline(**self._arguments, **given)
+        except HotshoeError:
+            raise
+        except Exception as error:
+            raise InputError(f"the {side} pipeline raised {described(error)}") from error
+        return Output(result[0], last.get("latents"))
+
+
+def _uses_dispatcher(module: nn.Module) -> bool:
+    return survey.uses_dispatcher(
+        type(module.processor if survey.has_processor(module) else module)
+    )
+
+
+@contextlib.contextmanager
+def _around(
+    module: nn.Module, context: Callable[[], contextlib.AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Each forward pass of `module` runs in `context`."""
+    entered = contextlib.ExitStack()
+    with (
+        module.register_forward_pre_hook(lambda *_: entered.enter_context(context())),
+        module.register_forward_hook(lambda *_: entered.close(), always_call=True),
+    ):
+        yield

@@ -1,0 +1,153 @@
+"""What the gate found, as values, as text and as JSON."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+SIDES = ("reference", "candidate")
+
+Verdict = Literal["wrong-kernel", "noisy", "drift", "blind", "pass"]
+
+# Each check, and the verdict if it is the first to fail.
+VERDICTS: Mapping[str, Verdict] = {
+    "kernels": "wrong-kernel",
+    "noise": "noisy",
+    "images": "drift",
+    "latents": "drift",
+    "calls": "drift",
+    "sensitivity": "blind",
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["passed", "failed", "not-run"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The calls that one side made to one build."""
+
+    provider: str
+    build: str
+    calls: int
+    component: str | None  # the key of `expect` that covers them; None if none does
+    modules: tuple[str, ...]
+    evidence: str
+
+    def __str__(self) -> str:
+        place = f" in {self.component}" if self.component else ""
+        calls = counted(self.calls, "call")
+        return f"{self.provider} ({self.build}): {calls}{place}, by {self.evidence}"
+
+
+@dataclass(frozen=True)
+class Score:
+    """One image of the candidate against the reference's. NaN where either is not finite."""
+
+    source: int | str  # the seed, or the file
+    index: int  # in the batch, or among the frames
+    ssim: float
+    psnr: float
+
+    @property
+    def label(self) -> str:
+        source = f"seed {self.source}" if isinstance(self.source, int) else self.source
+        return f"{source}, image {self.index}" if self.index else source
+
+
+class Pair(NamedTuple):
+    """Two 8-bit (3, H, W) images, kept for the page."""
+
+    score: Score
+    reference: Tensor
+    candidate: Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """True if it passed. `about` holds lines of your own for the page, such as the prompt."""
+
+    checks: tuple[Check, ...]
+    scores: tuple[Score, ...]
+    kernels: Mapping[str, tuple[Kernel, ...]]  # by side
+    thresholds: Mapping[str, float | None]
+    latent_errors: Mapping[int, float] = field(default_factory=dict)  # by seed
+    about: dict[str, str] = field(default_factory=dict)
+    _pairs: tuple[Pair, ...] = field(default=(), compare=False)
+
+    @property
+    def verdict(self) -> Verdict:
+        failed = (check.name for check in self.checks if check.status == "failed")
+        return next((VERDICTS[name] for name in failed), "pass")
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def not_run(self) -> tuple[str, ...]:
+        return tuple(check.name for check in self.checks if check.status == "not-run")
+
+    @property
+    def worst(self) -> Score:
+        return lowest(self.scores)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Fit for JSON: a number that is not finite becomes None."""
+        return {
+            "verdict": self.verdict,
+            "passed": self.passed,
+            "about": dict(self.about),
+            "thresholds": dict(self.thresholds),
+            "checks": [asdict(check) for check in self.checks],
+            "kernels": {side: [asdict(it) for it in self.kernels[side]] for side in SIDES},
+            "scores": [
+                asdict(score) | {"ssim": _finite(score.ssim), "psnr": _finite(score.psnr)}
+                for score in self.scores
+            ],
+            "latent_errors": {str(seed): _finite(it) for seed, it in self.latent_errors.items()},
+        }
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page."""
+        from hotshoe.gate import page
+
+        page.save(self, path)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        """In full, since this is what a failed `assert report` shows."""
+        checks = (f"  {check.name}: {check.status}: {check.detail}" for check in self.checks)
+        kernels = (f"  {side} ran {kernel}" for side in SIDES for kernel in self.kernels[side])
+        return "\n".join([f"verdict: {self.verdict}", *checks, *kernels])
+
+
+def judged(name: str, faults: Iterable[str], otherwise: str) -> Check:
+    found = "; ".join(faults)
+    return Check(name, "failed", found) if found else Check(name, "passed", otherwise)
+
+
+def rank(score: Score) -> tuple[float, float]:
+    """The worst sorts first."""
+    return (-math.inf, 0.0) if math.isnan(score.ssim) else (score.ssim, score.psnr)
+
+
+def lowest(scores: Iterable[Score]) -> Score:
+    return min(scores, key=rank)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None

@@ -1,0 +1,172 @@
+"""`hotshoe gate`."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from diffusers import (
+    AutoencoderKL,
+    DDIMScheduler,
+    DDPMPipeline,
+    StableDiffusionPipeline,
+    UNet2DModel,
+)
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+import hotshoe
+import lanes
+import models
+from gate_sides import command, faulty_kernel
+from hotshoe import gate
+from hotshoe.gate.pipelines import Sides
+
+ON_A_CPU = "--device cpu --backend cpu --against torch-flash"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    unet = UNet2DModel(
+        sample_size=16, block_out_channels=(16,), layers_per_block=1, norm_num_groups=4,
+        down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",),
+    )  # fmt: skip
+    models.scale_weights(unet, {"to_q.weight": 5, "to_out.0.weight": 10, "conv_out.weight": 3})
+    folder = tmp_path_factory.mktemp("a pipeline")
+    DDPMPipeline(unet, DDIMScheduler()).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(capsys, folder):
+    return lambda options, *more: command(capsys, "gate", folder, *options.split(), *more)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_folder_passes_with_json_progress_and_a_page(run, tmp_path, dtype):
+    options = f"{ON_A_CPU} --steps 3 --seeds 7,5 --dtype {dtype} --arg batch_size=2 --json"
+    status, out, progress = run(options, "--report", tmp_path / "page.html")
+    report = json.loads(out)
+    assert (status, report["verdict"]) == (0, "pass"), out
+    assert [(it["source"], it["index"]) for it in report["scores"]] == [
+        (7, 0),
+        (7, 1),
+        (5, 0),
+        (5, 1),
+    ]
+    found = [(it["provider"], it["calls"]) for (it,) in report["kernels"].values()]
+    assert found == [("torch-flash", 3 * 3), ("cpu", 3 * 3)]  # steps, runs
+    assert report["about"]["dtype"] == dtype
+    assert "candidate, seed 5" in progress
+    assert (tmp_path / "page.html").read_text().count("<img") == 2 * 3
+
+
+def test_against_defaults_to_the_backend(run):
+    status, out, _ = run("--device cpu --backend torch-flash --steps 2 --seeds 0")
+    assert status == 0
+    assert "both sides ran one build of torch-flash" in out
+
+
+def test_a_failure_exits_with_1_and_names_the_call(run):
+    with faulty_kernel(models.BUGS["scale x1.05"]):
+        status, out, _ = run(f"{ON_A_CPU} --steps 2 --seeds 0")
+    assert status == 1
+    assert "verdict: drift" in out
+    assert "unet.mid_block.attentions.0" in out
+
+
+def test_a_backend_that_cannot_run_exits_with_1(run):
+    status, out, error = run("--device cpu --backend fa3 --against torch-flash")
+    assert (status, out) == (1, "")
+    assert "fix:" in error
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--backend cpu", "diffusers has no kernel cpu, so name the stock side's with --against"),
+        ("--backend auto --against torch-flash", "allows a fallback"),
+        ("--backend cpu --against fa2", "leaves unet on torch's SDPA"),
+        (f"{ON_A_CPU} --prompt cat", "DDPMPipeline cannot be given prompt"),
+        (f"{ON_A_CPU} --size 64", "cannot be given width"),
+        (f"{ON_A_CPU} --size big", "--size takes"),
+        (f"{ON_A_CPU} --size 8192", "over the limit"),
+        (f"{ON_A_CPU} --seeds 1-3", "--seeds takes"),
+        (f"{ON_A_CPU} --arg eta", "name=value"),
+        (f"{ON_A_CPU} --steps 5000", "the stock pipeline raised ValueError"),
+        (f"{ON_A_CPU} --skip vae", "vae"),
+    ],
+)
+def test_wrong_usage(run, options, words):
+    status, _, error = run(options)
+    assert status == 2
+    assert words in error
+
+
+def test_a_folder_without_a_pipeline_is_named(capsys, tmp_path):
+    status, _, error = command(capsys, "gate", tmp_path, *ON_A_CPU.split())
+    assert status == 2
+    assert "model_index.json" in error
+
+
+def test_a_text_to_image_pipeline_has_its_latents_compared():
+    sides_of = partial(Sides, models.qwen_image().model, "cpu", "torch-flash")
+    with pytest.raises(hotshoe.InputError, match="needs --prompt"):
+        sides_of({})
+    arguments = dict(height=32, width=32, num_inference_steps=2, true_cfg_scale=1)
+    sides = sides_of(models.qwen_image_prompts() | arguments, skip=["vae"])
+    report = gate.run(sides.stock, sides.attached, expect=sides.expect, seeds=[0])
+    assert (report.verdict, report.not_run) == ("pass", ()), report
+    assert 0 < report.latent_errors[0] < 1e-3
+
+
+def test_a_prompt_and_a_size_reach_a_pipeline_with_a_text_encoder(capsys, tmp_path):
+    words = ["<|startoftext|>", "<|endoftext|>", "a</w>", "b</w>"]
+    tokenizer = CLIPTokenizer({word: n for n, word in enumerate(words)}, [], model_max_length=8)
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    encoder = CLIPTextModel(CLIPTextConfig(vocab_size=4, bos_token_id=0, eos_token_id=1, **sizes))
+    vae = AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)
+    scheduler = DDIMScheduler(steps_offset=1, clip_sample=False)
+    parts = (vae, encoder, tokenizer, models.conditional_unet().model, scheduler, None, None)
+    StableDiffusionPipeline(*parts, requires_safety_checker=False).save_pretrained(tmp_path)
+    options = [*ON_A_CPU.split(), "--steps=2", "--seeds=0", "--size=24x16", "--json"]
+    status, out, error = command(capsys, "gate", tmp_path, "--prompt", "a <b>", *options)
+    assert status == 0, out + error
+    report = json.loads(out)
+    assert {check["status"] for check in report["checks"]} == {"passed"}
+    assert [report["about"][it] for it in ("prompt", "width", "height")] == ["a <b>", "24", "16"]
+    for (kernel,) in report["kernels"].values():
+        assert {it.partition(".")[0] for it in kernel["modules"]} == {"text_encoder", "unet", "vae"}
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys; sys.modules['PIL'] = None; import hotshoe.cli; hotshoe.cli.main()"
+    done = subprocess.run([sys.executable, "-c", code, "compare", "a", "b"], capture_output=True)
+    assert b"pip install 'hotshoe[gate]'" in done.stderr
+    assert b"Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bug", ["none", "last key dropped", "scale x1.05"])
+def test_ddpm_at_full_length(capsys, tmp_path, bug):
+    """With -rP, this prints the figures in docs/gate.md."""
+    line = f"gate google/ddpm-cifar10-32 {ON_A_CPU} --report".split()
+    with faulty_kernel(models.BUGS.get(bug, lambda call: call)):
+        _, out, _ = command(capsys, *line, tmp_path / "page.html")
+    print(out)
+    assert f"verdict: {'pass' if bug == 'none' else 'drift'}" in out
+
+
+@pytest.mark.slow
+def test_in_a_fresh_environment_with_the_documented_extras():
+    def build(folder):
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+
+    python = lanes.built_once("gate", sys.version, build) / "bin" / "python"
+    pins = lanes.ROOT / "constraints.txt"
+    lanes.pip("install", "-c", pins, f"{lanes.ROOT}[gate,diffusers]", python=python)
+    line = "gate google/ddpm-cifar10-32 --backend cpu --against torch-flash"
+    out = subprocess.check_output([python.with_name("hotshoe"), *line.split()], text=True)
+    assert "verdict: pass" in out
