@@ -7,7 +7,10 @@ import pytest
 
 from lanes import ROOT
 
-RUNNABLE_PAGES = ("README.md", "docs/contract.md", "docs/gate.md", "docs/receipts.md")
+RUNNABLE_PAGES = (
+    "README.md",
+    *(f"docs/{page}.md" for page in ("contract", "gate", "receipts", "stand-in")),
+)
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
 

@@ -38,6 +38,9 @@ def test_without_a_compiler_it_installs_and_cpu_says_how_to_build_it(source, tmp
 import torch, hotshoe
 q = torch.ones(1, 2, 1, 8)
 print(hotshoe.attention(q, q, q).sum().item(), hotshoe.explain(q, q, q, backend="cpu"))
+hotshoe.compat.install()
+import importlib.metadata, flash_attn.bert_padding, flash_attn_interface
+print(importlib.metadata.version("flash-attn"))
 """
     # -S keeps the editable install of this checkout out of the way.
     path = os.pathsep.join([str(tmp_path / "site"), *(p for p in sys.path if "site-packages" in p)])
@@ -48,6 +51,7 @@ print(hotshoe.attention(q, q, q).sum().item(), hotshoe.explain(q, q, q, backend=
     assert done.stdout.startswith("16.0 cpu -> no provider"), done.stderr
     assert "it was not built" in done.stdout
     assert "install GCC" in done.stdout
+    assert done.stdout.endswith("+hotshoe\n"), done.stderr  # the wheel holds the stand-in's files
 
 
 def test_a_compile_error_fails_the_install(source):

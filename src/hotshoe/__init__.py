@@ -64,10 +64,7 @@ _HOMES = {
     "use": "selection.scope",
     "varlen_attention": "api",
 }
-_SUBPACKAGES: tuple[str, ...] = (
-    "gate",
-    "hub",
-)
+_SUBPACKAGES: tuple[str, ...] = ("compat", "gate", "hub")
 
 if not _TYPE_CHECKING:
 

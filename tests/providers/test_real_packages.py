@@ -137,6 +137,22 @@ def test_fa2_compiles_to_one_graph(fa2, compiler):
     torch.compiler.reset()
 
 
+def test_fa2_serves_the_stand_in_that_has_taken_its_name(own_imports, fa2):
+    with pytest.warns(UserWarning, match="imported before"):
+        hotshoe.compat.install()
+    eager = importlib.import_module("flash_attn").flash_attn_func
+    for function in (eager, torch.compile(eager, fullgraph=True, backend="aot_eager")):
+
+        def run(*inputs, backend, return_lse, function=function, **options):
+            with hotshoe.use(backend):
+                return function(*inputs, **options)
+
+        inputs = tensors(dtype=torch.float16)
+        receipt = assert_matches("fa2", *inputs, run=run, lse=False, causal=True, gradients=True)
+        assert receipt.build == "flash-attn 2.8.3.post2, flash_attn"
+    torch.compiler.reset()
+
+
 def test_fa2s_own_cute_is_not_fa4(fa2, monkeypatch, tmp_path):
     (tmp_path / "flash_attn-2.8.3.dist-info").mkdir()
     (tmp_path / "flash_attn-2.8.3.dist-info/METADATA").write_text(

@@ -25,6 +25,7 @@ _AFTER_NAME = (
     rf"(?P<link> ?(?:={{1,3}}|:) ?| is |[ -]|)v?(?P<version>{VERSION})(?!\.?\d)"
     r"(?! ?(?:(?:[mun]?s|sec|seconds|[kmg]i?b)(?![\w-])|%))"  # a measurement
     r"(?!-(?:cxx|cuda|rocm|xpu|cpu|metal))"  # the name of a Hub build
+    r"(?![\w.]{0,12}\+hotshoe)"  # hotshoe's stand-in, as pip lists it
 )
 _NOT_INSTALLED = re.compile(
     r"(?:build|built for|requires|needs|uninstall(?:ing|ed)|existing installation:) $"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hotshoe.core import stand_in
 from hotshoe.core.environment import default_backend
 from hotshoe.core.errors import InputError
 from hotshoe.diagnosis import forecast
@@ -43,6 +44,7 @@ class _Examination:
         report, stack = self.report, installed_stack()
         report.required = dict.fromkeys(required)
         report.findings += version_findings(self.machine, stack)
+        report.findings += map(_stand_in_notice, stand_in.generations())
         try:
             found = self.child.ask(_TORCH_TIMEOUT, "machine")
         except NoAnswerError as error:
@@ -145,6 +147,16 @@ class _Examination:
         if status.name == "fa2-standalone" and status.code in (*NEEDS_A_WHEEL, "not-installed"):
             fix = flash_attn_fix(self.machine) or fix
         return replace(status, fix=fix)
+
+
+def _stand_in_notice(generation: str) -> Finding:
+    module = next(iter(stand_in.MODULES[generation]))
+    return Finding(
+        "stand-in",
+        "info",
+        f"`import {module}` gives hotshoe's stand-in here. This report is about what is behind it",
+        "to import the real one, start without `hotshoe run` or `hotshoe.compat.install()`",
+    )
 
 
 def _is_builtin(name: str) -> bool:

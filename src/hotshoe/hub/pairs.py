@@ -15,6 +15,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from hotshoe.core import stand_in
+
 HUB = "huggingface-hub"
 
 
@@ -122,7 +124,7 @@ class Conflict(NamedTuple):
 def installed_version(package: str) -> Version | None:
     """None also for the empty folder that an interrupted pip can leave."""
     try:
-        return Version(str(importlib.metadata.version(package)))
+        return Version(str(stand_in.real_version(package)))
     except (FileNotFoundError, KeyError, InvalidVersion, importlib.metadata.PackageNotFoundError):
         return None
 

@@ -9,6 +9,7 @@ from types import ModuleType
 
 from packaging.version import InvalidVersion, Version
 
+from hotshoe.core import stand_in
 from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import HotshoeError, Reason, UnavailableError
 from hotshoe.providers.base import Kernel
@@ -28,7 +29,8 @@ def once(load: Callable[[], Kernel], passing: tuple[str, ...] = ()) -> Callable[
             outcome = _outcomes.get(load)
             if outcome is None:
                 try:
-                    outcome = _guarded(load)
+                    with stand_in.hidden():
+                        outcome = _guarded(load)
                 except UnavailableError as error:
                     if any(reason.code in passing for reason in error.reasons):
                         raise
@@ -80,7 +82,7 @@ def unavailable(*reasons: Reason) -> UnavailableError:
 
 def installed_version(distribution: str) -> str | None:
     try:
-        return importlib.metadata.version(distribution)
+        return stand_in.real_version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hotshoe.core import stand_in
 from hotshoe.core.capabilities import ANOTHER_PROVIDER, spelling
 from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import (
@@ -114,7 +115,9 @@ def _obstacle_behind(error: Exception) -> Reason | None:
 
 def _failure(kernel: Kernel, request: Request, lengths: Lengths) -> Exception | Measure | None:
     try:
-        return next((it for it in trial.measures(kernel, request, lengths) if not it.holds), None)
+        with stand_in.barred():
+            measures = trial.measures(kernel, request, lengths)
+            return next((it for it in measures if not it.holds), None)
     except (MemoryError, torch.OutOfMemoryError):
         raise  # says nothing about the kernel, so it must not be remembered
     except Exception as error:

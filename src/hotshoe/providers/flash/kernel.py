@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hotshoe.core import stand_in
 from hotshoe.core.call import Call, Gradients, accumulation_dtype
 from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking, not_with
 from hotshoe.core.errors import ConformanceError, Reason, UnsupportedError
@@ -41,6 +42,8 @@ class FlashKernel(foreign.ForeignKernel):
         self.lse_gradient = dialect.lse_gradient
         dense = getattr(module, DENSE, None) if dialect.dense else None
         varlen = getattr(module, VARLEN, None) if dialect.varlen else None
+        if str(getattr(dense or varlen, "__module__", "")).startswith("hotshoe.compat."):
+            raise stand_in.as_a_provider()
         self._dense = Function(dense, False, dict(dialect.fixed)) if callable(dense) else None
         self._varlen = Function(varlen, True, dict(dialect.fixed)) if callable(varlen) else None
         self._backward = backward.find(module, varlen) if callable(varlen) else None

@@ -1,0 +1,122 @@
+"""What makes `import flash_attn` find the stand-in, here and in child processes."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from hotshoe.core import stand_in
+from hotshoe.core.errors import HotshoeError, InputError
+
+_HOMES = {name: home for names in stand_in.MODULES.values() for name, home in names.items()}
+# The rest of flash-attn, which is not attention over hotshoe.
+_NOT_OFFERED = {
+    f"flash_attn.{name}": what
+    for what, names in {
+        "fused norms": ("ops.rms_norm", "ops.layer_norm", "ops.triton.layer_norm"),
+        "fused MLP kernels": (
+            *("ops.fused_dense", "ops.activations"),
+            *("ops.triton.mlp", "ops.triton.linear", "ops.triton.k_activations"),
+        ),
+        "fused losses": ("losses", "ops.triton.cross_entropy"),
+        "model code": ("modules", "models", "utils", "layers.patch_embed"),
+        "Triton or block-sparse kernels": (
+            *("flash_attn_triton", "flash_attn_triton_og", "flash_attn_triton_amd"),
+            *("flash_blocksparse_attention", "flash_blocksparse_attn_interface"),
+        ),
+    }.items()
+    for name in names
+}
+
+
+class NotOfferedError(HotshoeError, ModuleNotFoundError):
+    """What a real install without the optional extension raises, so that guards still work."""
+
+
+def install(only: str | None = None) -> None:
+    """Make FlashAttention's imports and metadata resolve to hotshoe's, here and in children.
+
+    `only` is "fa2" for `flash_attn` alone, or "fa3" for `flash_attn_interface` alone.
+    Call it before the imports that it should serve. Calling it again does no harm.
+    """
+    folders = _folders(only)
+    os.environ["PYTHONPATH"] = python_path(os.environ, only)
+    sys.path[:] = [*folders, *(entry for entry in sys.path if entry not in folders)]
+    names = [name for folder in folders for name in stand_in.MODULES[Path(folder).name]]
+    if taken := stand_in.set_aside(names):
+        warnings.warn(
+            f"hotshoe: the real {taken[0]} was imported before the stand-in was installed, "
+            f"and what was taken from it then does not run through hotshoe",
+            stacklevel=2,
+        )
+
+
+def python_path(environment: Mapping[str, str], only: str | None) -> str:
+    """The PYTHONPATH that gives a child process the stand-in."""
+    folders, given = _folders(only), environment.get("PYTHONPATH")
+    others = [entry for entry in given.split(os.pathsep) if entry not in folders] if given else []
+    return os.pathsep.join([*folders, *others])
+
+
+def _folders(only: str | None) -> list[str]:
+    if only not in (None, *stand_in.MODULES):
+        raise InputError(f"only must be 'fa2' or 'fa3', got {only!r:.60}")
+    return [str(stand_in.FOLDER / name) for name in stand_in.MODULES if only in (None, name)]
+
+
+def fill(name: str) -> None:
+    """Give the module `name`, which is being imported, the contents of its home in this package."""
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    namespace, home = vars(sys.modules[name]), _HOMES[name]
+    contents = vars(importlib.import_module(f"{__package__}.{home}")) if home else {}
+    for key, value in contents.items():
+        is_own = key.startswith("__") and key not in ("__all__", "__doc__", "__version__")
+        if not is_own and not isinstance(value, ModuleType):
+            namespace[key] = value
+
+    def missing(attribute: str) -> object:
+        # A real submodule that hotshoe loaded as a provider hangs on the real parent.
+        if submodule := sys.modules.get(f"{name}.{attribute}"):
+            return submodule
+        if "__getattr__" in contents:
+            return contents["__getattr__"](attribute)
+        raise AttributeError(f"module {name!r}, hotshoe's stand-in, has no attribute {attribute!r}")
+
+    namespace.update({stand_in.MARK: True, "__getattr__": missing})
+    if name == "flash_attn":
+        importlib.import_module("flash_attn.flash_attn_interface")  # as the real one does
+
+
+class _Finder(MetaPathFinder, Loader):
+    """For the modules inside the stand-in's packages."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        parent = name.rpartition(".")[0]
+        if not stand_in.is_module(sys.modules.get(parent)):
+            return None
+        if name in _HOMES or name in _NOT_OFFERED:
+            is_package = any(other.startswith(f"{name}.") for other in _HOMES)
+            return ModuleSpec(name, self, origin="hotshoe's stand-in", is_package=is_package)
+        # FlashAttention 4 is another project, which lives in flash_attn/cute.
+        return PathFinder.find_spec(name, [str(Path(it, *parent.split("."))) for it in sys.path])
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name in _NOT_OFFERED:
+            raise NotOfferedError(
+                f"No module named {name!r}: flash_attn is hotshoe's stand-in here, which has "
+                f"attention, padding and rotary embeddings, and no {_NOT_OFFERED[name]}. "
+                f"Switch the model to its plain torch version of them"
+            )
+        fill(name)
+
+
+_FINDER = _Finder()

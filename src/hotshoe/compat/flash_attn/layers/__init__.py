@@ -1,0 +1,1 @@
+"""Of FlashAttention's layers, the rotary embedding."""

@@ -1,0 +1,1 @@
+"""Of FlashAttention's fused operations, the rotary embedding."""

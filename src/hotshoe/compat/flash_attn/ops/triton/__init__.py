@@ -1,0 +1,1 @@
+"""Named after the originals. Nothing here needs Triton."""
