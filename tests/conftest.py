@@ -36,3 +36,12 @@ def own_imports(monkeypatch):
     for name in [name for name in sys.modules if name.startswith(prefixes)]:
         del sys.modules[name]
     choice.forget()
+
+
+@pytest.fixture(scope="module")
+def processes():
+    import groups
+
+    started = groups.Processes()
+    yield started
+    started.close()

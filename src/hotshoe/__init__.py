@@ -64,7 +64,7 @@ _HOMES = {
     "use": "selection.scope",
     "varlen_attention": "api",
 }
-_SUBPACKAGES: tuple[str, ...] = ("compat", "gate", "hub")
+_SUBPACKAGES = ("compat", "distributed", "gate", "hub")
 
 if not _TYPE_CHECKING:
 

@@ -191,7 +191,6 @@ def test_lse_comes_in_diffusers_layout():
     ("options", "code"),
     [
         (dict(dropout_p=0.1), "unsupported-dropout"),
-        (dict(parallel_config=object()), "unsupported-context-parallel"),
         (dict(attention_kwargs={"window_size": (2, 2)}), "unsupported-argument"),
     ],
 )

@@ -41,14 +41,27 @@ def bench(
     models: Annotated[
         bool, typer.Option("--models", help="Whole models, stock against attached.")
     ] = False,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Ring and Ulysses on processes of one thread.")
+    ] = False,
+    ranks: Annotated[
+        list[int] | None,
+        typer.Option(min=2, max=64, help="For --distributed. Repeatable; 2 and 4 if absent."),
+    ] = None,
     threads: Annotated[int | None, typer.Option(min=1, max=1024, help="torch's if absent.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each; the best counts.")] = 5,
     as_json: JsonFlag = False,
 ) -> None:
     """Time hotshoe beside SDPA and the installed peers, interleaved in one run."""
-    dtypes = [
-        _dtype(name) for name in dtype or (("bf16", "fp32") if device == "cpu" else ("bf16",))
-    ]
+    usual = ("bf16", "fp32") if device == "cpu" and not distributed else ("bf16",)
+    dtypes = [_dtype(name) for name in dtype or usual]
+    if ranks and not distributed:
+        raise InputError("--ranks belongs to --distributed")
+    if distributed and (growth or models or threads or device != "cpu" or len(backend or ()) > 1):
+        raise InputError(
+            "--distributed times one backend on CPU processes of one thread: "
+            "drop --growth, --models, --threads, --device"
+        )
     if growth and (shape or backend or device != "cpu"):
         raise InputError(
             "--growth measures cpu on its own shapes: drop --shape, --backend, --device"
@@ -64,6 +77,8 @@ def bench(
         torch.set_num_threads(threads)
     if growth:
         _growth(dtypes, backward, rounds, as_json)
+    elif distributed:
+        _distributed(shape, dtypes, backend, ranks, backward, rounds, as_json)
     elif models:
         _models(dtypes, backend, device, rounds, as_json)
     else:
@@ -230,6 +245,57 @@ def _models(
                 for each in found
             ),
         )
+    if any(each.is_wrong for each in found):
+        raise typer.Exit(1)
+
+
+def _distributed(
+    shape_names: list[str] | None,
+    dtypes: list[str],
+    backends: list[str] | None,
+    sizes: list[int] | None,
+    backward: bool,
+    rounds: int,
+    as_json: bool,
+) -> None:
+    from hotshoe.checks.bench.machine import checked_backends, describe_machine
+    from hotshoe.checks.bench.ranks import Ranks
+    from hotshoe.checks.bench.scaling import RANKS, SHAPES, measure_scaling
+    from hotshoe.checks.bench.shapes import parse_shape
+
+    shapes = [parse_shape(name) for name in shape_names or SHAPES]
+    (backend,) = checked_backends(backends, "cpu")
+    sizes = sorted(set(sizes or RANKS))
+    with Ranks(sizes[-1]) as ranks:
+        found = [
+            each
+            for dtype in dtypes
+            for shape in with_progress(shapes, f"splitting {dtype}")
+            for each in measure_scaling(ranks, sizes, shape, dtype, backend, backward, rounds)
+        ]
+    machine = describe_machine("cpu") | {"threads": 1, "backend": backend}
+    if as_json:
+        print_json(machine=machine, backward=backward, distributed=[asdict(it) for it in found])
+    else:
+        _print_heading(machine, backward)
+        print_table(
+            ["shape", "dtype", "method", "ranks", "time", "x alone", "MB a rank", "difference"],
+            (
+                [
+                    each.shape,
+                    each.dtype,
+                    each.method + ", balanced" * (each.layout == "balanced"),
+                    str(each.ranks),
+                    _milliseconds(each.seconds),
+                    "-" if each.speedup is None else f"{each.speedup:.2f}",
+                    _megabytes(each.peak_bytes),
+                    "wrong output" if each.is_wrong else f"{each.difference:.1e}",
+                ]
+                for each in found
+            ),
+        )
+        if any(each.seconds is None for each in found):
+            typer.echo("\nRanks that would share a core are not timed.")
     if any(each.is_wrong for each in found):
         raise typer.Exit(1)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hotshoe.core.errors import InputError
 from hotshoe.core.options import checked_flag
 from hotshoe.core.validation import checked_call
+from hotshoe.integrations.context_parallel import across_ranks, splits_tokens
 from hotshoe.integrations.enums import add_member
 from hotshoe.integrations.refusals import (
     changed_interface,
@@ -50,13 +51,10 @@ def _attention(
     _parallel_config: object = None,
 ) -> Any:
     """(B, L, H, D) tensors, with SDPA's meaning. diffusers drops any argument not named here."""
+    if splits_tokens(_parallel_config):
+        options = (attn_mask, dropout_p, is_causal, scale, return_lse)
+        return across_ranks(site, _parallel_config, query, key, value, *options)
     refuse_dropout(dropout_p)
-    if _parallel_config is not None:
-        raise unsupported(
-            "context-parallel",
-            "the model has a context-parallel config, and each rank holds only part of the keys",
-            "run it without context parallelism",
-        )
     batch, keys = key.shape[:2]
     if attn_mask is not None and attn_mask.shape == (batch, keys):  # as its native backend reads it
         attn_mask = attn_mask[:, None, None]
@@ -184,6 +182,6 @@ _check_interface()
 with private_interface("diffusers"):
     _stock_dispatch = attention_dispatch.dispatch_attention_fn
     _member = add_member(attention_dispatch.AttentionBackendName, "HOTSHOE", _NAME)
-    attention_dispatch._AttentionBackendRegistry.register(_member)(
+    attention_dispatch._AttentionBackendRegistry.register(_member, supports_context_parallel=True)(
         functools.partial(_attention, UNATTACHED)
     )

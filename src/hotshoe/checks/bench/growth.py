@@ -2,19 +2,17 @@
 
 import functools
 import multiprocessing
-import re
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
 import hotshoe
+from hotshoe.checks.bench import memory
 from hotshoe.checks.bench.shapes import Shape
 from hotshoe.checks.bench.timing import best_times
 
 _LENGTHS = (3277, 32768)
-_STATUS = Path("/proc/self/status")
 
 SHAPES = (
     Shape("full", 1, 2, 2, 0, 0, 128),
@@ -38,7 +36,7 @@ def measure_growth(shape: Shape, dtype: str, backward: bool, rounds: int) -> Gro
     short, long = sized = [replace(shape, queries=length, keys=length) for length in _LENGTHS]
     times = best_times({s: _call(s, dtype, backward) for s in sized}, rounds)
     growth = times[long] / times[short] / (long.operations / short.operations)
-    extra = [_in_new_process(s, dtype, backward) if _STATUS.exists() else None for s in sized]
+    extra = [_in_new_process(s, dtype, backward) if memory.IS_KNOWN else None for s in sized]
     kv_bytes = [
         2 * s.keys * s.kv_heads * s.head_dim * getattr(torch, dtype).itemsize for s in sized
     ]
@@ -66,12 +64,6 @@ def _extra_bytes(shape: Shape, dtype: str, backward: bool, threads: int) -> int:
     torch.set_num_threads(threads)
     _call(replace(shape, queries=1, keys=1), dtype, backward)()  # imports are not the kernel's
     run = _call(shape, dtype, backward)
-    _STATUS.with_name("clear_refs").write_text("5")  # resets the peak
-    before = _resident("VmRSS")
+    before = memory.reset_peak()
     results = run()
-    return max(_resident("VmHWM") - before - sum(t.nbytes for t in results), 0)
-
-
-def _resident(field: str) -> int:
-    (kilobytes,) = re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())
-    return 1024 * int(kilobytes)
+    return max(memory.peak() - before - sum(t.nbytes for t in results), 0)

@@ -1,0 +1,114 @@
+"""One rank's checked part of a distributed call, and the facts that all ranks must share."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hotshoe.core.call import Call
+from hotshoe.core.errors import InputError
+from hotshoe.core.offsets import Boundaries, Offsets
+from hotshoe.core.options import checked_integer, shown
+from hotshoe.core.validation import checked_call
+from hotshoe.distributed.layout import Layout, check_layout
+
+
+class Job(NamedTuple):
+    call: Call  # dense: a pack is a batch of one. A host may give a `mask` of (B, H, 1, Lk)
+    layout: Layout = "contiguous"
+    replicated: tuple[int, int] = (0, 0)
+    cu_seqlens: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # of the whole q and k
+
+    @property
+    def facts(self) -> dict[str, object]:
+        call = self.call
+        request = call.request()
+        return {
+            "the type of device": request.device_type,
+            "dtype": request.dtype,
+            "the batch size": len(call.q),
+            "the number of heads": request.heads,
+            "the number of KV heads": request.kv_heads,
+            "q's head size": request.head_dim,
+            "v's head size": request.value_dim,
+            "layout": self.layout,
+            "replicated": self.replicated,
+            "cu_seqlens_q": self.cu_seqlens and self.cu_seqlens[0],
+            "cu_seqlens_k": self.cu_seqlens and self.cu_seqlens[1],
+            "key_mask": "given" if request.key_mask else None,
+            "mask": request.mask,
+            "causal": call.causal,
+            "softmax_scale": call.scale,
+            "window_size": call.window_size,
+            "softcap": call.softcap,
+            "sinks": request.sinks,
+            "return_lse": call.return_lse,
+            "deterministic": call.deterministic,
+            "requires_grad of q, k or v": call._replace(sinks=None).needs_gradients,
+            "requires_grad of sinks": request.sink_gradients,
+        }
+
+
+def checked_job(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: Layout,
+    replicated: tuple[int, int] | None,
+    cu_seqlens_q: Boundaries | None,
+    cu_seqlens_k: Boundaries | None,
+    key_mask: Tensor | None,
+    sinks: Tensor | None,
+    *options: Any,
+) -> Job:
+    """`options` are those of `checked_call`, from `causal` onwards."""
+    check_layout(layout)
+    for name, tensor in (("q", q), ("k", k), ("v", v), ("key_mask", key_mask), ("sinks", sinks)):
+        check_local(name, tensor)
+    cu_seqlens = None
+    if cu_seqlens_q is not None:
+        if key_mask is not None:
+            raise InputError("key_mask belongs to dense calls, yet cu_seqlens_q is given")
+        of_q = _listed(cu_seqlens_q)
+        cu_seqlens = of_q, of_q if cu_seqlens_k is None else _listed(cu_seqlens_k)
+        if len(of_q) != len(cu_seqlens[1]):
+            raise InputError(
+                f"cu_seqlens_q describes {len(of_q) - 1} sequences, "
+                f"and cu_seqlens_k describes {len(cu_seqlens[1]) - 1}"
+            )
+        q, k, v = _batch_of_one("q", q), _batch_of_one("k", k), _batch_of_one("v", v)
+    elif cu_seqlens_k is not None:
+        raise InputError("cu_seqlens_k belongs to packed calls: give cu_seqlens_q")
+    call = checked_call(q, k, v, None, key_mask, None, sinks, *options)
+    return Job(call, layout, _checked_replicated(replicated, call), cu_seqlens)
+
+
+def check_local(name: str, tensor: object) -> None:
+    if hasattr(tensor, "to_local"):
+        raise InputError(f"{name} is a DTensor: pass this rank's own part, {name}.to_local()")
+
+
+def _listed(cu_seqlens: Boundaries) -> tuple[int, ...]:
+    return tuple(Offsets(cu_seqlens).cu_seqlens.tolist())
+
+
+def _batch_of_one(name: str, tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.ndim != 3:
+        raise InputError(
+            f"with cu_seqlens_q, {name} must be (tokens, heads, head size), got {shown(tensor)}"
+        )
+    return tensor[None]
+
+
+def _checked_replicated(replicated: object, call: Call) -> tuple[int, int]:
+    if replicated is None:
+        return 0, 0
+    if not isinstance(replicated, (tuple, list)) or len(replicated) != 2:
+        raise InputError(f"replicated must be a pair (before, after), got {shown(replicated)}")
+    before, after = (checked_integer("each side of replicated", side) for side in replicated)
+    queries, keys = call.q.shape[1], call.k.shape[1]
+    if min(before, after) < 0 or before + after > min(queries, keys):
+        raise InputError(
+            f"replicated={(before, after)} must count tokens at the two ends of both q and k, "
+            f"which have {queries} and {keys}"
+        )
+    return before, after
