@@ -9,6 +9,7 @@ namespace {
 
 struct Isa : Portable {
   static HOTSHOE_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+  static HOTSHOE_INLINE bool any(Ints holds) { return _mm256_movemask_ps(__m256(holds)); }
   static HOTSHOE_INLINE Bits extend(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
   static HOTSHOE_INLINE Bits extend(Bytes x) {
     return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)(x))));

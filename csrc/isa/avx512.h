@@ -14,6 +14,7 @@ struct Avx512 : Portable {
   static constexpr int kSums = 24;
 
   static HOTSHOE_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+  static HOTSHOE_INLINE bool any(Ints holds) { return _mm512_movepi32_mask(__m512i(holds)); }
 
   template <class Vector>
   static HOTSHOE_INLINE Vector load_part(const void* from, int bytes) {

@@ -158,11 +158,13 @@ class Decode {
       at(scores + slot) = score;
       max = Isa::max(score, max);
     }
-    max = lane_max(max);
-    max_[state] = max[0];
-    const Floats shift = shift_for(max);
-    const Floats kept = exp2((previous - shift) * scoring_.to_exp2);
-    Floats sum{};
+    Floats shift = shift_for(previous), kept = splat(1), sum{};
+    if (Isa::any(max != previous)) {
+      max = lane_max(max);
+      max_[state] = max[0];
+      shift = shift_for(max);
+      kept = exp2((previous - shift) * scoring_.to_exp2);
+    }
     for (int slot = 0; slot < count; slot += kLanes) {
       sum += at(scores + slot) = exp2_for<T>((at(scores + slot) - shift) * scoring_.to_exp2);
     }
@@ -185,7 +187,7 @@ class Decode {
   bool is_masked_out(int first_state, int states) const {
     for (int state = first_state; state < first_state + states; ++state) {
       for (int slot = 0; slot < block_.count(); slot += kLanes) {
-        if (any_lane(bias(state, slot) != -kInfinity)) return false;
+        if (Isa::any(bias(state, slot) != -kInfinity)) return false;
       }
     }
     return true;

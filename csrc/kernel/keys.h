@@ -15,7 +15,8 @@ class KeyBlock {
     count_ = int(size_of(keys));
     const Mask& key_mask = problem.key_mask;
     if (!key_mask.data) {
-      for (int n = 0; n < kKeyBlock; ++n) offsets_[n] = n;
+      for (int n = 0; n < count_; n += kLanes)
+        *reinterpret_cast<Ints*>(offsets_ + n) = lane_numbers() + n;
       return;
     }
     const char* visible = key_mask.data + sequence.batch * key_mask.batch + start_ * key_mask.key;
@@ -107,7 +108,7 @@ class KeyBlock {
 
   Index start_;
   int count_;
-  std::int32_t offsets_[kKeyBlock];
+  alignas(64) std::int32_t offsets_[kKeyBlock];
 };
 
 HOTSHOE_INLINE const char* mask_row(const Mask& mask, const Sequence& sequence, Row row) {

@@ -132,11 +132,6 @@ HOTSHOE_INLINE Floats lane_max(Floats x) {
   return across_lanes(x, [](Floats a, Floats b) { return Isa::max(a, b); });
 }
 
-HOTSHOE_INLINE bool any_lane(Ints holds) {
-  return Ints(
-      across_lanes(Floats(holds), [](Floats a, Floats b) { return Floats(Ints(a) | Ints(b)); }))[0];
-}
-
 // Hands out a thread's scratch memory, in whole cache lines.
 class Arena {
  public:

@@ -46,6 +46,14 @@ struct Portable {
   // Gives NaN if `b` is NaN.
   static HOTSHOE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
+  // Whether a comparison holds in any lane.
+  static HOTSHOE_INLINE bool any(Ints holds) {
+    std::int32_t all = 0;
+    HOTSHOE_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) all |= holds[lane];
+    return all;
+  }
+
   // The first `bytes` of a vector; the rest is zero.
   template <class Vector>
   static HOTSHOE_INLINE Vector load_part(const void* from, int bytes) {

@@ -70,11 +70,11 @@ class Softmax {
       offsets[v] = shift_[v] * -to_exp2_;
       is_safe &= offsets[v] * offsets[v] < kLargestOffset * kLargestOffset;
     }
-    if (any_lane(~is_safe)) return false;
+    if (Isa::any(~is_safe)) return false;
     multiply(Weigh<T>{scores_, to_exp2_, offsets, sums});
     HOTSHOE_UNROLL
     for (int v = 0; v < Width; ++v) is_safe &= sums[v] < kLargestSum;
-    if (any_lane(~is_safe)) return false;
+    if (Isa::any(~is_safe)) return false;
     HOTSHOE_UNROLL
     for (int v = 0; v < Width; ++v) sum_[v] += sums[v];
     return true;

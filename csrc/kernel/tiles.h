@@ -187,7 +187,7 @@ class TileScores {
         }
       }
     }
-    return any_lane(any_visible);
+    return Isa::any(any_visible);
   }
 
   void adjust(Slots slots, int width, float* slopes) {
