@@ -30,13 +30,13 @@ class _Sequence(NamedTuple):
     queries: slice
     keys: slice
     q: Tensor  # (Hkv, G, Lq, D)
-    k: Tensor  # (Hkv, 1, Lk, D)
-    v: Tensor  # (Hkv, 1, Lk, Dv)
+    k: Tensor  # (Hkv, Lk, D)
+    v: Tensor  # (Hkv, Lk, Dv)
 
     def chunks(self) -> Iterator[tuple[slice, slice]]:
         """Runs of queries, as positions in the sequence and in the whole tensor."""
         kv_heads, group, length, _ = self.q.shape
-        step = max(1, _SCORES_PER_CHUNK // max(1, kv_heads * group * self.k.shape[2]))
+        step = max(1, _SCORES_PER_CHUNK // max(1, kv_heads * group * self.k.shape[1]))
         for start in range(0, length, step):
             stop = min(start + step, length)
             yield slice(start, stop), slice(self.queries.start + start, self.queries.start + stop)
@@ -55,7 +55,7 @@ class ReferenceKernel(OpaqueKernel):
                     scores, _ = _scores(call, sequence, rows)
                     weights, total = _softmax(scores, call.sinks)
                     blind = (scores == -torch.inf).all(-1, keepdim=True)
-                    values = (weights @ sequence.v).masked_fill(blind, 0.0)
+                    values = _times(weights, sequence.v).masked_fill(blind, 0.0)
                     outs[sequence.batch, tokens] = _tokens_first(values)
                     lses[sequence.batch, :, tokens] = total.flatten(0, 1)
         return out, lse if call.return_lse else None
@@ -85,15 +85,16 @@ class ReferenceKernel(OpaqueKernel):
                     d_rows = _heads_first(_batched(call, d_out)[batch, tokens], kv_heads)
                     d_rows = d_rows.masked_fill(blind, 0.0)
                     weights = torch.exp(scores - row_lse).masked_fill(hidden, 0.0)
-                    d_scores = weights * (d_rows @ sequence.v.mT - row_delta)
+                    d_scores = weights * (_times(d_rows, sequence.v.mT) - row_delta)
                     if d_mask is not None:
                         target = _mask_rows(d_mask, batch, rows)
                         visible = d_scores.masked_fill(hidden, 0.0).flatten(0, 1)
                         target += visible.sum_to_size(target.shape)
                     d_raw = (d_scores * slope).masked_fill(hidden, 0.0)
-                    _batched(call, dq)[batch, tokens] = _tokens_first(d_raw @ sequence.k)
-                    for total, part in ((dk, d_raw.mT @ q), (dv, weights.mT @ d_rows)):
-                        _batched(call, total)[batch, sequence.keys] += part.sum(1).transpose(0, 1)
+                    _batched(call, dq)[batch, tokens] = _tokens_first(_times(d_raw, sequence.k))
+                    for total, by_key, by_row in ((dk, d_raw, q), (dv, weights, d_rows)):
+                        part = by_key.flatten(1, 2).mT @ by_row.flatten(1, 2)
+                        _batched(call, total)[batch, sequence.keys] += part.transpose(0, 1)
         return Gradients(
             dq.to(out.dtype),
             dk.to(out.dtype),
@@ -115,14 +116,13 @@ def _sequences(call: Call) -> Iterator[_Sequence]:
         if call.key_mask is not None:
             hidden = ~call.key_mask[batch, :, None, None]
             tensors[1:] = [t.masked_fill(hidden, 0.0) for t in tensors[1:]]
-        yield _Sequence(
-            batch, query_span, key_span, *(_heads_first(t, k.shape[2]) for t in tensors)
-        )
+        own_q, own_k, own_v = (_heads_first(t, k.shape[2]) for t in tensors)
+        yield _Sequence(batch, query_span, key_span, own_q, own_k[:, 0], own_v[:, 0])
 
 
 def _scores(call: Call, sequence: _Sequence, rows: slice) -> tuple[Tensor, Tensor | float]:
     """(Hkv, G, rows, Lk), -inf where a key is hidden; and their slope with respect to q . k."""
-    scores = sequence.q[:, :, rows] @ sequence.k.mT * call.scale
+    scores = _times(sequence.q[:, :, rows], sequence.k.mT) * call.scale
     slope: Tensor | float = call.scale
     if call.softcap > 0:
         squashed = torch.tanh(scores / call.softcap)
@@ -136,7 +136,7 @@ def _scores(call: Call, sequence: _Sequence, rows: slice) -> tuple[Tensor, Tenso
             scores = (scores + mask.to(scores.dtype)).masked_fill(mask == -torch.inf, -torch.inf)
     if call.key_mask is not None:
         scores = scores.masked_fill(~call.key_mask[sequence.batch], -torch.inf)
-    queries, keys = sequence.q.shape[2], sequence.k.shape[2]
+    queries, keys = sequence.q.shape[2], sequence.k.shape[1]
     position = torch.arange(rows.start, rows.stop, device=scores.device) + (keys - queries)
     ahead = torch.arange(keys, device=scores.device) - position[:, None]
     left, right = call.band
@@ -154,6 +154,11 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         sink[:] = sinks.reshape(*scores.shape[:2], 1, 1)
     logits = torch.cat([scores, sink], -1)
     return logits.softmax(-1)[..., :-1], logits.logsumexp(-1)
+
+
+def _times(grouped: Tensor, shared: Tensor) -> Tensor:
+    """A group's heads become rows: broadcasting would copy `shared` for each of them."""
+    return torch.unflatten(grouped.flatten(1, 2) @ shared, 1, grouped.shape[1:3])
 
 
 def _mask_rows(mask: Tensor, batch: int, rows: slice) -> Tensor:
