@@ -9,6 +9,7 @@ constexpr double kWorkPerThread = 1 << 20;     // multiply-adds that repay wakin
 constexpr int kTasksPerThread = 4;             // enough to even out their ends
 constexpr Index kResidentBytes = 400 << 10;    // a task's rows stay in L2 while the keys pass by
 constexpr double kWorkOfShortHeads = 1 << 26;  // about a millisecond
+constexpr double kMostWorkPerTask = 1e10;      // Ctrl-C is answered between tasks
 
 constexpr Index kMostRowsToSplit = 128;  // more rows than this make enough tasks by themselves
 constexpr Index kShortestSplit = 8 * kKeyBlock;
@@ -148,7 +149,8 @@ Schedule schedule_forward(const Problem& problem, const std::vector<Sequence>& s
   const double total = total_work(problem, sequences);
   Schedule schedule{threads_for(total, threads), {}, {}, {}};
   const int wanted_tasks = schedule.threads == 1 ? 1 : schedule.threads * kTasksPerThread;
-  ForwardPlanner planner(problem, kernels, total / wanted_tasks, schedule);
+  ForwardPlanner planner(problem, kernels, std::min(total / wanted_tasks, kMostWorkPerTask),
+                         schedule);
   for (const Sequence& sequence : sequences) planner.add(sequence);
   if (schedule.threads > 1) {
     std::stable_sort(
