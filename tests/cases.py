@@ -63,19 +63,19 @@ class Case:
         return f"q {self.q.shape}, k {self.k.shape}, v {self.v.shape}, {self.offsets}, {options}"
 
 
-def random_case(seed, dtype):
-    rng = random.Random(seed)
+def random_case(seed, dtype, random_lengths=None):
+    rng, random_lengths = random.Random(seed), random_lengths or _random_lengths
     torch.manual_seed(seed)
     kv_heads, group = rng.choice((1, 2, 3)), rng.choice((1, 1, 2, 3, 4, 5))
     head_dim = rng.choice(HEAD_SIZES)
     value_dim = head_dim if rng.random() < 0.6 else rng.choice(HEAD_SIZES)
     options = _random_options(rng, kv_heads * group)
     if rng.random() < 0.35:
-        queries, keys = zip(*(_random_lengths(rng) for _ in range(rng.randint(1, 4))), strict=True)
+        queries, keys = zip(*(random_lengths(rng) for _ in range(rng.randint(1, 4))), strict=True)
         offsets = ([0, *accumulate(queries)], [0, *accumulate(keys)])
         q_shape, k_shape = (sum(queries),), (sum(keys),)
     else:
-        batch, (queries, keys), offsets = rng.choice((1, 2, 3)), _random_lengths(rng), ()
+        batch, (queries, keys), offsets = rng.choice((1, 2, 3)), random_lengths(rng), ()
         q_shape, k_shape = (batch, queries), (batch, keys)
         options |= _random_masks(rng, (batch, kv_heads * group, queries, keys), dtype)
     q = _strided(rng, torch.randn(*q_shape, kv_heads * group, head_dim).to(dtype))

@@ -1,0 +1,93 @@
+"""Valid and malformed calls at random, on every instruction set."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import hotshoe
+from cases import DTYPES, INSTRUCTION_SETS, LENGTHS, assert_accurate, engine, random_case
+
+ODD_VALUES = [
+    *(None, True, "", "cpu", b"1", (), [], {}, object(), 1j, ..., range(3), slice(2)),
+    *(0, 1, -1, -2, 7, 2**31 - 1, 2**31, 2**63, -(2**63), 10**400),
+    *(0.5, -0.0, 1e-45, 1e39, float("nan"), float("inf"), np.float16(2), np.int8(-1)),
+    *((0, 0), (None,), (-1, -5), (2**62, 2**31), [0, 1], [0, None], [[0, 1]], ("a", "b")),
+    *(np.zeros(3), np.arange(2), torch.tensor(2), torch.tensor(0.5), torch.ones(0)),
+]
+ODD_DTYPES = (
+    *(*DTYPES, torch.float64, torch.bool, torch.int8, torch.int32, torch.int64),
+    *(torch.uint16, torch.complex64, torch.float8_e4m3fn),
+)
+OPTIONS = ("causal", "softmax_scale", "window_size", "softcap", "sinks", "deterministic")
+
+
+def short_lengths(rng):
+    lengths = LENGTHS if rng.random() < 0.1 else LENGTHS[:13]
+    return rng.choice(lengths), rng.choice(lengths)
+
+
+def bent(rng, tensor):
+    """Nearly this tensor."""
+    axis = rng.randrange(tensor.ndim)
+    size = tensor.shape[axis]
+    changes = [
+        lambda: tensor.narrow(axis, 0, rng.randint(0, size)),
+        lambda: torch.cat([tensor, tensor], axis),
+        lambda: tensor.flip(axis),
+        lambda: tensor.transpose(axis, -1),
+        lambda: tensor.unsqueeze(axis),
+        lambda: tensor.sum(axis),
+        lambda: tensor.narrow(axis, 0, min(size, 1)).expand(tensor.shape),
+        lambda: tensor.to(rng.choice(ODD_DTYPES)),
+        lambda: tensor.long() + rng.choice((-1, 1, 2**31, 2**32)),
+        lambda: tensor.to("meta"),
+        lambda: tensor.to_sparse(),
+        lambda: tensor._neg_view() if tensor.is_floating_point() else tensor.tolist(),
+    ]
+    return rng.choice(changes)()
+
+
+def spoiled(rng, case):
+    """The case's call with an argument or two changed, which may leave it valid."""
+    arguments = dict(q=case.q, k=case.k, v=case.v, **case.options)
+    if case.offsets:
+        arguments["cu_seqlens_q"], arguments["cu_seqlens_k"] = map(torch.tensor, case.offsets)
+    more = ("max_seqlen_q", "max_seqlen_k") if case.offsets else ("key_mask", "mask")
+    for name in rng.sample(list(dict.fromkeys([*arguments, *OPTIONS, *more])), rng.randint(1, 2)):
+        is_bent = isinstance(arguments.get(name), torch.Tensor) and rng.random() < 0.8
+        arguments[name] = bent(rng, arguments[name]) if is_bent else rng.choice(ODD_VALUES)
+    return hotshoe.varlen_attention if case.offsets else hotshoe.attention, arguments
+
+
+def outcome(name, call, arguments):
+    try:
+        with engine(name):
+            return call(**arguments)
+    except hotshoe.HotshoeError as error:
+        return type(error)
+
+
+@pytest.mark.parametrize("calls", [600, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_every_call_is_right_or_refused_with_our_own_error(calls):
+    seen = Counter()
+    for seed in range(-(-calls // (2 * len(INSTRUCTION_SETS)))):
+        rng = random.Random(seed)
+        case = random_case(seed, rng.choice(DTYPES), short_lengths)
+        assert_accurate(case, INSTRUCTION_SETS)
+
+        call, arguments = spoiled(rng, case)
+        expected = outcome("reference", call, arguments)
+        is_refused = isinstance(expected, type)
+        seen["refused" if is_refused else "accepted"] += 1
+        for isa in INSTRUCTION_SETS:
+            found = outcome(isa, call, arguments)
+            if is_refused:
+                assert found is expected, f"seed {seed}"
+            else:
+                torch.testing.assert_close(
+                    found, expected, rtol=2e-2, atol=2e-2, msg=lambda text, s=seed: f"{s}: {text}"
+                )
+    assert min(seen["refused"], seen["accepted"]) > calls / 100
