@@ -77,7 +77,7 @@ def test_every_signature_equals_the_originals():
 
 @pytest.fixture
 def both(own_imports, monkeypatch):
-    """One of the real modules, and ours. The real rotary layer gets our kernel for its Triton one."""
+    """One of the real modules, and ours. Its rotary layer gets our kernel for its Triton one."""
     monkeypatch.syspath_prepend(lanes.overlay("einops", "einops"))
     compat.install()
 

@@ -104,7 +104,8 @@ def test_all_that_follows_the_program_is_its_own(run, program):
     code = """
 import json, sys
 from importlib.metadata import distributions
-print(json.dumps([__name__, sys.argv[1:], [it.version for it in distributions(name="flash-attn-3")]]))
+versions = [it.version for it in distributions(name="flash-attn-3")]
+print(json.dumps([__name__, sys.argv[1:], versions]))
 """
     done = run("--only", "fa2", *program, *own, code=code)
     assert json.loads(done.stdout) == ["__main__", own, []]

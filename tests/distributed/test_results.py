@@ -1,6 +1,9 @@
 """Real runs on 2, 3 and 4 processes against the float64 oracle in one, forward and backward."""
 
+import os
 import random
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -16,6 +19,7 @@ from comparing import tensors
 from groups import place_in
 from hotshoe.distributed import gather, ring_attention, shard, ulysses_attention
 from hotshoe.providers.cpu import CpuKernel
+from lanes import ROOT
 from slices import assert_matches, positions
 
 METHODS = ("ring", "ulysses")
@@ -281,3 +285,13 @@ def test_a_ring_computes_during_each_transfer_and_skips_hidden_blocks(processes)
     for layout, blocks in (("contiguous", [1, 2, 3, 4]), ("balanced", [2.5] * 4)):
         found = processes.run(4, watched, ring_attention, 8, dict(causal=True, layout=layout))
         assert [total("computed", events) / 16**2 for events, _ in found] == blocks
+
+
+def test_the_example_runs_under_torchrun():
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [sys.executable, *launch, "--nproc-per-node", "2", ROOT / "examples" / "ring.py"]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(command, capture_output=True, text=True, env=loopback, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert ": 1 call; bfloat16" in done.stdout
+    assert float(done.stdout.split()[-1]) < 2e-2
