@@ -45,7 +45,7 @@ def run(
         report = dict(version=JSON_VERSION, status=outcome.status, receipts=receipts)
         typer.echo(f"\n{json.dumps(report)}", err=True)
     else:
-        for line in outcome.receipts or ["no attention call went through hotshoe"]:
+        for line in [*map(str, outcome.receipts)] or ["no attention call went through hotshoe"]:
             typer.echo(f"hotshoe: {line}", err=True)
     raise typer.Exit(outcome.status)
 

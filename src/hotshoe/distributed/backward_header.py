@@ -1,6 +1,6 @@
 """The first node of a call's backward pass, in which the ranks meet as they did in forward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ def with_backward_header(
     forward: Header, results: Sequence[Tensor], lse_gradient: bool = True
 ) -> Sequence[Tensor]:
     """`results` are `[out]` or `[out, lse]`. Behind it a gradient is None on all ranks or none."""
-    guarded: Sequence[Tensor] = _Meeting.apply(forward, lse_gradient, *results)
-    return guarded
+    meet: Callable[..., Sequence[Tensor]] = _Meeting.apply
+    return meet(forward, lse_gradient, *results)
 
 
 class _Meeting(torch.autograd.Function):

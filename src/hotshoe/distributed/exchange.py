@@ -1,6 +1,6 @@
 """The all-to-all that trades a rank's own tokens of all heads for all tokens of its own heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,11 +104,11 @@ class Trade:
 
 
 def to_heads(trades: Sequence[Trade], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return tensors if trades[0].axis.size == 1 else _Traded.apply(trades, True, *tensors)
+    return tensors if trades[0].axis.size == 1 else _apply_trades(trades, True, *tensors)
 
 
 def to_tokens(trades: Sequence[Trade], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return tensors if trades[0].axis.size == 1 else _Traded.apply(trades, False, *tensors)
+    return tensors if trades[0].axis.size == 1 else _apply_trades(trades, False, *tensors)
 
 
 def everywhere(team: Team, tokens: Sequence[Runs], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -132,6 +132,9 @@ class _Traded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         return None, None, *_traded(ctx.trades, not ctx.inward, gradients)
+
+
+_apply_trades: Callable[..., Sequence[Tensor]] = _Traded.apply
 
 
 def _traded(

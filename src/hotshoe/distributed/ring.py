@@ -5,7 +5,7 @@ Their gradients go straight back, so no transfer waits for another and none has 
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -43,8 +43,8 @@ class Ring:
     keys: tuple[Runs, ...]
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor]:
-        out, lse = _Differentiable.apply(self, call, call.q, call.k, call.v, call.sinks)
-        return out, lse
+        apply: Callable[..., tuple[Tensor, Tensor]] = _Differentiable.apply
+        return apply(self, call, call.q, call.k, call.v, call.sinks)
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
         steps = _steps(self.whole, self.queries, self.keys, self.axis.rank)

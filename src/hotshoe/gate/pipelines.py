@@ -17,7 +17,7 @@ from hotshoe.core.causes import described
 from hotshoe.core.errors import HotshoeError, InputError, Reason, UnavailableError
 from hotshoe.gate.kernels import SDPA, Expect, one_name
 from hotshoe.gate.runner import Output
-from hotshoe.integrations import survey
+from hotshoe.integrations import reading, survey
 from hotshoe.integrations.attachment import attach
 
 # Through `sdpa_kernel` these reach every module, which diffusers' own names for them do not.
@@ -175,9 +175,8 @@ class Sides:
 
 
 def _uses_dispatcher(module: nn.Module) -> bool:
-    return survey.uses_dispatcher(
-        type(module.processor if survey.has_processor(module) else module)
-    )
+    kind: type = type(module.processor if survey.has_processor(module) else module)
+    return reading.DISPATCH in reading.names_in_class(kind)
 
 
 @contextlib.contextmanager

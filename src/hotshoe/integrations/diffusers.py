@@ -13,6 +13,7 @@ from hotshoe.core.options import checked_flag
 from hotshoe.core.validation import checked_call
 from hotshoe.integrations.context_parallel import across_ranks, splits_tokens
 from hotshoe.integrations.enums import add_member
+from hotshoe.integrations.reading import DISPATCH
 from hotshoe.integrations.refusals import (
     changed_interface,
     private_interface,
@@ -29,7 +30,6 @@ with private_interface("diffusers"):
 __all__: list[str] = []
 
 _NAME = "hotshoe"
-_DISPATCHER = "dispatch_attention_fn"
 _DISPATCHER_PARAMETERS = (
     "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa",
     "attention_kwargs", "backend", "parallel_config",
@@ -85,10 +85,10 @@ class _AttachedBackend:
         self.files = files
         for file in files:
             names = vars(sys.modules[file])
-            if names.get(_DISPATCHER) is _stock_dispatch:
-                names[_DISPATCHER] = _dispatch
-            elif names.get(_DISPATCHER, _dispatch) is not _dispatch:
-                raise changed_interface("diffusers", f"{file} has replaced {_DISPATCHER}")
+            if names.get(DISPATCH) is _stock_dispatch:
+                names[DISPATCH] = _dispatch
+            elif names.get(DISPATCH, _dispatch) is not _dispatch:
+                raise changed_interface("diffusers", f"{file} has replaced {DISPATCH}")
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return _AttachedBackend, (self.site, self.files)
@@ -175,7 +175,7 @@ def _check_interface() -> None:
     with private_interface("diffusers"):
         taken = tuple(inspect.signature(attention_dispatch.dispatch_attention_fn).parameters)
     if taken != _DISPATCHER_PARAMETERS:
-        raise changed_interface("diffusers", f"{_DISPATCHER} now takes {', '.join(taken)}")
+        raise changed_interface("diffusers", f"{DISPATCH} now takes {', '.join(taken)}")
 
 
 _check_interface()

@@ -66,7 +66,7 @@ def unpad_input_for_concatenated_sequences(
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """The reverse of `unpad_input`, with zeros for the padding."""
     flat = index_put_first_axis(hidden_states, indices, batch * seqlen)
-    return flat.unflatten(0, (batch, seqlen))
+    return flat.view(batch, seqlen, *flat.shape[1:])
 
 
 def _per_token(name: str, mask: Tensor, hidden_states: Tensor) -> Tensor:
