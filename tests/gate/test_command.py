@@ -123,13 +123,15 @@ def test_a_text_to_image_pipeline_has_its_latents_compared():
 
 
 def test_a_prompt_and_a_size_reach_a_pipeline_with_a_text_encoder(capsys, tmp_path):
+    torch.manual_seed(0)
     words = ["<|startoftext|>", "<|endoftext|>", "a</w>", "b</w>"]
     tokenizer = CLIPTokenizer({word: n for n, word in enumerate(words)}, [], model_max_length=8)
     sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
     encoder = CLIPTextModel(CLIPTextConfig(vocab_size=4, bos_token_id=0, eos_token_id=1, **sizes))
     vae = AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)
     scheduler = DDIMScheduler(steps_offset=1, clip_sample=False)
-    parts = (vae, encoder, tokenizer, models.conditional_unet().model, scheduler, None, None)
+    unet = models.scale_weights(models.conditional_unet().model, {"conv_out.weight": 10})
+    parts = (vae, encoder, tokenizer, unet, scheduler, None, None)
     StableDiffusionPipeline(*parts, requires_safety_checker=False).save_pretrained(tmp_path)
     options = [*ON_A_CPU.split(), "--steps=2", "--seeds=0", "--size=24x16", "--json"]
     status, out, error = command(capsys, "gate", tmp_path, "--prompt", "a <b>", *options)
