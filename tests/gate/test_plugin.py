@@ -75,6 +75,17 @@ def test_no_name(): call("cpu")
 @mark("fa3")
 class TestInherited:
     def test_inherited(self): call("cpu")
+
+    @mark("cpu")
+    def test_own_and_inherited(self): call("cpu")
+
+@mark("cpu", only=True)
+@mark("reference")
+def test_stacked(): call("cpu"); call("reference")
+
+@mark("cpu", only=True)
+@mark("reference")
+def test_stacked_only(): call("cpu"); call("reference"); sdpa(q, q, q)
 """
 
 OUTCOMES = {
@@ -94,6 +105,9 @@ OUTCOMES = {
     "auto": ("failure", "allows a fallback"),
     "no_name": ("failure", "with a provider or more"),
     "inherited": ("failure", "fa3 did not run"),
+    "own_and_inherited": ("failure", "fa3 did not run"),
+    "stacked": ("passed", ""),
+    "stacked_only": ("failure", "only reference and cpu may run"),
 }
 
 

@@ -63,16 +63,18 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 
 
 def _demands(item: pytest.Item) -> tuple[list[str], bool]:
-    marker = item.get_closest_marker(_MARKER)
-    if marker is None:
+    """Markers add up: a test's own does not lift that of its class or module."""
+    markers = list(item.iter_markers(_MARKER))
+    if not markers:
         return [], False
-    if not marker.args or marker.kwargs.keys() - {"only"}:
+    if any(not it.args or it.kwargs.keys() - {"only"} for it in markers):
         raise InputError(
             f"the marker is {_MARKER}(*providers, only=False), with a provider or more"
         )
     from hotshoe.gate.kernels import one_name
 
-    return [one_name(name) for name in marker.args], bool(marker.kwargs.get("only"))
+    names = dict.fromkeys(one_name(name) for it in markers for name in it.args)
+    return list(names), any(it.kwargs.get("only") for it in markers)
 
 
 def _fault(item: pytest.Item) -> str | None:
