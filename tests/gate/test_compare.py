@@ -152,6 +152,7 @@ def test_folders_pair_by_path_across_formats(tmp_path, compare):
         ("a/two.png", "a b", "a/two.png has no partner in b"),
         ("b/two.png", "a b", "b/two.png has no partner in a"),
         ("b/one.jpg", "a b", "the same partner"),
+        ("b/two.ppm", "a b", "b/two.ppm has no partner in a"),
         ("c.png", "a c.png", "not one of each"),
         ("c.png", "a d", "no file or folder d"),
         ("c.png", "a a", "with itself"),

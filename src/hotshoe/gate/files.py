@@ -12,7 +12,11 @@ from hotshoe.gate.images import MAX_PIXELS, Frame, check_size, frames_of
 
 MAX_PIXELS_IN_FILE = 16 * MAX_PIXELS  # over all the frames of an animation
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP")
-_SUFFIXES = (".png", ".apng", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".tif", ".tiff", ".bmp")
+_SUFFIXES = (
+    ".png", ".apng", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".tif", ".tiff", ".bmp",
+    # These cannot be read. They are listed so that a folder cannot pass with them unscored.
+    ".avif", ".exr", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm", ".tga",
+)  # fmt: skip
 
 
 class Pairing(NamedTuple):
