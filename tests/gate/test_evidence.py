@@ -115,17 +115,38 @@ def test_components_hold_for_a_side_that_calls_hotshoe_itself():
     assert report.passed, report
 
 
+class Faint(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = Attention()
+
+    def forward(self, x):
+        return x + 1e-4 * self.attention(x)
+
+
 def test_a_sensitive_vae_cannot_vouch_for_a_blind_denoiser():
-    class Faint(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.attention = Attention()
-
-        def forward(self, x):
-            return x + 1e-4 * self.attention(x)
-
     toy = Toy(Faint(), Attention())
     assert run(toy, toy, expect="torch-flash").verdict == "blind"
+
+
+@pytest.mark.parametrize(
+    "expect", [{"": "cpu", "vae": "torch-sdpa"}, {"": "torch-sdpa", "denoiser": "cpu"}]
+)
+def test_nor_can_one_that_is_left_to_torch_and_makes_more_calls(expect):
+    tiled = nn.Sequential(*(Attention() for _ in range(3)))
+    toy = attached("cpu", Toy(Faint(), tiled), skip=["vae"])
+    report = run(toy, toy, expect=expect)
+    assert report.verdict == "blind", report
+    assert "in denoiser set to zero" in detail(report, "sensitivity")
+
+
+def test_a_sampled_vae_cannot_vouch_for_a_denoiser_that_cannot_be_sampled():
+    def dropping(q, k, v):
+        return nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=1e-9)
+
+    toy = Toy(Mixer(dropping), Attention())
+    report = run(toy, toy, expect="torch-sdpa")
+    assert (report.verdict, report.not_run) == ("pass", ("latents", "calls")), report
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,11 @@ class Expectation:
         owing = [path for path in self._names if not path or self._name(path, side) != SDPA]
         return [path for path in owing if not self._within(path, seen)] if seen else [""]
 
+    def is_under_test(self, module: str | None) -> bool:
+        """What both sides leave to torch is not, unless that is everything."""
+        others = [path for path, named in self._names.items() if set(named) != {SDPA}]
+        return not others or self._component_of(module) in others
+
     def _component_of(self, module: str | None) -> str | None:
         covering = (it for it in self._names if not it or f"{module or ''}.".startswith(f"{it}."))
         return max(covering, key=len, default=None)

@@ -15,6 +15,7 @@ from hotshoe.core.options import shown
 from hotshoe.gate.images import Frame, check_alike, frames_of
 from hotshoe.gate.kernels import OTHER_PROCESS, Expect, Expectation, Sightings
 from hotshoe.gate.metrics import Thresholds, latent_error, latents_of, scored
+from hotshoe.gate.places import Place
 from hotshoe.gate.receipt_folders import Folder
 from hotshoe.gate.report import SIDES, Check, Pair, Report, Score, counted, judged, lowest, rank
 from hotshoe.gate.samples import Sampler
@@ -53,13 +54,13 @@ def run(
     seeds = _checked_seeds(seeds)
     each = zip(SIDES, (reference, candidate), _folders(receipts), strict=True)
     first, second = (_Side(*side, progress or (lambda line: None)) for side in each)
-    gate = _Gate(first, second, thresholds, seeds)
+    gate = _Gate((first, second), expectation, thresholds, seeds)
 
-    kernels = gate.kernels(expectation)
+    kernels = gate.kernels()
     noise = _skipped("noise")
     if kernels.status == "passed":
         noise = gate.noise()
-        kernels = gate.kernels(expectation)  # the repeats are evidence too
+        kernels = gate.kernels()  # the repeats are evidence too
     checks = [kernels, noise, gate.images(), gate.latents(), gate.calls()]
     failed = any(check.status == "failed" for check in checks)
     checks.append(_skipped("sensitivity") if failed else gate.sensitivity())
@@ -79,7 +80,7 @@ class _Run(NamedTuple):
     frames: list[Frame]
     latents: Tensor | None
     seen: Sightings
-    within_reach: Counter[str]
+    within_reach: Counter[Place]
     sampler: Sampler
 
     @property
@@ -124,33 +125,42 @@ class _Side:
             self.runs.append(run)
         return run
 
-    def main_component(self) -> str | None:
-        """The one with the most calls, unless more than that were made out of reach."""
-        reached = sum((run.within_reach for run in self.runs), Counter[str]())
-        beyond = self.seen.total() - reached.total()
+    def main_component(self, expectation: Expectation) -> str | None:
+        """Of those under test, the one with the most calls, unless more were out of reach."""
+        matters, reached = expectation.is_under_test, Counter[str]()
+        for run in self.runs:
+            reached.update(it.component for it in run.within_reach.elements() if matters(it.module))
+        beyond = sum(calls for it, calls in self.seen.items() if matters(it.module))
+        beyond -= reached.total()
         return next((name for name, calls in reached.most_common(1) if calls > beyond), None)
 
 
 class _Gate:
-    def __init__(self, first: _Side, second: _Side, limits: Thresholds, seeds: list[int]) -> None:
-        self._sides, self._limits = (first, second), limits
+    def __init__(
+        self,
+        sides: tuple[_Side, _Side],
+        expected: Expectation,
+        limits: Thresholds,
+        seeds: list[int],
+    ) -> None:
+        self._sides, self._expected, self._limits = sides, expected, limits
         self._runs: dict[int, tuple[_Run, _Run]] = {}
         self._compared: dict[int, _Comparison] = {}
         for seed in seeds:
-            self._runs[seed] = first.run(seed), second.run(seed)
+            self._runs[seed] = sides[0].run(seed), sides[1].run(seed)
             self._compared[seed] = self._compare(*self._runs[seed])
         self.scores = [score for it in self._compared.values() for score in it.scores]
         errors = {seed: it.latent_error for seed, it in self._compared.items()}
         self.latent_errors = {seed: error for seed, error in errors.items() if error is not None}
 
-    def kernels(self, expectation: Expectation) -> Check:
+    def kernels(self) -> Check:
         idle = [
             f"{run.name} came without an attention call{f' in {path}' if path else ''}"
             for side in self._sides
             for run in side.runs
-            for path in expectation.silent(side.name, run.seen)
+            for path in self._expected.silent(side.name, run.seen)
         ]
-        return expectation.check({side.name: side.seen for side in self._sides}, idle[:1])
+        return self._expected.check({side.name: side.seen for side in self._sides}, idle[:1])
 
     def noise(self) -> Check:
         seed = min(self._compared, key=lambda seed: self._badness(self._compared[seed]))
@@ -193,11 +203,12 @@ class _Gate:
         for side in self._sides:
             samples = [sample for run in side.runs for sample in run.sampler.samples]
             wrong = [sample for sample in samples if sample.excess > 1]
+            main = side.main_component(self._expected)
             if wrong:
                 count = f"{len(wrong)} of {counted(len(samples), 'sampled call')}"
                 worst = max(wrong, key=lambda sample: sample.excess)
                 faults.append(f"{count} of the {side.name} are wrong: {worst}")
-            elif samples and side.main_component() is not None:
+            elif any(run.sampler.has_sampled(main) for run in side.runs):
                 share = max(sample.excess for sample in samples)
                 count = counted(len(samples), "sampled call")
                 summary.append(
@@ -215,13 +226,15 @@ class _Gate:
 
     def sensitivity(self) -> Check:
         """Only the main component gets the bug, or a VAE could vouch for a denoiser."""
-        reachable = [side for side in self._sides if side.main_component() is not None]
+        reachable = [
+            side for side in self._sides if side.main_component(self._expected) is not None
+        ]
         if not reachable:
             return Check(
                 "sensitivity", "not-run", f"no bug can be planted: {_why_not(self._sides[1])}"
             )
         side, scores = reachable[-1], []
-        component = side.main_component()
+        component = side.main_component(self._expected)
         bug = (
             f"with the {side.name}'s attention{f' in {component}' if component else ''} set to zero"
         )

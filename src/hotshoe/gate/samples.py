@@ -78,6 +78,9 @@ class Sampler:
             samples = (rows.against(found, name) for rows, found in taken)
             self.samples.append(max(samples, key=lambda sample: sample.excess))
 
+    def has_sampled(self, component: str | None) -> bool:
+        return component in self._openings
+
     def disagreements(self, other: "Sampler") -> Iterator[Sample]:
         """First calls to which both sides gave the same q, k and v, but another mask or scale.
 

@@ -55,7 +55,7 @@ class Watch:
         profile: bool = True,
     ) -> None:
         self.seen: Sightings = Counter()
-        self.within_reach: Counter[str] = Counter()  # by component: calls whose output it held
+        self.within_reach: Counter[Place] = Counter()  # the calls whose output it held
         self._folder, self._sampler, self._bug_in, self._profile = folder, sampler, bug_in, profile
         self._places = Places()
         self._open: list[_StockCall] = []
@@ -166,7 +166,7 @@ class Watch:
         """The output that the model gets."""
         if is_capturing(out):
             return out
-        self.within_reach[place.component] += 1
+        self.within_reach[place] += 1
         with self._aside(), torch._C.DisableTorchFunction():
             if self._sampler is not None and (call := as_call()) is not None:
                 rows = out.detach()
