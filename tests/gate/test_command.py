@@ -111,6 +111,15 @@ def test_a_folder_without_a_pipeline_is_named(capsys, tmp_path):
     assert "model_index.json" in error
 
 
+def test_a_text_encoder_without_transformers_names_the_extra(capsys, monkeypatch, tmp_path):
+    index = {"_class_name": "FluxPipeline", "text_encoder": ["transformers", "CLIPTextModel"]}
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    status, _, error = command(capsys, "gate", tmp_path, *ON_A_CPU.split())
+    assert status == 1
+    assert "pip install 'hotshoe[gate,transformers]'" in error
+
+
 def test_a_text_to_image_pipeline_has_its_latents_compared():
     sides_of = partial(Sides, models.qwen_image().model, "cpu", "torch-flash")
     with pytest.raises(hotshoe.InputError, match="needs --prompt"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
@@ -38,6 +39,7 @@ _DIFFUSERS_NAMES = {
 }
 # Only these forms take a mask.
 _VARLEN_NAMES = ("flash_varlen", "_flash_varlen_3", "flash_varlen_hub", "_flash_3_varlen_hub")
+_INDEX = "model_index.json"
 _SETTLED = ("generator", "output_type", "return_dict", "callback_on_step_end")
 
 
@@ -53,24 +55,28 @@ def stock_name(against: str) -> str:
 
 
 def load(model: str, dtype: str, device: str) -> Any:
-    if find_spec("diffusers") is None:
-        fix = "pip install 'hotshoe[gate,diffusers]'"
-        reason = Reason("not-installed", "there is no module diffusers", fix)
-        raise UnavailableError("hotshoe gate cannot run here", [reason])
+    _require("diffusers")
     import diffusers
+    from huggingface_hub import hf_hub_download
 
     folder = Path(model).expanduser()
     is_path = folder.exists() or folder.is_absolute() or model.startswith(".")
-    if is_path and not (folder / "model_index.json").is_file():
-        raise InputError(f"{model} is not a pipeline's folder, which would hold model_index.json")
+    if is_path and not (folder / _INDEX).is_file():
+        raise InputError(f"{model} is not a pipeline's folder, which would hold {_INDEX}")
     loader: Any = diffusers.DiffusionPipeline
     spelling = "dtype" if Version(diffusers.__version__).release >= (0, 43) else "torch_dtype"
     try:
+        index = folder / _INDEX if is_path else Path(hf_hub_download(model, _INDEX))
+        parts = json.loads(index.read_bytes()).values()
+        if any(isinstance(part, list) and "transformers" in part for part in parts):
+            _require("transformers")  # without it, diffusers raises a bare AttributeError
         pipeline = loader.from_pretrained(
             str(folder) if is_path else model,
             **{spelling: getattr(torch, dtype)},
             low_cpu_mem_usage=find_spec("accelerate") is not None,
         ).to(device)
+    except HotshoeError:
+        raise
     except Exception as error:
         raise InputError(f"{model} cannot be loaded: {described(error)}") from error
     pipeline.set_progress_bar_config(disable=not sys.stderr.isatty(), leave=False)
@@ -172,6 +178,13 @@ class Sides:
         except Exception as error:
             raise InputError(f"the {side} pipeline raised {described(error)}") from error
         return Output(result[0], last.get("latents"))
+
+
+def _require(package: str) -> None:
+    if find_spec(package) is None:
+        fix = f"pip install 'hotshoe[gate,{package}]'"
+        reason = Reason("not-installed", f"there is no module {package}", fix)
+        raise UnavailableError("hotshoe gate cannot run here", [reason])
 
 
 def _uses_dispatcher(module: nn.Module) -> bool:
