@@ -16,7 +16,9 @@ import oracle
 from cases import assert_close
 from groups import raised
 
-RING, ULYSSES, BOTH = dict(ring=2, ulysses=1), dict(ring=1, ulysses=2), dict(ring=2, ulysses=2)
+# Each mesh holds all four processes: diffusers makes a group of its own, and all must take part.
+RING, ULYSSES = dict(data=2, ring=2, ulysses=1), dict(data=2, ring=1, ulysses=2)
+BOTH = dict(ring=2, ulysses=2)
 
 
 def ltx():
@@ -37,7 +39,7 @@ FIXTURES = dict(qwen=models.qwen_image_transformer, wan=models.wan, flux=models.
 
 
 def config_on(mesh, **options):
-    return ContextParallelConfig(mesh.size(0), mesh.size(1), mesh=mesh, **options)
+    return ContextParallelConfig(mesh["ring"].size(), mesh["ulysses"].size(), mesh=mesh, **options)
 
 
 def enable(model, config):
@@ -68,6 +70,7 @@ def split(mesh, name, attach_first, options):
     [
         *((name, mesh, {}) for name in ("qwen", "wan", "ltx") for mesh in (RING, ULYSSES, BOTH)),
         ("flux", dict(ring=1, ulysses=4), dict(ulysses_anything=True)),  # 7 tokens, and 2 heads
+        ("flux", dict(ring=4, ulysses=1), dict(ring_anything=True)),
     ],
     ids=str,
 )
@@ -80,7 +83,8 @@ def test_a_split_model_gives_the_stock_output_and_gradients(processes, name, mes
     for parameter, gradient in gradients.items():
         if gradient is not None:
             scale = max(gradient.abs().max(), 1e-3)
-            assert_close(sum(it[1][parameter] for it in found) / scale, gradient / scale, 1e-3)
+            total = sum(it[1][parameter] for it in found) / mesh.get("data", 1)
+            assert_close(total / scale, gradient / scale, 1e-3)
     receipts = found[0][2]
     assert {it.provider for it in receipts} == {"cpu"}
     assert len({it.module for it in receipts}) == fixture.layers
