@@ -1,9 +1,11 @@
 """What goes wrong on one rank raises on every rank, and names it."""
 
+import itertools
 import pickle
 import signal
 from concurrent.futures.process import BrokenProcessPool
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -162,6 +164,37 @@ def test_groups_and_tensors_that_cannot_be_used(processes):
 def test_without_a_process_group():
     with pytest.raises(InputError, match="torchrun"):
         ring_attention(*tensors())
+
+
+def retry(_, method, step, successes):
+    """The kernel runs out of memory on every rank, in the middle of the call."""
+    inputs = tensors(heads=4, kv_heads=4)
+    real, count = getattr(CpuKernel, step), itertools.count()
+
+    def failing(*arguments):
+        if next(count) == successes:
+            raise torch.OutOfMemoryError
+        return real(*arguments)
+
+    def gradient(group):
+        q = inputs[0].clone().requires_grad_()
+        method(q, *inputs[1:], group=group, backend="cpu").sum().backward()
+        return q.grad
+
+    before = gradient(None)
+    group = dist.new_group(timeout=timedelta(seconds=20))
+    with mock.patch.object(CpuKernel, step, failing):
+        error = raised(gradient, group)
+    torch.testing.assert_close(gradient(group), before)
+    return error
+
+
+@pytest.mark.parametrize("step", ["compute", "backward"])
+@pytest.mark.parametrize(
+    ("method", "successes"), [(ring_attention, 0), (ring_attention, 2), (ulysses_attention, 0)]
+)
+def test_the_group_outlives_a_kernels_error_on_every_rank(processes, method, step, successes):
+    assert_all(processes.run(4, retry, method, step, successes), torch.OutOfMemoryError)
 
 
 def lose_a_rank(_, is_killed):

@@ -16,7 +16,7 @@ from torch import Tensor
 from hotshoe.core.call import Call
 from hotshoe.distributed.layout import Runs, as_slice, joined
 from hotshoe.distributed.sums import Gradient, Merged
-from hotshoe.distributed.team import Axis, Transfer
+from hotshoe.distributed.team import Axis, Start, Transfer, overlapping
 from hotshoe.distributed.tiles import Tile, Whole, tiles
 from hotshoe.distributed.worker import Worker, under_band
 from hotshoe.providers.opaque import sink_gradient
@@ -46,17 +46,23 @@ class Ring:
         apply: Callable[..., tuple[Tensor, Tensor]] = _Differentiable.apply
         return apply(self, call, call.q, call.k, call.v, call.sinks)
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+    def forward(self, start: Start, call: Call) -> tuple[Tensor, Tensor]:
         steps = _steps(self.whole, self.queries, self.keys, self.axis.rank)
         merged = Merged(call, sum(len(step.tiles) for step in steps))
-        for step, block in self._blocks(call, steps):
+        for step, block in _blocks(start, call, steps):
             for tile in step.tiles:
                 merged.add(tile.queries, *self.worker.partial(_cut(block, tile), tile.lengths))
             del block  # before the next but one arrives
         return merged.result()
 
     def backward(
-        self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
+        self,
+        start: Start,
+        call: Call,
+        out: Tensor,
+        lse: Tensor,
+        d_out: Tensor,
+        d_lse: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = map(Gradient, call[:3])
 
@@ -82,7 +88,7 @@ class Ring:
         # Half of this rank's own tiles hide the first transfer, and the other half the last.
         early, late = self._own_halves() if len(steps) > 1 else (steps[0].tiles, ())
         returning: list[tuple[Transfer, range, list[Tensor]]] = []
-        for step, block in self._blocks(call, steps):
+        for step, block in _blocks(start, call, steps):
             if step is steps[0]:
                 differentiate(block, early, dk, dv)
                 continue
@@ -92,26 +98,11 @@ class Ring:
             ours = [_room(tensor, 1, step.lent) for tensor in (call.k, call.v)]
             sends = [(step.source, gradient.result()) for gradient in theirs]
             receives = [(step.target, tensor) for tensor in ours]
-            returning.append((Transfer(self.axis, sends, receives), step.lent, ours))
+            returning.append((start(sends, receives), step.lent, ours))
             del block, theirs, sends
         differentiate(call, late, dk, dv)
         collect()
         return dq.result(), dk.result(), dv.result()
-
-    def _blocks(self, call: Call, steps: Sequence[_Step]) -> Iterator[tuple[_Step, Call]]:
-        """Each step with the call on its keys, while those of the next step are on their way."""
-        block = call
-        for step, coming in pairwise(steps):
-            rooms = _rooms(call, coming.fetched)
-            transfer = Transfer(
-                self.axis,
-                [(coming.target, part) for part in _of_keys(call, coming.lent).values()],
-                [(coming.source, room) for room in rooms.values()],
-            )
-            yield step, block
-            transfer.wait()
-            block = call._replace(**rooms)
-        yield steps[-1], block
 
     def _own_halves(self) -> tuple[Sequence[Tile], Sequence[Tile]]:
         runs, keys = self.queries[self.axis.rank], self.keys[self.axis.rank]
@@ -120,6 +111,21 @@ class Ring:
             middle = len(runs[0]) // 2
             halves = joined([runs[0][:middle]]), joined([runs[0][middle:]])
         return tiles(self.whole, halves[0], keys, runs), tiles(self.whole, halves[1], keys, runs)
+
+
+def _blocks(start: Start, call: Call, steps: Sequence[_Step]) -> Iterator[tuple[_Step, Call]]:
+    """Each step with the call on its keys, while those of the next step are on their way."""
+    block = call
+    for step, coming in pairwise(steps):
+        rooms = _rooms(call, coming.fetched)
+        transfer = start(
+            [(coming.target, part) for part in _of_keys(call, coming.lent).values()],
+            [(coming.source, room) for room in rooms.values()],
+        )
+        yield step, block
+        transfer.wait()
+        block = call._replace(**rooms)
+    yield steps[-1], block
 
 
 @functools.lru_cache(maxsize=16)  # every layer of a model takes the same steps
@@ -184,7 +190,8 @@ def _cut(call: Call, tile: Tile) -> Call:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: Ring, call: Call, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-        out, lse = (result.detach() for result in ring.forward(call))
+        with overlapping(ring.axis) as start:
+            out, lse = (result.detach() for result in ring.forward(start, call))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, call.key_mask, call.mask, out, lse)
         ctx.ring, ctx.options = ring, {name: getattr(call, name) for name in Call._field_defaults}
@@ -199,4 +206,5 @@ class _Differentiable(torch.autograd.Function):
         if ctx.needs_input_grad[-1]:
             delta = (out.to(lse.dtype) * d_out).sum(-1).mT
             d_sinks = sink_gradient(sinks, lse, delta if d_lse is None else delta - d_lse)
-        return None, None, *ctx.ring.backward(call, out, lse, d_out, d_lse), d_sinks
+        with overlapping(ctx.ring.axis) as start:
+            return None, None, *ctx.ring.backward(start, call, out, lse, d_out, d_lse), d_sinks

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -15,6 +15,8 @@ from hotshoe.core.errors import HotshoeError, InputError
 from hotshoe.core.options import shown
 
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
+Messages = Iterable[tuple[int, Tensor]]  # each with its peer
+Start = Callable[[Messages, Messages], "Transfer"]  # from the sends and the receives
 
 _AXES = ("ring", "ulysses")
 _Item = TypeVar("_Item")
@@ -92,14 +94,9 @@ class Axis:
 
 
 class Transfer:
-    """Messages in flight, each a peer with a tensor. Two ranks list theirs in the same order."""
+    """Messages in flight. Two ranks list theirs in the same order."""
 
-    def __init__(
-        self,
-        axis: Axis,
-        sends: Iterable[tuple[int, Tensor]],
-        receives: Iterable[tuple[int, Tensor]],
-    ) -> None:
+    def __init__(self, axis: Axis, sends: Messages, receives: Messages) -> None:
         self._group = axis.group
         sends = [(peer, tensor.resolve_neg().contiguous()) for peer, tensor in sends]
         self._messages = [  # they keep the buffers alive
@@ -116,6 +113,29 @@ class Transfer:
             for work in self._works:
                 work.wait()
         self._works, self._messages = [], []
+
+
+@contextlib.contextmanager
+def overlapping(axis: Axis) -> Iterator[Start]:
+    """Starts transfers that run beside a kernel, and lets them end even if the kernel raises.
+
+    gloo never recovers from a dropped message, and a program may retry after running out of memory.
+    """
+    started: list[Transfer] = []
+
+    def start(sends: Messages, receives: Messages) -> Transfer:
+        started.append(Transfer(axis, sends, receives))
+        return started[-1]
+
+    try:
+        yield start
+    except GroupError:
+        raise
+    except Exception:
+        with contextlib.suppress(GroupError):
+            for transfer in started:
+                transfer.wait()
+        raise
 
 
 @dataclass(frozen=True)
