@@ -205,6 +205,19 @@ def test_a_bad_call_raises_before_anything_is_written(changes, message):
     assert not caches.any()
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_cache_that_was_made_in_inference_mode_takes_tokens_outside_it(is_compiled):
+    q, k, v = tensors((2, 3), (2, 3))
+    with torch.inference_mode():
+        k_cache, v_cache = torch.zeros(2, 2, 8, 2, 16).unbind()
+    step = fa2.flash_attn_with_kvcache
+    step = torch.compile(step, backend="aot_eager") if is_compiled else step
+    out = step(q, k_cache, v_cache, k, v, cache_seqlens=0)
+    assert torch.equal(k_cache[:, :3], k)
+    assert not out.is_inference()
+    assert_close(out, oracle.dense(q, k, v)[0])
+
+
 def test_pages_that_no_query_reaches_may_be_anything():
     q, k, v = tensors((1, 1), (2, 4))
     table = int32([-1, 1, 0, 99])

@@ -91,3 +91,10 @@ def test_tables_that_do_not_fit_are_named():
         rotary.apply_rotary_emb(x, *tables(6, 8))
     with pytest.raises(hotshoe.InputError, match="x must be"):
         rotary.apply_rotary_emb(x[0], *tables(6, 4))
+
+
+@pytest.mark.parametrize("offsets", [(0, 6, 2, 8), (0, 4, 9), (2, 8), ()])
+def test_bad_offsets_of_a_pack_are_refused(offsets):
+    cu_seqlens = torch.tensor(offsets, dtype=torch.int32)
+    with pytest.raises(hotshoe.InputError, match="cu_seqlens"):
+        rotary.apply_rotary_emb(torch.ones(8, 2, 8), *tables(16, 4), cu_seqlens=cu_seqlens)

@@ -68,6 +68,8 @@ def test_imports_and_metadata_lead_to_ours():
     assert importlib.metadata.version("flash-attn") == "2.8.3.post2+hotshoe"
     assert importlib.metadata.version("flash_attn_3") == "3.0.0+hotshoe"
     assert not hasattr(flash_attn, "flash_attn_unpadded_func")
+    with pytest.raises(ImportError, match=r"hotshoe.compat.flash_attn.bert_padding\.py"):
+        from flash_attn.bert_padding import IndexFirstAxis  # noqa: F401
 
 
 @pytest.mark.parametrize(
@@ -141,6 +143,19 @@ def test_installing_too_late_warns_and_serves_later_imports(real, monkeypatch):
         compat.install()
     assert importlib.import_module("flash_attn").flash_attn_func is not early.flash_attn_func
     assert plan_on(H100, "fa2-standalone").build == "flash-attn 2.7.4, flash_attn"
+
+
+def test_the_gate_sees_the_kernel_behind_it():
+    compat.install()
+    from flash_attn import flash_attn_func
+
+    def images(seed):
+        x = torch.randn(1, 32, 3, 32, generator=torch.Generator().manual_seed(seed))
+        with hotshoe.use("cpu"):
+            return flash_attn_func(x, x, x).transpose(1, 2).sigmoid()
+
+    verdicts = [hotshoe.gate.run(images, images, expect=it).verdict for it in ("fa2", "cpu")]
+    assert verdicts == ["wrong-kernel", "pass"]
 
 
 def test_the_doctor_reports_what_is_behind_it(real):

@@ -1,6 +1,6 @@
 """Attention over a KV cache, contiguous or paged. All is checked before anything is written."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -37,6 +37,9 @@ class NewTokens(NamedTuple):
 
 def attend(queries: Queries, cache: Cache, options: Options, new: NewTokens) -> Result:
     """Append `new` to the cache, and attend to each sequence's entry in it."""
+    if torch.compiler.is_compiling():  # lengths are read on the host, and differ at every step
+        eager: Callable[..., Result] = torch.compiler.disable(attend)
+        return eager(queries, cache, options, new)
     q = queries.q
     cu_seqlens, tokens, _ = _packs.side("q", q, queries.cu_seqlens, None)
     spans = _packs.used("q", cu_seqlens.cpu(), tokens, queries.seqused)

@@ -96,8 +96,9 @@ class Cache(NamedTuple):
         if self.table is not None:
             size = self.k.shape[1]
             rows, slots = self.table.to(k.device)[rows, slots // size].long(), slots % size
-        self.k[rows, slots] = k[: len(tokens)].detach()
-        self.v[rows, slots] = v[: len(tokens)].detach()
+        with torch.inference_mode():  # like a kernel, it may then write to any kind of tensor
+            self.k[rows, slots] = k[: len(tokens)]
+            self.v[rows, slots] = v[: len(tokens)]
 
     def readable(self, entries: list[Entry]) -> tuple[Tensor, Tensor, list[Entry]]:
         """A contiguous cache as it is. Of a paged one, the pages in use, gathered into one row."""

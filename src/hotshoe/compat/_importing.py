@@ -88,6 +88,8 @@ def fill(name: str) -> None:
             return contents["__getattr__"](attribute)
         raise AttributeError(f"module {name!r}, hotshoe's stand-in, has no attribute {attribute!r}")
 
+    if home:  # the error for a name that cannot be imported then shows whose module this is
+        namespace.setdefault("__file__", contents["__file__"])
     namespace.update({stand_in.MARK: True, "__getattr__": missing})
     if name == "flash_attn":
         importlib.import_module("flash_attn.flash_attn_interface")  # as the real one does

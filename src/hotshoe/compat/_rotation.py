@@ -6,6 +6,7 @@ from torch import Tensor
 from hotshoe.compat._arguments import integers, is_readable
 from hotshoe.core.call import accumulation_dtype
 from hotshoe.core.errors import InputError
+from hotshoe.core.offsets import Offsets
 from hotshoe.core.options import checked_integer
 from hotshoe.core.validation import check_tensor
 
@@ -17,7 +18,7 @@ def token_positions(
 
     x is (B, L, ...), or a pack, whose trailing padding stands at 0.
     """
-    sequences = x.shape[0] if cu_seqlens is None else len(integers("cu_seqlens", cu_seqlens)) - 1
+    sequences = x.shape[0] if cu_seqlens is None else _sequences_in(cu_seqlens, x.shape[0])
     if isinstance(offsets, Tensor) and offsets.ndim:
         firsts = integers("seqlen_offsets", offsets, sequences).to(x.device)
     else:
@@ -30,6 +31,14 @@ def token_positions(
     firsts = torch.nn.functional.pad(firsts, (0, 1))
     positions = firsts[sequence] + (token - cu_seqlens[sequence]) * advance
     return positions.masked_fill(sequence == sequences, 0)
+
+
+def _sequences_in(cu_seqlens: Tensor, tokens: int) -> int:
+    if is_readable(integers("cu_seqlens", cu_seqlens)):
+        end = Offsets(cu_seqlens).tokens
+        if end > tokens:
+            raise InputError(f"cu_seqlens ends at {end}, and there are only {tokens} tokens")
+    return len(cu_seqlens) - 1
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
