@@ -216,3 +216,24 @@ def test_a_silent_rank_and_a_killed_rank_are_errors_on_all_others():
         *others, killed = ranks.start(*groups.task(3, lose_a_rank, True))
         assert isinstance(killed.exception(timeout=60), BrokenProcessPool)
         assert_all((pickle.loads(it.result(timeout=60)) for it in others), GroupError, "lost touch")
+
+
+def lose_a_rank_of_a_mesh(_):
+    """Rank 0 shares no group with rank 3, which dies in backward, so only the timeout tells it."""
+    train(None, backend="cpu").sum().backward()  # loads everything, and lines the ranks up
+    axes = [
+        dist.new_subgroups_by_enumeration(ranks, timeout=timedelta(seconds=4))[0]
+        for ranks in ([[0, 2], [1, 3]], [[0, 1], [2, 3]])
+    ]
+    mesh = DeviceMesh.from_group(axes, "cpu", [[0, 1], [2, 3]], mesh_dim_names=tuple(GRID))
+    if dist.get_rank() == 3:
+        CpuKernel.backward = lambda *_: signal.raise_signal(signal.SIGKILL)
+    return raised(lambda: train(mesh, backend="cpu").sum().backward())
+
+
+@pytest.mark.slow
+def test_a_rank_of_a_mesh_that_is_killed_in_backward_is_an_error_on_all_others():
+    with Ranks(4, timeout=90) as ranks:
+        *others, killed = ranks.start(*groups.task(4, lose_a_rank_of_a_mesh))
+        assert isinstance(killed.exception(timeout=60), BrokenProcessPool)
+        assert_all((pickle.loads(it.result(timeout=60)) for it in others), GroupError, "lost touch")
