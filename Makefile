@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*.h csrc/*/*.cpp tests/native/*.cpp)
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(CPP)
 
-.PHONY: demo test test-all lint format
+.PHONY: demo test test-all fuzz lint format
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,12 @@ test: lint
 
 test-all: test
 	$(BIN)/pytest -m slow
+
+fuzz: $(VENV)/.dev
+	$(PIP) atheris
+	for parser in build_names backend_names pasted_reports; do \
+		$(BIN)/python tests/fuzz.py $$parser || exit; \
+	done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
