@@ -34,6 +34,9 @@ class InputError(HotshoeError, ValueError):
 class RefusalError(HotshoeError):
     """An error that lists every reason behind it."""
 
+    summary: str
+    reasons: tuple[Reason, ...]
+
     def __init__(self, summary: str, reasons: Iterable[Reason] = ()) -> None:
         self.summary = summary
         self.reasons = tuple(reasons)

@@ -11,11 +11,11 @@ class Plan:
     """Which provider serves a request (None if none can), and why each before it did not."""
 
     backend: str
-    request: Request
+    _request: Request = field(repr=False)
     provider: str | None
     build: str | None
     rejected: dict[str, tuple[Reason, ...]]
-    cause: BaseException | None = field(default=None, repr=False, compare=False)
+    _cause: BaseException | None = field(default=None, repr=False, compare=False)
 
     def error(self) -> RefusalError:
         """What a call raises when the plan has no provider."""
@@ -25,9 +25,9 @@ class Plan:
         )
         kind = UnsupportedError if one_could_run else UnavailableError
         error = kind(
-            f"backend {self.backend!r} cannot serve this call ({self.request})", self.reasons
+            f"backend {self.backend!r} cannot serve this call ({self._request})", self.reasons
         )
-        error.__cause__ = self.cause
+        error.__cause__ = self._cause
         return error
 
     @property
@@ -36,5 +36,5 @@ class Plan:
 
     def __str__(self) -> str:
         outcome = f"{self.provider} ({self.build})" if self.provider else "no provider"
-        heading = f"{self.backend} -> {outcome} for {self.request}"
+        heading = f"{self.backend} -> {outcome} for {self._request}"
         return "\n  ".join([heading, *map(str, self.reasons)])

@@ -18,14 +18,18 @@ _LAYER = "_hotshoe_layer"  # how many attachments a module is under
 class Attachment:
     """What `attach` returns. As a context manager it detaches at the end of the block."""
 
+    backends: dict[str, str]
+    """The backend of each attached module, by the path that its receipts carry."""
+    skipped: tuple[str, ...]
+    """The attention modules that `skip` left as they were."""
+    function_mode: tuple[str, ...]
+    """The attached modules that are routed through a function mode."""
+
     def __init__(self, found: list[Found], backends: dict[str, str], changes: Changes) -> None:
         self.backends = backends
-        """The backend of each attached module, by the path that its receipts carry."""
         self.skipped = tuple(one.path for one in found if one.path not in backends)
-        """The attention modules that `skip` left as they were."""
         served = [one for one in found if one.path in backends]
         self.function_mode = tuple(one.path for one in served if one.route is Route.FUNCTION_MODE)
-        """The attached modules that are routed through a function mode."""
         self._changes = changes
         self._layers = [(one.module, vars(one.module).get(_LAYER, 0) + 1) for one in served]
         for module, layer in self._layers:
