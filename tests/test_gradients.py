@@ -97,7 +97,7 @@ def test_gradients_that_would_be_dropped_are_refused(name):
         (first,) = torch.autograd.grad(
             hotshoe.attention(q, q, q).square().sum(), q, create_graph=True
         )
-        with pytest.raises(hotshoe.UnsupportedError, match="twice"):
+        with pytest.raises(hotshoe.UnsupportedError, match="unsupported-second-gradients"):
             first.sum().backward()
         with forward_ad.dual_level(), pytest.raises(hotshoe.UnsupportedError, match="forward-mode"):
             hotshoe.attention(*[forward_ad.make_dual(q.detach(), torch.ones_like(q))] * 3)

@@ -205,6 +205,12 @@ def test_autocast_casts_as_sdpa_does(backend):
         assert hotshoe.attention(**wide, backend="reference").dtype == torch.float64
 
 
+def test_autocast_casts_on_apples_gpus_too():
+    with FakeTensorMode(), torch.autocast("mps", torch.float16):
+        q = torch.empty(1, 4, 2, 8, device="mps")
+        assert "float16 on mps" in str(hotshoe.explain(q, q, q))
+
+
 @both
 def test_fake_tensors_give_shapes(backend):
     with FakeTensorMode():

@@ -1,5 +1,6 @@
 """A validated call, in the one form that every provider receives."""
 
+import contextlib
 from operator import index
 from typing import NamedTuple
 
@@ -20,6 +21,18 @@ DTYPE_NAMES = {
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of LSE for inputs of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def may_autocast(tensor: Tensor) -> bool:
+    """A quick test. torch's own overlooks Apple's GPUs."""
+    return torch._C._is_any_autocast_enabled() or tensor.is_mps
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """A call's inputs have been cast already, and float64 ones must stay as they are."""
+    if may_autocast(tensor) and not tensor.is_meta:
+        return torch.autocast(tensor.device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 class Packing(NamedTuple):

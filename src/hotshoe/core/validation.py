@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, Packing, accumulation_dtype
+from hotshoe.core.call import Call, Packing, accumulation_dtype, may_autocast
 from hotshoe.core.errors import InputError
 from hotshoe.core.offsets import Boundaries, checked_packing
 from hotshoe.core.options import (
@@ -45,7 +45,7 @@ def checked_call(
     check_tensor("v", v, device)
     if mask is not None:
         check_tensor("mask", mask, device)
-    if torch._C._is_any_autocast_enabled():
+    if may_autocast(q):
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
         mask = None if mask is None else _autocast(mask)
     _check_dtypes(q, k, v)

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.core.errors import Reason, UnsupportedError
 from hotshoe.distributed.header import Header
-from hotshoe.providers.foreign import dropped_lse_gradient
+from hotshoe.providers.gradients import dropped_lse_gradient, no_second_order
 
 
 def with_backward_header(
@@ -38,7 +37,7 @@ class _Meeting(torch.autograd.Function):
         with Header(forward.team, f"the backward pass of {forward.facts['the call']}") as header:
             header.facts["the serial number of the forward call"] = forward.serial
             if torch.is_grad_enabled():
-                raise _no_second_order()
+                raise no_second_order()
             reaches_lse = len(gradients) > 1 and gradients[1] is not None
             if reaches_lse and not ctx.lse_gradient:
                 raise dropped_lse_gradient()
@@ -49,12 +48,3 @@ class _Meeting(torch.autograd.Function):
                 shape, dtype, device = ctx.likes[n]
                 filled[n] = torch.zeros(shape, dtype=dtype, device=device)
         return None, None, *filled
-
-
-def _no_second_order() -> UnsupportedError:
-    reason = Reason(
-        "unsupported-second-gradients",
-        "create_graph=True asks for a gradient of the backward pass, which has none",
-        "compute this attention in plain torch",
-    )
-    return UnsupportedError("hotshoe cannot differentiate this call twice", [reason])

@@ -19,7 +19,7 @@ from hotshoe.distributed.sums import Gradient, Merged
 from hotshoe.distributed.team import Axis, Start, Transfer, overlapping
 from hotshoe.distributed.tiles import Tile, Whole, tiles
 from hotshoe.distributed.worker import Worker, under_band
-from hotshoe.providers.opaque import sink_gradient
+from hotshoe.providers.gradients import sink_gradient
 
 _KEY_DIMS = {"k": 1, "v": 1, "key_mask": 1, "mask": 3}  # what travels, and where its keys lie
 

@@ -15,7 +15,7 @@ from hotshoe.distributed.tiles import CAUSAL, Band
 from hotshoe.selection import receipts, scope
 from hotshoe.selection.choice import choose
 from hotshoe.selection.module_paths import ModulePath
-from hotshoe.selection.names import Backend, spelled
+from hotshoe.selection.names import Backend
 
 Lengths = Sequence[tuple[int, int]]  # queries and keys of each sequence
 
@@ -35,8 +35,7 @@ class Worker:
     def __init__(
         self, backend: Backend | None, common: Request, request: Request, bands: Sequence[Band]
     ) -> None:
-        backend = scope.current_backend() if backend is None else spelled(backend)
-        self.provider, self.kernel = choose(backend, common, forced_isa())
+        self.provider, self.kernel = choose(scope.current_backend(backend), common, forced_isa())
         for other in (request, *(request._replace(**under_band(band)) for band in bands)):
             if other != common:
                 choose(self.provider, other, forced_isa())

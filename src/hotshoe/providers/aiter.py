@@ -28,4 +28,4 @@ def _load() -> Kernel:
     return FlashKernel(module, DIALECT, loading.build_text("amd-aiter", version, "aiter"))
 
 
-PROVIDER = Provider("aiter", "amd-aiter", DIALECT.capabilities, loading.once(_load))
+PROVIDER = Provider("aiter", DIALECT.capabilities, loading.once(_load))

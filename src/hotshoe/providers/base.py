@@ -62,7 +62,6 @@ class Kernel(ABC):
 @dataclass(frozen=True)
 class Provider:
     name: str
-    summary: str
     capabilities: Capabilities  # the most that any build offers
     load: Callable[[], Kernel]  # raises UnavailableError
     embedded: bool = False  # we wrote it, so it needs no first-use check

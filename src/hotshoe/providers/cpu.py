@@ -16,7 +16,8 @@ from hotshoe.core.errors import InputError, Reason, UnavailableError
 from hotshoe.core.host import Host
 from hotshoe.core.request import Feature, Request
 from hotshoe.providers.base import Provider
-from hotshoe.providers.opaque import OpaqueKernel, sink_gradient
+from hotshoe.providers.gradients import sink_gradient
+from hotshoe.providers.opaque import OpaqueKernel
 
 CAPABILITIES = Capabilities(
     devices=("cpu",),
@@ -155,4 +156,4 @@ def load() -> CpuKernel:
 
 _kernel_for = functools.cache(CpuKernel)
 
-PROVIDER = Provider("cpu", "hotshoe's own kernel", CAPABILITIES, load, embedded=True)
+PROVIDER = Provider("cpu", CAPABILITIES, load, embedded=True)

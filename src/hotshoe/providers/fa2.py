@@ -48,4 +48,4 @@ def _load() -> Kernel:
     return FlashKernel(module, dialect, loading.build_text("flash-attn", version, "flash_attn"))
 
 
-PROVIDER = Provider("fa2-standalone", "flash-attn", DIALECT.capabilities, loading.once(_load))
+PROVIDER = Provider("fa2-standalone", DIALECT.capabilities, loading.once(_load))

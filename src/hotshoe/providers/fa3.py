@@ -165,7 +165,6 @@ def _as_published(request: Request, host: Host) -> Iterator[Reason]:
 
 PROVIDER = Provider(
     "fa3-standalone",
-    "flash_attn_3, fa3-fwd or MATE",
     DIALECT.ruled(_as_published).limited(devices=("cuda", "musa")).capabilities,
     loading.once(_load),
 )

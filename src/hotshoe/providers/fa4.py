@@ -100,6 +100,4 @@ def _load() -> Kernel:
     return FlashKernel(module, dialect_of(version), build)
 
 
-PROVIDER = Provider(
-    "fa4-standalone", "flash-attn-4", dialect_of(None).capabilities, loading.once(_load)
-)
+PROVIDER = Provider("fa4-standalone", dialect_of(None).capabilities, loading.once(_load))

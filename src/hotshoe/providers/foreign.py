@@ -1,6 +1,5 @@
 """What every kernel that we did not write needs around it to keep hotshoe's contract."""
 
-import contextlib
 from abc import abstractmethod
 from typing import Any
 
@@ -10,11 +9,11 @@ from torch.autograd import forward_ad
 
 from hotshoe.core.call import Call, accumulation_dtype
 from hotshoe.core.capabilities import lacking
-from hotshoe.core.errors import Reason, UnsupportedError
+from hotshoe.core.errors import UnsupportedError
 from hotshoe.core.request import Feature
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel
-from hotshoe.providers.opaque import refuse_tangents
+from hotshoe.providers.gradients import dropped_lse_gradient, no_second_order, refuse_tangents
 
 # Calls with nothing to compute crash several kernels, so they never reach one.
 FOR_EMPTY_CALLS = reference.PROVIDER.load()
@@ -65,13 +64,6 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """The inputs have been cast already, and float64 ones must stay as they are."""
-    if not torch._C._is_any_autocast_enabled() or tensor.is_meta:
-        return contextlib.nullcontext()
-    return torch.autocast(tensor.device.type, enabled=False)
-
-
 def with_empty_rows(call: Call, lse: Tensor, empty: Tensor) -> Tensor:
     """Providers mark a row that sees no key with +inf, -inf, 0 or the sink, and 0 is a legal LSE.
 
@@ -83,23 +75,9 @@ def with_empty_rows(call: Call, lse: Tensor, empty: Tensor) -> Tensor:
     return torch.where(empty, call.sinks.to(lse.dtype).unsqueeze(-1), lse)
 
 
-def dropped_lse_gradient() -> UnsupportedError:
-    reason = Reason(
-        "unsupported-lse-gradients",
-        "the loss depends on lse, and this provider's backward pass would drop that gradient",
-        "use lse.detach(), or a provider that carries it: fa4-standalone, torch-flex, cpu",
-    )
-    return UnsupportedError("hotshoe cannot differentiate this call", [reason])
-
-
 def _refuse_second_order(gradient: Tensor) -> None:
-    if torch.is_grad_enabled():
-        reason = Reason(
-            "unsupported-second-gradients",
-            "create_graph=True asks for a gradient of the backward pass, which would read as zero",
-            "compute this attention in plain torch",
-        )
-        raise UnsupportedError("hotshoe cannot differentiate this call twice", [reason])
+    if torch.is_grad_enabled():  # or the second derivative would read as zero
+        raise no_second_order()
 
 
 class _LseGuard(torch.autograd.Function):

@@ -61,7 +61,7 @@ def _provider(name: str, source: Source) -> Provider:
     capabilities = next(iter(dialects.values()), UNKNOWN).capabilities
     if dialects:
         capabilities = replace(capabilities, devices=tuple(dialects))
-    return Provider(name, f"{source} on the Hub", capabilities, _loader(source), remote=True)
+    return Provider(name, capabilities, _loader(source), remote=True)
 
 
 @functools.cache

@@ -25,5 +25,4 @@ def provider(name: str) -> Provider:
         version = getattr(module, "__version__", "")
         return FlashKernel(module, UNKNOWN, f"{name} {version}".strip())
 
-    summary = "a module with FlashAttention-shaped functions"
-    return Provider(f"import:{name}", summary, UNKNOWN.capabilities, loading.once(load))
+    return Provider(f"import:{name}", UNKNOWN.capabilities, loading.once(load))

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
 from hotshoe.core.call import Call, Gradients, Packing
-from hotshoe.core.errors import Reason, UnsupportedError
 from hotshoe.providers.base import Kernel
+from hotshoe.providers.gradients import no_second_order, refuse_tangents
 
 _kernels: dict[str, "OpaqueKernel"] = {}
 
@@ -50,17 +50,6 @@ def _is_unobserved(call: Call) -> bool:
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()
     )
-
-
-def refuse_tangents(call: Call) -> None:
-    inputs = (call.q, call.k, call.v, call.sinks, call.mask)
-    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in inputs):
-        reason = Reason(
-            "unsupported-forward-gradients",
-            "an input carries a forward-mode tangent, which the kernel would drop",
-            "use reverse-mode gradients",
-        )
-        raise UnsupportedError("hotshoe cannot differentiate this call", [reason])
 
 
 _CALL = (
@@ -129,12 +118,7 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | Non
 
 
 def _refuse_second_order(ctx: Any, *gradients: Tensor) -> None:
-    reason = Reason(
-        "unsupported-second-gradients",
-        "the backward pass has no gradient of its own",
-        "compute this attention in plain torch",
-    )
-    raise UnsupportedError("hotshoe cannot differentiate this call twice", [reason])
+    raise no_second_order()
 
 
 def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -153,10 +137,3 @@ _backward_op = _define(
 )
 _forward_op.register_autograd(_differentiate, setup_context=_save)
 _backward_op.register_autograd(_refuse_second_order)
-
-
-def sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-    """From `delta = sum(out * d_out) - d_lse`, laid out like `lse`."""
-    weight = torch.exp(sinks.to(lse.dtype).unsqueeze(-1) - lse)
-    per_row = (weight * delta).masked_fill(lse == -torch.inf, 0.0)
-    return -per_row.sum_to_size(len(sinks), 1).squeeze(-1).to(sinks.dtype)

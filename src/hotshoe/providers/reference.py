@@ -1,6 +1,5 @@
 """`reference`: the contract in plain torch, on any device, a chunk of queries at a time."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, Gradients, accumulation_dtype
+from hotshoe.core.call import Call, Gradients, accumulation_dtype, without_autocast
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.request import Feature
 from hotshoe.providers.base import Provider
-from hotshoe.providers.opaque import OpaqueKernel, sink_gradient
+from hotshoe.providers.gradients import sink_gradient
+from hotshoe.providers.opaque import OpaqueKernel
 
 CAPABILITIES = Capabilities(
     devices=None,
@@ -49,7 +49,7 @@ class ReferenceKernel(OpaqueKernel):
     def compute(self, call: Call) -> tuple[Tensor, Tensor | None]:
         out, lse = call.empty_out(), call.empty_lse()
         outs, lses = _batched(call, out), _batched(call, lse)
-        with _without_autocast(call.q):
+        with without_autocast(call.q):
             for sequence in _sequences(call):
                 for rows, tokens in sequence.chunks():
                     scores, _ = _scores(call, sequence, rows)
@@ -70,7 +70,7 @@ class ReferenceKernel(OpaqueKernel):
         d_mask = None
         if call.mask is not None and call.mask.requires_grad:
             d_mask = call.mask.new_zeros(call.mask.shape, dtype=wide)
-        with torch.no_grad(), _without_autocast(out):
+        with torch.no_grad(), without_autocast(out):
             for sequence in _sequences(call):
                 batch, kv_heads = sequence.batch, len(sequence.q)
                 for rows, tokens in sequence.chunks():
@@ -179,16 +179,6 @@ def _tokens_first(heads: Tensor) -> Tensor:
     return heads.flatten(0, 1).transpose(0, 1)
 
 
-def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    if torch.amp.is_autocast_available(tensor.device.type):
-        return torch.autocast(tensor.device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
 PROVIDER = Provider(
-    "reference",
-    "the contract in plain torch",
-    CAPABILITIES,
-    functools.cache(lambda: ReferenceKernel("reference")),
-    embedded=True,
+    "reference", CAPABILITIES, functools.cache(lambda: ReferenceKernel("reference")), embedded=True
 )

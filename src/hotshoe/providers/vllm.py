@@ -49,9 +49,7 @@ def _provider(generation: int) -> Provider:
         build = loading.build_text("vllm", version, f"{_MODULE}, fa_version={generation}")
         return FlashKernel(module, dialect.without(*[Feature.SINKS] * drops_sinks), build)
 
-    return Provider(
-        f"fa{generation}-vllm", "bundled with vLLM", dialect.capabilities, loading.once(load)
-    )
+    return Provider(f"fa{generation}-vllm", dialect.capabilities, loading.once(load))
 
 
 def _require_generation(module: ModuleType, generation: int) -> None:

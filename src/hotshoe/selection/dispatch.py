@@ -13,7 +13,7 @@ from hotshoe.core.request import Request
 from hotshoe.selection import receipts, scope
 from hotshoe.selection.choice import choose, plan_for
 from hotshoe.selection.module_paths import ModulePath
-from hotshoe.selection.names import Backend, spelled
+from hotshoe.selection.names import Backend
 
 # While the gate watches, eager calls go to it. It clears this and calls `run` again.
 watcher: ContextVar[Callable[..., tuple[Tensor, Tensor | None]] | None] = ContextVar(
@@ -32,8 +32,7 @@ def run(
     if (watch := watcher.get()) is not None:
         return watch(call, backend, module)
     request = call.request()
-    backend = scope.current_backend() if backend is None else spelled(backend)
-    provider, kernel = choose(backend, request, forced_isa())
+    provider, kernel = choose(scope.current_backend(backend), request, forced_isa())
     result = kernel.forward(call)
     if receipts.are_wanted():
         captured = is_capturing(call.q)
@@ -62,8 +61,7 @@ def run_backward(
         mask_gradients=call.mask is not None and call.mask.requires_grad,
         external_backward=True,
     )
-    backend = scope.current_backend() if backend is None else spelled(backend)
-    provider, kernel = choose(backend, request, forced_isa())
+    provider, kernel = choose(scope.current_backend(backend), request, forced_isa())
     with torch.no_grad():
         gradients = kernel.backward(call, out, lse, d_out, d_lse)
     if receipts.are_wanted():
@@ -73,7 +71,7 @@ def run_backward(
 
 
 def explain(request: Request, backend: Backend | None) -> Plan:
-    return plan_for(scope.current_backend() if backend is None else spelled(backend), request)[0]
+    return plan_for(scope.current_backend(backend), request)[0]
 
 
 def is_capturing(tensor: Tensor) -> bool:

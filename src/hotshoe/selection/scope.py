@@ -34,7 +34,7 @@ def require(backend: Backend | None = None) -> str:
 
     Raises `UnavailableError` if none can. The default is the backend in force.
     """
-    backend = current_backend() if backend is None else names.spelled(backend)
+    backend = current_backend(backend)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     reasons: list[Reason] = []
     cause = None
@@ -51,7 +51,10 @@ def require(backend: Backend | None = None) -> str:
     raise UnavailableError(f"backend {backend!r} cannot run here", reasons) from cause
 
 
-def current_backend() -> str:
+def current_backend(named: Backend | None = None) -> str:
+    """The one that a call names, or else the one in force."""
+    if named is not None:
+        return names.spelled(named)
     backend, entered_in = _scope.get()
     backward_pass = _backward_pass()
     if backward_pass not in (_NO_BACKWARD, entered_in):

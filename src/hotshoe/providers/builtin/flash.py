@@ -121,9 +121,4 @@ class TorchFlashKernel(Kernel):
         return self._gpu
 
 
-PROVIDER = Provider(
-    "torch-flash",
-    "torch's flash kernels",
-    TorchFlashKernel.capabilities,
-    functools.cache(TorchFlashKernel),
-)
+PROVIDER = Provider("torch-flash", TorchFlashKernel.capabilities, functools.cache(TorchFlashKernel))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call
+from hotshoe.core.call import Call, without_autocast
 from hotshoe.core.capabilities import ANOTHER_PROVIDER, Capabilities, lacking, not_with
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
@@ -78,7 +78,7 @@ class FlexKernel(foreign.ForeignKernel):
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         first, last = _reach(call)
         run = _flex if torch.compiler.is_dynamo_compiling() else _compiled_for(call.request())
-        with foreign.without_autocast(q):
+        with without_autocast(q):
             out, lse = run(
                 q, k, v, first, last, call.key_mask, mask, call.scale, call.softcap, with_lse
             )
@@ -176,4 +176,4 @@ def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor
     return (out * kept).to(out.dtype), torch.where(empty, sinks, torch.logaddexp(lse, sinks))
 
 
-PROVIDER = Provider("torch-flex", "FlexAttention", CAPABILITIES, functools.cache(FlexKernel))
+PROVIDER = Provider("torch-flex", CAPABILITIES, functools.cache(FlexKernel))

@@ -71,11 +71,8 @@ def _with_a_hidden_key(block: Block) -> Block:
     return block._replace(k=k, v=v, bias=pad(bias, (0, 1), value=-torch.inf), is_causal=False)
 
 
-def _provider(name: str, summary: str, kind: type[_FusedKernel]) -> Provider:
-    return Provider(name, summary, kind.capabilities, functools.cache(lambda: kind(name)))
+def _provider(name: str, kind: type[_FusedKernel]) -> Provider:
+    return Provider(name, kind.capabilities, functools.cache(lambda: kind(name)))
 
 
-PROVIDERS = (
-    _provider("torch-cudnn", "torch's cuDNN kernel", CudnnKernel),
-    _provider("torch-efficient", "torch's memory-efficient kernel", EfficientKernel),
-)
+PROVIDERS = (_provider("torch-cudnn", CudnnKernel), _provider("torch-efficient", EfficientKernel))

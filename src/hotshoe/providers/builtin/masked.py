@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, Gradients
+from hotshoe.core.call import Call, Gradients, without_autocast
 from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
@@ -102,7 +102,7 @@ class MaskedKernel(foreign.ForeignKernel):
         if foreign.is_empty(call):
             return foreign.FOR_EMPTY_CALLS.forward(call)
         block = block_of(part)
-        with foreign.without_autocast(call.q):
+        with without_autocast(call.q):
             out, lse = self.launch(block, call.return_lse or call.needs_gradients)
         if block.empty is not None:
             out = out.masked_fill(block.empty.unsqueeze(-1), 0.0)

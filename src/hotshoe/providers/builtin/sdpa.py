@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from hotshoe.core.call import Call
+from hotshoe.core.call import Call, without_autocast
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.request import NO_WINDOW, Feature
 from hotshoe.providers import foreign
@@ -67,7 +67,7 @@ def _arguments(block: Block) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def choice_for(block: Block) -> str:
     tensors, options = _arguments(block)
     try:
-        with foreign.without_autocast(block.q):
+        with without_autocast(block.q):
             choice = SDPBackend(torch._fused_sdp_choice(*tensors, **options))
     except NotImplementedError:  # torch offers no way to ask on this device
         return f"its {block.q.device.type} kernel"
@@ -78,8 +78,5 @@ def choice_for(block: Block) -> str:
 
 
 PROVIDER = Provider(
-    "torch-sdpa",
-    "torch's own choice",
-    SdpaKernel.capabilities,
-    functools.cache(lambda: SdpaKernel("torch-sdpa")),
+    "torch-sdpa", SdpaKernel.capabilities, functools.cache(lambda: SdpaKernel("torch-sdpa"))
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hotshoe.core import stand_in
-from hotshoe.core.call import Call, Gradients, accumulation_dtype
+from hotshoe.core.call import Call, Gradients, accumulation_dtype, without_autocast
 from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking, not_with
 from hotshoe.core.errors import ConformanceError, Reason, UnsupportedError
 from hotshoe.core.host import Host
@@ -19,8 +19,8 @@ from hotshoe.providers import foreign
 from hotshoe.providers.flash import backward, key_masks, packs
 from hotshoe.providers.flash.dialect import Dialect
 from hotshoe.providers.flash.functions import Function
+from hotshoe.providers.gradients import dropped_lse_gradient, sink_gradient
 from hotshoe.providers.loading import unavailable
-from hotshoe.providers.opaque import sink_gradient
 
 DENSE, VARLEN = "flash_attn_func", "flash_attn_varlen_func"
 
@@ -94,7 +94,7 @@ class FlashKernel(foreign.ForeignKernel):
         if self._backward is None or not declared or _masked_under_a_band(request):
             return super().backward(call, out, lse, d_out)
         if d_lse is not None:
-            raise foreign.dropped_lse_gradient()
+            raise dropped_lse_gradient()
         if foreign.is_empty(call):
             return foreign.FOR_EMPTY_CALLS.backward(call, out, lse, d_out)
         with torch.no_grad():
@@ -153,7 +153,7 @@ class FlashKernel(foreign.ForeignKernel):
 
     def _run(self, call: Call) -> tuple[Tensor, Tensor | None]:
         call, function = self._prepared(call)
-        with foreign.without_autocast(call.q):
+        with without_autocast(call.q):
             result = function.run(call.q, call.k, call.v, **function.keywords(call))
         out, lse = self._read(call, result)
         if lse is None and self.dialect.zeroes_empty_rows:
