@@ -1,5 +1,6 @@
 // The forward pass for a few rows, too few to fill a vector or to repay packing. Memory sets its
-// speed, so K and V are read once, where they lie, for all the task's heads in step.
+// speed, so K and V are read once, where they lie, a few tokens at a time for all the task's heads:
+// one head's rows often lie a page apart, and then more of them would not fit in a set of L1.
 // Scores are [row][slot], with slots across the lanes.
 #pragma once
 
@@ -15,7 +16,7 @@ constexpr int kFewRows = int(greater(kLanes / 2, 4));
 
 template <class T>
 class Decode {
-  static constexpr int kBlock = kKeyBlock / 2;
+  static constexpr int kValuesAtOnce = 8;
 
   // How many keys, or vectors of a value, are taken at once beside so many rows.
   static constexpr int width_for(int rows) { return rows * kTileVectors <= 16 ? kTileVectors : 2; }
@@ -32,7 +33,8 @@ class Decode {
         q_(arena.take(states_ * q_stride_)),
         values_(arena.take(states_ * v_stride_)),
         sums_(arena.take(states_ * kLanes)),
-        max_(arena.take(states_)) {}
+        max_(arena.take(states_)),
+        scores_(arena.take(states_ * kKeyBlock)) {}
 
   void run() {
     pack_along_rows<T>(q_, q_stride_, states_, problem_.head_dim, [&](int state) {
@@ -43,12 +45,10 @@ class Decode {
       max_[state] = -kInfinity, at(sums_ + state * kLanes) = Floats{};
 
     const Range keys = task_.keys;
-    for (Index start = keys.begin; start < keys.end; start += kBlock) {
-      block_.select(problem_, task_.sequence, {start, lesser(start + kBlock, keys.end)});
-      if (block_.count() == 0) continue;
-      for (Index head = task_.kv_heads.begin; head < task_.kv_heads.end; ++head) {
-        with_count<kFewRows>(rows_, [&](auto rows) { visit<decltype(rows)::value>(head, start); });
-      }
+    for (Index start = keys.begin; start < keys.end; start += kKeyBlock) {
+      block_.select(problem_, task_.sequence, {start, lesser(start + kKeyBlock, keys.end)});
+      if (block_.count() == 0 || (problem_.mask.data && is_masked_out())) continue;
+      with_count<kFewRows>(rows_, [&](auto rows) { visit<decltype(rows)::value>(); });
     }
     for (int state = 0; state < states_; ++state) write(state);
   }
@@ -66,14 +66,11 @@ class Decode {
     Index token, ahead;
   };
 
-  Source source(const View& view, Index head, Index start) const {
+  Source source(const View& view, Index head, int tokens_at_once) const {
     const Range heads = task_.kv_heads;
-    Index ahead = view.head;
-    if (head + 1 == heads.end) {
-      const bool is_last = start + kBlock >= task_.keys.end;
-      ahead = is_last ? 0 : kBlock * view.token - (head - heads.begin) * view.head;
-    }
-    return {key_row<char>(view, task_.sequence, head, 0), view.token, ahead};
+    const Index to_first_head = tokens_at_once * view.token - (head - heads.begin) * view.head;
+    return {key_row<char>(view, task_.sequence, head, 0), view.token,
+            head + 1 < heads.end ? view.head : to_first_head};
   }
 
   HOTSHOE_INLINE const T* slot_row(Source from, int slot) const {
@@ -81,26 +78,32 @@ class Decode {
   }
 
   template <int Rows>
-  void visit(Index head, Index start) {
+  void visit() {
     constexpr int kWidth = width_for(Rows);
-    const int state = int(head - task_.kv_heads.begin) * Rows;
-    if (problem_.mask.data && is_masked_out(state, Rows)) return;
-    alignas(64) float scores[Rows][kBlock];
-    Floats kept[Rows];
-    const Source k = source(problem_.k, head, start), v = source(problem_.v, head, start);
-    for (int slot = 0; slot < block_.count(); slot += kLanes) score<Rows>(k, state, slot, scores);
-    for (int r = 0; r < Rows; ++r) kept[r] = update_softmax(state + r, scores[r]);
-    for (int n = 0; n < v_stride_; n += kWidth * kLanes) {
-      with_count<kWidth>((v_stride_ - n) / kLanes, [&](auto width) {
-        add_values<Rows, decltype(width)::value>(v, state, n, scores, kept);
-      });
+    const int count = block_.count();
+    const Index first_head = task_.kv_heads.begin;
+    for (int slot = 0; slot < count; slot += kLanes) {
+      for (int state = 0; state < states_; state += Rows) {
+        score<Rows>(source(problem_.k, first_head + state / Rows, kLanes), state, slot);
+      }
+    }
+    for (int state = 0; state < states_; ++state) update_softmax(state);
+    for (int slot = 0; slot < count; slot += kValuesAtOnce) {
+      const Range slots{slot, lesser(slot + kValuesAtOnce, count)};
+      for (int state = 0; state < states_; state += Rows) {
+        const Source v = source(problem_.v, first_head + state / Rows, kValuesAtOnce);
+        for (int n = 0; n < v_stride_; n += kWidth * kLanes) {
+          with_count<kWidth>((v_stride_ - n) / kLanes, [&](auto width) {
+            add_values<Rows, decltype(width)::value>(v, state, n, slots);
+          });
+        }
+      }
     }
   }
 
   // q . k for a vector of slots. Slots past the last repeat it.
   template <int Rows>
-  __attribute__((noinline)) void score(Source k, int state, int first,
-                                       float (&scores)[Rows][kBlock]) const {
+  HOTSHOE_INLINE void score(Source k, int state, int first) const {
     constexpr int kWidth = width_for(Rows);
     const int size = problem_.head_dim, whole = int(round_down(size / kPerWord<T>, kLanes));
     const Index stride = q_stride_;
@@ -136,11 +139,13 @@ class Decode {
         for (int n = 0; n < kWidth; ++n) dots[r][lane + n] = sums[r][n];
       }
     }
-    for (int r = 0; r < Rows; ++r) at(scores[r] + first) = sum_each(dots[r]);
+    for (int r = 0; r < Rows; ++r)
+      at(scores_ + (state + r) * kKeyBlock + first) = sum_each(dots[r]);
   }
 
-  // Turns a row's dots into weights, in place. Returns the share of the old sums that stays.
-  HOTSHOE_INLINE Floats update_softmax(int state, float* scores) {
+  // Turns a row's dots into weights, in place.
+  HOTSHOE_INLINE void update_softmax(int state) {
+    float* const scores = scores_ + state * kKeyBlock;
     const int count = block_.count();
     int begin = 0, end = count;
     if (task_.sequence.queries > 1) {  // a single query reaches all of the task's keys
@@ -164,12 +169,12 @@ class Decode {
       max_[state] = max[0];
       shift = shift_for(max);
       kept = exp2((previous - shift) * scoring_.to_exp2);
+      for (int n = 0; n < v_stride_; n += kLanes) at(values_ + state * v_stride_ + n) *= kept;
     }
     for (int slot = 0; slot < count; slot += kLanes) {
       sum += at(scores + slot) = exp2_for<T>((at(scores + slot) - shift) * scoring_.to_exp2);
     }
     at(sums_ + state * kLanes) = at(sums_ + state * kLanes) * kept + sum;
-    return kept;
   }
 
   __attribute__((noinline)) Floats adjusted(Floats dots, int state, int slot) const {
@@ -184,8 +189,8 @@ class Decode {
     return found[0];
   }
 
-  bool is_masked_out(int first_state, int states) const {
-    for (int state = first_state; state < first_state + states; ++state) {
+  bool is_masked_out() const {
+    for (int state = 0; state < states_; ++state) {
       for (int slot = 0; slot < block_.count(); slot += kLanes) {
         if (Isa::any(bias(state, slot) != -kInfinity)) return false;
       }
@@ -195,12 +200,11 @@ class Decode {
 
   // Adds the weighted values' elements from `first` on.
   template <int Rows, int Width>
-  __attribute__((noinline)) void add_values(Source v, int state, int first,
-                                            const float (&weights)[Rows][kBlock],
-                                            const Floats (&kept)[Rows]) const {
+  HOTSHOE_INLINE void add_values(Source v, int state, int first, Range slots) const {
+    const float* weights = scores_ + state * kKeyBlock;
     const int in_last_vector = problem_.value_dim - first - (Width - 1) * kLanes;
     Floats sums[Rows][Width] = {};
-    for (Index slot = 0; slot < block_.count(); ++slot) {
+    for (Index slot = slots.begin; slot < slots.end; ++slot) {
       const T* row = slot_row(v, int(slot)) + first;
       HOTSHOE_UNROLL
       for (int line = 0; line < int(sizeof(T)) * Width * kLanes; line += 64)
@@ -212,7 +216,7 @@ class Decode {
       }
       HOTSHOE_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Floats weight = Isa::broadcast(&weights[r][slot]);
+        const Floats weight = Isa::broadcast(weights + r * kKeyBlock + slot);
         HOTSHOE_UNROLL
         for (int n = 0; n < Width; ++n) sums[r][n] += weight * values[n];
       }
@@ -221,8 +225,7 @@ class Decode {
     for (int r = 0; r < Rows; ++r) {
       HOTSHOE_UNROLL
       for (int n = 0; n < Width; ++n) {
-        Floats& total = at(values_ + (state + r) * v_stride_ + first + n * kLanes);
-        total = total * kept[r] + sums[r][n];
+        at(values_ + (state + r) * v_stride_ + first + n * kLanes) += sums[r][n];
       }
     }
   }
@@ -246,6 +249,7 @@ class Decode {
   float* const values_;  // weighted sums: [state][element]
   float* const sums_;    // of weights, still spread over the lanes
   float* const max_;
+  float* const scores_;  // [state][slot]
   KeyBlock block_;
 };
 
