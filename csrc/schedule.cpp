@@ -5,11 +5,12 @@
 namespace hotshoe {
 namespace {
 
-constexpr double kWorkPerThread = 1 << 20;     // multiply-adds that repay waking a thread
-constexpr int kTasksPerThread = 4;             // enough to even out their ends
-constexpr Index kResidentBytes = 400 << 10;    // a task's rows stay in L2 while the keys pass by
-constexpr double kWorkOfShortHeads = 1 << 26;  // about a millisecond
-constexpr double kMostWorkPerTask = 1e10;      // Ctrl-C is answered between tasks
+constexpr double kWorkPerThread = 1 << 20;   // multiply-adds that repay waking a thread
+constexpr int kTasksPerThread = 4;           // enough to even out their ends
+constexpr Index kResidentBytes = 400 << 10;  // a task's rows stay in L2 while the keys pass by
+constexpr Index kNarrowResidentBytes = 1600 << 10;  // narrow tiles are slow enough for L3 to feed
+constexpr double kWorkOfShortHeads = 1 << 26;       // about a millisecond
+constexpr double kMostWorkPerTask = 1e10;           // Ctrl-C is answered between tasks
 
 constexpr Index kMostRowsToSplit = 128;  // more rows than this make enough tasks by themselves
 constexpr Index kShortestSplit = 8 * kKeyBlock;
@@ -95,10 +96,11 @@ class ForwardPlanner {
     Index head_step = 1, row_step = rows;
     if (rows <= kernels_.few_rows) {
       // Neighbouring heads usually share pages, so one task reads them together.
-      head_step = even_step(problem_.kv_heads, how_many(rows, size_of(keys)));
+      head_step = even_step(problem_.kv_heads, how_many(rows, size_of(keys), kResidentBytes));
     } else {
       const Index tile = kernels_.tile_rows;
-      row_step = tile * even_step(divide_up(rows, tile), how_many(tile, size_of(keys)));
+      const Index bytes = tile <= 16 ? kNarrowResidentBytes : kResidentBytes;
+      row_step = tile * even_step(divide_up(rows, tile), how_many(tile, size_of(keys), bytes));
       if (row_step >= rows) {
         // A short head is mostly a cold start, unless the one before it has fetched that.
         const double budget = std::min(work_per_task_, kWorkOfShortHeads);
@@ -119,10 +121,10 @@ class ForwardPlanner {
   }
 
   // How many units of this size one task takes.
-  Index how_many(Index rows, Index keys) const {
+  Index how_many(Index rows, Index keys, Index bytes) const {
     const Index row_bytes = round_up(problem_.head_dim, 32) * operand_bytes(problem_, kernels_) +
                             round_up(problem_.value_dim, 16) * 4;
-    const Index resident = greater(kResidentBytes / (rows * row_bytes), 2);
+    const Index resident = greater(bytes / (rows * row_bytes), 2);
     return Index(std::min<double>(resident, work_per_task_ / work(problem_, 1, rows, keys)));
   }
 

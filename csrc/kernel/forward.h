@@ -1,4 +1,4 @@
-// The forward pass for many rows of one KV head. The rows' tiles stay in L2 while the key blocks
+// The forward pass for many rows of one KV head. The rows' tiles stay in cache while the key blocks
 // pass by; each block is packed once, and serves every tile. See Note [Rows in lanes].
 #pragma once
 
@@ -12,6 +12,7 @@ namespace {
 template <class T>
 class Forward {
   static constexpr int kFewestToSample = 24;
+  static constexpr int kFetchingTiles = 6;  // the last ones: any earlier, the block would leave L2
 
  public:
   // Computes the first of the task's heads, and fetches the start of the second.
@@ -43,11 +44,16 @@ class Forward {
  private:
   void visit_block(Index start) {
     scorer_.select_block(start);
-    bool is_packed = false;
+    Tile* end = tiles_.end();
+    while (end > tiles_.begin() && end[-1].keys.begin >= start + kKeyBlock) --end;
+    bool is_packed = false, is_fetching = false;
     for (Tile& tile : tiles_) {
       const Slots slots = scorer_.visible_slots(tile);
       if (slots.count() == 0) continue;
-      if (!is_packed) pack_block(start), is_packed = true;
+      if (!is_packed) pack_block(), is_packed = true;
+      if (!is_fetching && end - &tile <= kFetchingTiles) {
+        prefetch_block_after(start, int(end - &tile)), is_fetching = true;
+      }
       const bool is_last_visit = start + kKeyBlock >= lesser(tile.keys.end, task_.keys.end);
       prefetch_rows(tile, slots, is_last_visit);
       if (!tile.has_sums) {
@@ -65,20 +71,22 @@ class Forward {
 
   bool has_next_head() const { return size_of(task_.kv_heads) > 1; }
 
-  void pack_block(Index start) {
+  void pack_block() {
     const int count = scorer_.block.count();
     scorer_.pack_keys();
     pack_across_rows<T>(v_, v_stride_, count, problem_.value_dim,
                         [&](int slot) { return scorer_.row_of(problem_.v, slot); });
+  }
 
+  void prefetch_block_after(Index start, int tiles) {
     Index head = task_.kv_heads.begin, next = start + kKeyBlock;
     if (next >= task_.keys.end && has_next_head()) {
       ++head, next = round_down(task_.keys.begin, kKeyBlock);
     }
-    const int steps = prefetch_steps(count + problem_.value_dim, tiles_.begin()->vectors);
+    const int steps =
+        prefetch_steps(scorer_.block.count() + problem_.value_dim, tiles_.begin()->vectors);
     prefetcher_.aim_at_keys<T>(problem_, task_.sequence, head,
-                               {next, lesser(next + kKeyBlock, task_.keys.end)},
-                               steps * int(lesser(tiles_.count, 2)));
+                               {next, lesser(next + kKeyBlock, task_.keys.end)}, steps * tiles);
   }
 
   // A tile's first visit fetches the next tile's queries, and its last the place of its output.
