@@ -10,8 +10,9 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(CPP)
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/demo.py
 
+# Threads that spin while they wait would take the other worker's core.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 test-all: test
 	$(BIN)/pytest -m slow
