@@ -70,7 +70,7 @@ def gate(
         arguments["prompt"] = prompt
     _check_writable(page)
     run = library.run  # first, since it names a missing extra
-    from hotshoe.checks.verify.runner import checked_device
+    from hotshoe.checks.devices import checked_device
     from hotshoe.gate import images, kernels, metrics, pipelines
 
     # Loading can take minutes, so whatever can be refused is refused before it.

@@ -25,10 +25,11 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure providers against the reference, feature by feature, forward and backward."""
+    from hotshoe.checks.devices import checked_device
     from hotshoe.checks.verify import runner
 
     backends = backend or ["auto"]
-    device = runner.checked_device(device)
+    device = checked_device(device)
     providers = runner.providers_of(",".join(backends), device)
     reports = [
         runner.verify(name, device, timeout) for name in with_progress(providers, "verifying")

@@ -9,7 +9,7 @@ from torch import Tensor
 from hotshoe.compat._arguments import check_shape
 from hotshoe.compat._packs import Pack
 from hotshoe.core import stand_in
-from hotshoe.core.call import Call, accumulation_dtype
+from hotshoe.core.call import Call, accumulation_dtype, without_autocast
 from hotshoe.core.errors import InputError
 from hotshoe.core.options import checked_integer, shown
 from hotshoe.core.validation import Window, check_tensor, checked_call
@@ -112,10 +112,8 @@ def checked(q: Tensor, k: Tensor, v: Tensor, options: Options, pack: Pack | None
         k = torch.cat([k, v], -1)
     if pack is not None:
         q, k, v = (it.flatten(0, 1) if it.ndim == 4 else it for it in (q, k, v))
-    if isinstance(q, Tensor) and not q.is_meta and torch._C._is_any_autocast_enabled():
-        with torch.autocast(q.device.type, enabled=False):  # FlashAttention casts nothing
-            call = _as_call(q, k, v, options, pack)
-    else:
+    check_tensor("q", q)
+    with without_autocast(q):  # FlashAttention casts nothing
         call = _as_call(q, k, v, options, pack)
     options.check_slopes(q, q.shape[0] if pack is None else pack.sequences)
     if checked_integer("attention_chunk", options.attention_chunk) < 0:

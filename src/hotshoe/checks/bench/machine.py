@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 import hotshoe
-from hotshoe.core.errors import InputError, UnavailableError
+from hotshoe.checks.devices import checked_device
+from hotshoe.core.errors import UnavailableError
 from hotshoe.core.host import detect_host
 from hotshoe.providers.registry import PROVIDERS
 
@@ -20,10 +21,7 @@ def describe_machine(device: str) -> dict[str, object]:
 
 def checked_backends(named: Sequence[str] | None, device: str) -> list[str]:
     """Those named, each of which must load; else `cpu`, or all of an accelerator's."""
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"--device {device!r} cannot be used: {error}") from error
+    checked_device(device)
     device_type = torch.device(device).type
     if not named and device_type != "cpu":
         return [name for name in PROVIDERS if _is_local_to(name, device_type)]

@@ -12,12 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hotshoe.checks.verify import child
 from hotshoe.checks.verify.matrix import CASES, Outcome, outcome_of
-from hotshoe.core.causes import described
-from hotshoe.core.errors import InputError, Reason
+from hotshoe.core.errors import Reason
 from hotshoe.core.host import detect_host
 from hotshoe.selection import names
 
@@ -32,17 +29,6 @@ class Report:
     @property
     def has_passed_any(self) -> bool:
         return any(outcome.status == "passed" for outcome in self.outcomes)
-
-
-def checked_device(device: str | None) -> str:
-    """With its index, as a call would name it. The default is the accelerator, if there is one."""
-    device = device or str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    try:
-        probe = torch.zeros(1, device=device)
-        probe.item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"--device {device!r} cannot be used: {described(error)}") from error
-    return str(probe.device)
 
 
 def providers_of(backend: str, device: str) -> list[str]:
