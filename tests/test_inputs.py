@@ -180,6 +180,17 @@ def test_an_overwritten_buffer_is_read_anew_and_offsets_keep_their_copy(backend)
     assert (len(offsets), offsets.tokens, offsets.max_seqlen) == (2, 10, 7)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_offsets_that_began_in_inference_mode_serve_training(device):
+    q = torch.randn(10, 2, 8, device=device, requires_grad=True)
+    with hotshoe.use("reference"):
+        with torch.inference_mode():
+            offsets = hotshoe.Offsets([0, 3, 10])
+            hotshoe.varlen_attention(q, q, q, offsets)
+        hotshoe.varlen_attention(q, q, q, offsets).sum().backward()
+    assert q.grad.shape == q.shape
+
+
 @both
 def test_inputs_are_never_modified(backend):
     for seed in range(30):

@@ -21,9 +21,9 @@ class Offsets:
     def __init__(self, cu_seqlens: "Boundaries") -> None:
         if isinstance(cu_seqlens, Offsets):
             cu_seqlens = cu_seqlens._values
-        values = _as_tensor("cu_seqlens", cu_seqlens).clone()
+        values = _as_tensor("cu_seqlens", cu_seqlens)
         self._tokens, self._max_seqlen = _measure("cu_seqlens", values.cpu())
-        self._values: Tensor = values.to(torch.int32).contiguous()
+        self._values: Tensor = _lasting(values, values.device)
         self._copies: dict[torch.device, Tensor] = {}
 
     @property
@@ -50,8 +50,14 @@ class Offsets:
         if self._values.device == device or torch.compiler.is_compiling():
             return self._values.to(device)
         if device not in self._copies:
-            self._copies[device] = self._values.to(device)
+            self._copies[device] = _lasting(self._values, device)
         return self._copies[device]
+
+
+def _lasting(values: Tensor, device: torch.device) -> Tensor:
+    """A copy that training can save for backward, even if an evaluation made it."""
+    with torch.inference_mode(False):
+        return values.to(device, torch.int32, memory_format=torch.contiguous_format, copy=True)
 
 
 Boundaries = Tensor | Sequence[int] | Offsets
