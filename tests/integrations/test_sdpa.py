@@ -77,6 +77,31 @@ def test_batches_and_heads_broadcast(q, k, v, grouped):
     assert_same(*tensors, enable_gqa=grouped)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference", "torch-sdpa"])
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda: torch.randn(2, 3, 5, 8),
+        lambda: torch.randn(2, 5, 3, 8).transpose(1, 2),
+        lambda: torch.randn(5, 2, 3, 8).permute(1, 2, 0, 3),
+        lambda: torch.randn(2, 5, 3, 3, 8).permute(2, 0, 3, 1, 4)[0],
+        lambda: torch.randn(2, 3, 5, 24)[..., :8],
+        lambda: torch.randn(1, 3, 5, 8).expand(2, -1, -1, -1),
+        lambda: torch.randn(6, 5, 8),
+        lambda: torch.randn(5, 6, 8).transpose(0, 1),
+        lambda: torch.randn(2, 2, 3, 5, 8),
+    ],
+    ids="bhld blhd lbhd fused sliced shared 3d 3d-transposed 5d".split(),  # noqa: SIM905
+)
+def test_the_output_can_be_viewed_as_torchs_can(made, backend):
+    q = made()
+    out, expected = (
+        hotshoe.scaled_dot_product_attention(q, q, q, backend=backend),
+        torch_sdpa(q, q, q),
+    )
+    torch.testing.assert_close(out, expected, check_stride=True)
+
+
 def test_only_a_mask_that_is_the_same_for_every_query_becomes_a_key_mask():
     q, k, v = torch.randn(3, 2, 4, 5, 8).unbind()
     keys = torch.rand(2, 1, 1, 5) < 0.7

@@ -76,7 +76,19 @@ def sdpa_at(
         key_mask, mask, None, bottom_right, scale,
     )  # fmt: skip
     out = (run_top_left(site, call) if is_causal else site.run(call)).transpose(1, 2)
-    return out if ndim == 4 else out.reshape((*batch, *out.shape[1:])[-ndim:])
+    if ndim == 4:
+        return _laid_out_like(q, out)
+    return out.reshape((*batch, *out.shape[1:])[-ndim:]).contiguous()
+
+
+def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:
+    """torch's kernels keep the query's order in memory, and callers rely on it with `view`."""
+    batch, head, row, _ = q.stride()
+    if head >= row:
+        return out.contiguous()
+    if row > batch > 0:  # from (L, B, H, D)
+        return out.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
+    return out.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def split_mask(mask: Tensor | None, batch: int, keys: int) -> tuple[Tensor | None, Tensor | None]:
