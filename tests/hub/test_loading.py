@@ -265,6 +265,18 @@ def test_two_processes_load_at_once_and_the_cache_outlives_the_hub(
     assert "secret" not in damaged["text"]
 
 
+def test_a_client_too_old_for_the_cached_build_is_named_without_the_hub(hub, tmp_path, visit):
+    hub.publish(FA3, "v1", [STABLE_ABI])
+    backend = named(FA3)
+    assert STABLE_ABI in visit(hub.environment(tmp_path), backend)[backend]["build"]
+    hub.faults[""] = 503
+    for offline, outage in (("1", "hub-offline"), ("0", "hub-unreachable")):
+        downgraded = hub.environment(tmp_path, "0.14.1", HF_HUB_OFFLINE=offline)
+        outcome = visit(downgraded, backend)[backend]
+        assert outcome["codes"][:2] == ["hub-client-too-old", outage]
+        assert STABLE_ABI in outcome["text"]
+
+
 def test_local_kernels_needs_no_hub_and_shows_in_the_receipt(hub, tmp_path, visit):
     commit = hub.publish(FA3, "v1", [STABLE_ABI])
     for path, content in hub.trees[FA3, commit].items():

@@ -14,7 +14,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from hotshoe.hub.rules import choose
-from hotshoe.hub.sources import Source
+from hotshoe.hub.sources import Listings, Source
 from hotshoe.hub.target import Target
 
 _logger = logging.getLogger("hotshoe")
@@ -34,6 +34,9 @@ class Entry:
     @property
     def folder(self) -> Path:
         return _cache(self.repository) / "snapshots" / self.commit / "build" / self.build
+
+    def is_of(self, revision: str) -> bool:
+        return self.version == revision or self.commit.startswith(revision)
 
 
 def machine_key(client: Version, target: Target) -> str:
@@ -63,13 +66,20 @@ def find(source: Source, client: Version, target: Target) -> Entry | None:
     entries = _entries(source.repository)
     for revision in source.revisions:
         for entry in entries:
-            asked = entry.version == revision or entry.commit.startswith(revision)
-            if asked and (
+            if entry.is_of(revision) and (
                 entry.machine == machine_key(client, target)
                 or choose([entry.build], client, target).selected
             ):
                 return entry
     return None
+
+
+def noted_builds(source: Source) -> Listings:
+    entries = _entries(source.repository)
+    return {
+        revision: [entry.build for entry in entries if entry.is_of(revision)]
+        for revision in source.revisions
+    }
 
 
 def _entries(repository: str) -> list[Entry]:

@@ -17,7 +17,7 @@ from hotshoe.core.causes import described
 from hotshoe.core.errors import InputError, Reason, UnavailableError
 from hotshoe.hub import failures, ledger, network, pairs
 from hotshoe.hub.builds import parse_build
-from hotshoe.hub.misses import client_reason, explain_miss
+from hotshoe.hub.misses import client_reason, client_too_old, explain_miss
 from hotshoe.hub.repairs import repair
 from hotshoe.hub.rules import OLDEST_CLIENT
 from hotshoe.hub.sources import PREFIX, Source, is_version
@@ -95,12 +95,15 @@ class _Load:
         try:
             return self._from_clients_cache() if network.is_offline() else self._from_hub()
         except UnavailableError as error:
-            if error.reasons[0].code not in network.HUB_IS_AWAY or not (
-                noted := self._from_ledger()
-            ):
+            if error.reasons[0].code not in network.HUB_IS_AWAY:
                 raise
-            _logger.warning("%s; using the cached %s", error.reasons[0].message, noted)
-            return noted
+            if noted := self._from_ledger():
+                _logger.warning("%s; using the cached %s", error.reasons[0].message, noted)
+                return noted
+            cached = ledger.noted_builds(self.source)  # perhaps by a newer client than this one
+            if too_old := client_too_old(self.source, cached, self.target, self.stack):
+                raise self._error(too_old, *error.reasons) from error.__cause__
+            raise
 
     def _import_client(self) -> ModuleType:
         client = self.stack.versions.get("kernels")

@@ -59,21 +59,34 @@ def unknown_client(client: Version) -> Reason:
     )
 
 
-def _ways_out(
-    source: Source, listings: Listings, client: Version, target: Target, stack: pairs.Stack
-) -> Iterator[Reason]:
-    newer = [later for later in WIDER_CLIENTS if later > client]
-    for later in newer:
+def client_too_old(
+    source: Source, listings: Listings, target: Target, stack: pairs.Stack
+) -> Reason | None:
+    """For a miss, if a newer client would select one of the listed builds."""
+    client = stack.versions["kernels"]
+    for later in _newer_than(client):
         if fit := first_fit(source.revisions, listings, later, target):
-            yield Reason(
+            return Reason(
                 "hub-client-too-old",
                 f"{Source(source.repository, fit[:1])} publishes {fit[1]}, which fits {target}, "
                 f"but kernels {client} cannot select it; the lowest client that can is {later}",
                 repair(stack, later),
             )
-            return
+    return None
+
+
+def _newer_than(client: Version) -> list[Version]:
+    return [later for later in WIDER_CLIENTS if later > client]
+
+
+def _ways_out(
+    source: Source, listings: Listings, client: Version, target: Target, stack: pairs.Stack
+) -> Iterator[Reason]:
+    if too_old := client_too_old(source, listings, target, stack):
+        yield too_old
+        return
     others = tuple(revision for revision in listings if revision not in source.revisions)
-    for able in (client, *newer):
+    for able in (client, *_newer_than(client)):
         if fit := first_fit(others, listings, able, target):
             upgrade = f", with kernels {able} or later: {repair(stack, able)}"
             yield Reason(

@@ -151,7 +151,7 @@ def network_reason(error: BaseException, source: Source) -> Reason | None:
 def offline_reason(source: Source) -> Reason:
     return Reason(
         OFFLINE,
-        f"HF_HUB_OFFLINE is set, and the cache has no build of {source} for this machine",
+        f"HF_HUB_OFFLINE is set, and the cache has no build of {source} that can load here",
         f"load it once online with the same cache, or set LOCAL_KERNELS={source.repository}=<path>",
     )
 
