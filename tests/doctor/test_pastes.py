@@ -383,6 +383,7 @@ def test_requirements_that_cannot_work_together_are_an_error(doctor):
             {"kernels": "0.14.1"},
         ),
         ('[{"name": "kernels", "version": "0.14.1"}]', {"kernels": "0.14.1"}),
+        ('[{"name":"kernels","version":"0.14.1"}]', {"kernels": "0.14.1"}),  # as uv prints it
         (f"{OUT_OF_RANGE}\ntransformers 5.14.1", {"transformers": "5.14.1"}),
         ("fix: pip install kernels==0.15.2 transformers==5.14.1", {}),
         (

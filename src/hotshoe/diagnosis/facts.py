@@ -21,7 +21,7 @@ _LIKELY_MAJORS = {"torch": "123", "transformers": "3456", "python": "3", "kernel
 _TORCH_RELEASES = [Version(f"2.{minor}") for minor in range(50)]  # the last stands for "any 2.x"
 
 _AFTER_NAME = (
-    r"(?:\[[\w,-]{1,60}\])?(?P<label>\.-{0,2}version-{0,2}|,? version)?(?: ?\(\w{1,12}\?\))?"
+    r"(?:\[[\w,-]{1,60}\])?(?P<label>\.-{0,2}version-{0,2}|[, ] ?version)?(?: ?\(\w{1,12}\?\))?"
     rf"(?P<link> ?(?:={{1,3}}|:) ?| is |[ -]|)v?(?P<version>{VERSION})(?!\.?\d)"
     r"(?! ?(?:(?:[mun]?s|sec|seconds|[kmg]i?b)(?![\w-])|%))"  # a measurement
     r"(?!-(?:cxx|cuda|rocm|xpu|cpu|metal))"  # the name of a Hub build
