@@ -143,6 +143,25 @@ def test_each_row_of_a_batch_is_packed_in_its_own_way():
     assert "packed" in options(log)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_packed_documents_stay_apart_in_a_padded_batch(family):
+    model = models.decoder(family).model
+    rows = [[(0, 5), (5, 9)], [(2, 4), (6, 12)], [(3, 12)]]  # each document's start and end
+    ids = torch.randint(3, 50, (3, 12))
+    mask, positions = torch.zeros_like(ids), torch.zeros_like(ids)
+    documents = [(row, slice(*span)) for row, spans in enumerate(rows) for span in spans]
+    for place in documents:
+        mask[place], positions[place] = 1, torch.arange(len(ids[place]))
+    with torch.no_grad():
+        alone = [model(ids[place][None]).logits[0] for place in documents]
+        with hotshoe.attach(model, "cpu"):
+            logits = model(ids, attention_mask=mask, position_ids=positions).logits
+            mask[2, 6] = 0
+            with pytest.raises(hotshoe.UnsupportedError, match="a hole inside"):
+                model(ids, attention_mask=mask, position_ids=positions)
+    torch.testing.assert_close([logits[place] for place in documents], alone, atol=1e-4, rtol=1e-4)
+
+
 def test_offsets_beside_padding_are_refused():
     model = models.decoder().model
     with hotshoe.attach(model, "cpu"), pytest.raises(hotshoe.UnsupportedError) as caught:

@@ -77,16 +77,27 @@ class Visibility:
         return self.as_documents
 
     def _document_starts(self, position_ids: Tensor | None) -> Tensor | None:
-        if self.key_mask is None:
-            # transformers looks for documents only when there is neither a cache nor a mask.
-            if position_ids is not None and (position_ids[:, 1:] == 0).any():
-                return (position_ids == 0).expand(self.shape[0], -1)
-        elif self.window is not None and not self.key_mask[:, -1].all():
-            # FlashAttention cannot drop right padding under a window, but can set it apart.
-            edges = self.key_mask.diff(prepend=torch.zeros_like(self.key_mask[:, :1]))
-            if (edges.sum(1) <= 2).all():  # no holes
-                return edges
-        return None
+        # transformers looks for documents only when there is neither a cache nor a mask.
+        real, restarts = self.key_mask, None
+        if position_ids is not None:
+            restarts = _restarts(position_ids, real)
+            restarts = restarts.expand(self.shape[0], -1) if restarts.any() else None
+        if real is None:
+            return restarts
+        # FlashAttention cannot drop right padding under a window, but can set it apart.
+        if restarts is None and (self.window is None or real[:, -1].all()):
+            return None
+        edges = real.diff(prepend=torch.zeros_like(real[:, :1]))
+        after_holes = edges & _real_but_the_first(real)
+        if restarts is None:
+            return None if after_holes.any() else edges
+        if (after_holes & ~restarts).any():
+            raise unsupported(
+                "packed-mask",
+                "position_ids describe packed documents, and attention_mask has a hole inside one",
+                "pad only between documents, or at the ends of a row",
+            )
+        return edges | restarts
 
     def built_for(self, implementation: str) -> Any:
         return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments)
@@ -272,6 +283,17 @@ def _guessed(arguments: dict[str, Any]) -> _Pattern | None:
     return _Pattern(band.left, band.right, starts)
 
 
+def _restarts(position_ids: Tensor, key_mask: Tensor | None) -> Tensor:
+    """Where a row's later documents begin. The positions of padding mean nothing."""
+    zeros = position_ids == 0
+    real = torch.ones_like(zeros) if key_mask is None else key_mask
+    return zeros.to(real.device) & _real_but_the_first(real)
+
+
+def _real_but_the_first(real: Tensor) -> Tensor:
+    return real & (real.cumsum(1) > 1)
+
+
 def _offsets(starts: Tensor) -> RawPacking:
     """The batch's rows laid end to end, and cut where a document starts."""
     batch, length = starts.shape
@@ -284,9 +306,8 @@ def _offsets(starts: Tensor) -> RawPacking:
 
 @torch.library.custom_op("hotshoe::refuse_restarts", mutates_args=())
 def _refuse_restarts(position_ids: Tensor, key_mask: Tensor | None) -> None:
-    restarts = (position_ids[:, 1:] == 0).any()
     _refuse_if(
-        restarts if key_mask is None else restarts & key_mask.all(),
+        _restarts(position_ids, key_mask).any(),
         "position_ids describe packed documents, which this compiled forward cannot separate",
         "pass use_cache=False and no attention_mask, or pass cu_seq_lens_q",
     )
