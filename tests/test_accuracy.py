@@ -66,8 +66,9 @@ def test_every_16_bit_value_survives_a_single_key(name, dtype, queries):
 
 @every_engine
 @both_paths
-def test_a_large_softcap_loses_no_precision(name, queries):
-    assert_accurate(Case(*qkv(queries, 50), options=dict(softcap=1e5)), [name])
+@pytest.mark.parametrize("softcap", [1e5, 1e36, 3e38])
+def test_a_large_softcap_loses_no_precision(name, queries, softcap):
+    assert_accurate(Case(*qkv(queries, 50), options=dict(softcap=softcap)), [name])
 
 
 @every_engine

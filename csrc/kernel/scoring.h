@@ -16,8 +16,8 @@ class Scoring {
                     !(problem.scale > 1e-20f && problem.scale < 1e20f)),
         unit(is_adjusted ? 1 : problem.scale),
         to_exp2(unit * kLog2e),
-        cap_(problem.softcap),
-        factor_(is_capped ? finite(double(problem.scale) / problem.softcap) : problem.scale) {}
+        cap_(problem.softcap < kLargestCap ? problem.softcap : kLargestCap),
+        factor_(is_capped ? finite(double(problem.scale) / cap_) : problem.scale) {}
 
   HOTSHOE_INLINE Floats adjusted(Floats dot) const {
     return is_capped ? tanh(dot * factor_) * cap_ : dot * factor_;
@@ -38,6 +38,9 @@ class Scoring {
   const float unit, to_exp2;
 
  private:
+  // A larger one bends no score below 1e21 either, and score / cap would be flushed to zero.
+  static constexpr float kLargestCap = 1e25f;
+
   static float finite(double x) { return x > 3e38 ? 3e38f : x < -3e38 ? -3e38f : float(x); }
 
   const float cap_, factor_;
