@@ -26,7 +26,7 @@ CAPABILITIES = Capabilities(
     max_head_dim=1024,
 )
 _EXTENSION = "hotshoe._cpu"
-_FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # measured: docs/performance.md
+_FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # timed on AMD Zen 3 and Zen 5
 _PLAIN = {Feature.GQA, Feature.CAUSAL, Feature.LSE, Feature.DETERMINISTIC, Feature.GRADIENTS}
 _REBUILD = (
     "install GCC 11 or Clang 14 or newer, then reinstall hotshoe from its source with "
