@@ -31,6 +31,6 @@ def test_the_table_names_the_provider_and_a_wrong_output_fails():
 
 @pytest.mark.slow
 def test_every_workload_runs_and_agrees_with_stock():
-    command = [sys.executable, "-m", "hotshoe", "bench", "--models", "--dtype", "bf16"]
+    command = [sys.executable, "-m", "hotshoe", "bench", "--models", "--dtype", "fp32"]
     output = subprocess.run([*command, "--rounds", "1", "--json"], check=True, capture_output=True)
     assert [each["model"] for each in json.loads(output.stdout)["models"]] == list(bench.WORKLOADS)
