@@ -1,6 +1,7 @@
 """How hotshoe looks past its own stand-in for FlashAttention, which `hotshoe.compat` installs.
 
 The stand-in is a folder on `sys.path` for each generation, with stub packages and their metadata.
+That is in the egg-info form, because the build leaves every dist-info folder out of a wheel.
 """
 
 import contextlib
