@@ -1,14 +1,19 @@
 """`python tests/fuzz.py NAME [libFuzzer's options]` runs atheris on a check in parsers.py."""
 
+import gc
 import re
 import sys
+from types import FunctionType
 
 import atheris
 
+import parsers
 from lanes import LANES
 
-with atheris.instrument_imports(include=["hotshoe"]):
-    import parsers
+# atheris' import hook misses an editable install.
+for function in gc.get_objects():
+    if type(function) is FunctionType and str(function.__module__).startswith("hotshoe."):
+        atheris.instrument_func(function)
 
 name, *options = sys.argv[1:]
 check = getattr(parsers, name)
