@@ -23,6 +23,11 @@ OLDEST_PYTHON, STABLE_ABI_PYTHON, NEWEST_PYTHON = "3.10", "3.12", "3.15"
 OLDEST_TORCH, NEWEST_TORCH = "torch==2.9.*", "torch"
 # What depends on torch's version, and needs no other library.
 CORE_TESTS = ["compile", "gradients", "inputs", "partials", "receipts", "scope"]
+MORE_COMPILED = [
+    "tests/compat/test_functions.py",
+    "tests/providers/test_adapter.py",
+    "tests/providers/test_torch_kernels.py",
+]
 OPENMP_RUNTIMES = """
 import re, hotshoe, torch
 q = torch.ones(1, 2000, 1, 64)
@@ -63,7 +68,9 @@ def assert_runs_the_main_job(python, elsewhere):
 
 def assert_passes_the_core_tests(python):
     files = [f"tests/test_{name}.py" for name in CORE_TESTS]
-    run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, cwd=ROOT)
+    command = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    run(*command, *files, cwd=ROOT)
+    run(*command, "-k", "compile", *MORE_COMPILED, cwd=ROOT)
 
 
 @pytest.fixture(scope="module")

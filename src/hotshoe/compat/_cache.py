@@ -74,7 +74,7 @@ def _ragged(
     q: Tensor, spans: _packs.Spans, k: Tensor, v: Tensor, entries: list[Entry], options: Options
 ) -> Result:
     """One call over the whole cache as a pack, where that is a view. Else one a sequence."""
-    if _is_flat(k) and _is_flat(v) and not options.needs_mask and not options.has_qv:
+    if _is_flat(k) and _is_flat(v) and not options.needs_mask() and not options.has_qv:
         room = k.shape[1]
         places = [(row * room + start, row * room + end) for row, start, end in entries]
         order = sorted(range(len(places)), key=places.__getitem__)

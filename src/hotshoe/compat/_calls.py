@@ -29,7 +29,6 @@ class Options(NamedTuple):
     attention_chunk: int = 0  # FlashAttention 3's
     has_qv: bool = False  # FlashAttention 3's: q ends with `qv`, which is scored against v
 
-    @property
     def needs_mask(self) -> bool:
         """A pack takes none, so its sequences then run one at a time."""
         return self.alibi_slopes is not None or self.attention_chunk != 0
@@ -56,7 +55,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, pack: Pack | None 
     if not torch.compiler.is_compiling():
         stand_in.refuse_if_barred()
     call = checked(q, k, v, options, pack)
-    if pack is None or not options.needs_mask or pack.sequences == 0:
+    if pack is None or not options.needs_mask() or pack.sequences == 0:
         out, lse = dispatch.run(_masked(call, options), None)
     else:
         out, lse = joined([dispatch.run(it, None) for it in _singles(call, options, pack)])
@@ -93,7 +92,7 @@ def differentiate(
         if pack is not None and q.ndim == 4:
             out, d_out, lse = out.flatten(0, 1), d_out.flatten(0, 1), lse.transpose(0, 1).flatten(1)
         found: Sequence[Tensor]
-        if pack is None or not options.needs_mask or pack.sequences == 0:
+        if pack is None or not options.needs_mask() or pack.sequences == 0:
             found = dispatch.run_backward(_masked(call, options), None, out, lse, d_out)[:3]
         else:
             found = _differentiate_singly(list(_singles(call, options, pack)), out, lse, d_out)
@@ -145,7 +144,7 @@ def _as_call(q: Tensor, k: Tensor, v: Tensor, options: Options, pack: Pack | Non
 
 
 def _masked(call: Call, options: Options) -> Call:
-    if not options.needs_mask or call.packing is not None:
+    if not options.needs_mask() or call.packing is not None:
         return call
     queries, keys, device = call.q.shape[1], call.k.shape[1], call.q.device
     position = torch.arange(keys - queries, keys, device=device)[:, None]

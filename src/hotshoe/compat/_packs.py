@@ -120,7 +120,7 @@ def around(q: Spans, k: Spans, q_tokens: int, k_tokens: int) -> Pack:
 
 def _with_tail(own: Tensor, other: Tensor, tokens: int, bound: int) -> tuple[Tensor, Tensor, int]:
     """Trailing padding goes into as many fillers as keep `bound` true: it sizes a GPU's launch."""
-    bound = torch.sym_max(bound, 1)
+    bound = max(bound, 1)
     count = (tokens + bound - 1) // bound
     steps = torch.arange(1, count + 1, device=own.device) * bound
     ends = (own[-1] + steps).clamp(max=tokens).to(own.dtype)

@@ -45,7 +45,10 @@ class Packing(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Tensors are (B, L, H, D), or (T, H, D) when `packing` is set. Strides are arbitrary."""
+    """Tensors are (B, L, H, D), or (T, H, D) when `packing` is set. Strides are arbitrary.
+
+    It has no properties, because torch 2.9 cannot compile those of a NamedTuple.
+    """
 
     q: Tensor
     k: Tensor
@@ -61,19 +64,16 @@ class Call(NamedTuple):
     return_lse: bool = False
     deterministic: bool = False
 
-    @property
     def scale(self) -> float:
         if self.softmax_scale is None:
             return float(index(self.q.shape[-1]) ** -0.5)
         return self.softmax_scale
 
-    @property
     def band(self) -> tuple[int, int]:
         """The window with causality folded in."""
         left, right = self.window_size
         return left, 0 if self.causal else right
 
-    @property
     def needs_gradients(self) -> bool:
         return torch.is_grad_enabled() and (
             self.q.requires_grad
@@ -96,7 +96,7 @@ class Call(NamedTuple):
     def request(self) -> Request:
         q, sinks, mask = self.q, self.sinks, self.mask
         q_shape, v_shape = q.shape, self.v.shape
-        gradients = self.needs_gradients
+        gradients = self.needs_gradients()
         # `index` turns the symbolic sizes of torch.compile into constants.
         return Request(
             "cpu" if q.is_cpu else str(q.device),

@@ -105,7 +105,7 @@ def _checked_side(
     readable = type(values) is Tensor and not values.is_meta and not torch.compiler.is_compiling()
     if readable and (values.is_cpu or limit is None):
         return values.to(device, torch.int32), _read(side, values, tokens, limit)
-    bound = tokens if limit is None else torch.sym_min(limit, tokens)
+    bound = tokens if limit is None else min(limit, tokens)
     return _check_when_run(values, side, tokens, bound).to(device), bound
 
 

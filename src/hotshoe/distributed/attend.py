@@ -60,7 +60,7 @@ def attend(
     worker.leave_receipt(module)
     if any(job.replicated):
         results = _with_copies(results, team, job.replicated, queries)
-    if call.needs_gradients:
+    if call.needs_gradients():
         results = with_backward_header(header, results, worker.kernel.lse_gradient)
     out, *rest = results
     finished = [out, *(lse.squeeze(3).mT.contiguous() for lse in rest)]
@@ -81,7 +81,7 @@ def _worker(job: Job, team: Team, merges: bool, backend: Backend | None) -> Work
         rank = rank if heads[rank] else 0
         return request._replace(heads=len(heads[rank]), kv_heads=len(kv_heads[rank]))
 
-    band = job.call.band  # a part of it may be causal, or hide nothing
+    band = job.call.band()  # a part of it may be causal, or hide nothing
     bands = [band, NO_WINDOW, *[CAUSAL] * (band[1] >= 0)] if merges else []
     return Worker(backend, share(0), share(team.ulysses.rank), bands)
 
@@ -94,7 +94,7 @@ def _whole(job: Job, queries: int, keys: int) -> Whole:
                 f"cu_seqlens_{side} describes the whole pack, so it must end at the {tokens} "
                 f"tokens that {side} has on all ranks together, got {offsets[-1]}"
             )
-    return Whole(*cu_seqlens, job.call.band)
+    return Whole(*cu_seqlens, job.call.band())
 
 
 def _on_the_grid(

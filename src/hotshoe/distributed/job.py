@@ -37,13 +37,13 @@ class Job(NamedTuple):
             "key_mask": "given" if request.key_mask else None,
             "mask": request.mask,
             "causal": call.causal,
-            "softmax_scale": call.scale,
+            "softmax_scale": call.scale(),
             "window_size": call.window_size,
             "softcap": call.softcap,
             "sinks": request.sinks,
             "return_lse": call.return_lse,
             "deterministic": call.deterministic,
-            "requires_grad of q, k or v": call._replace(sinks=None).needs_gradients,
+            "requires_grad of q, k or v": call._replace(sinks=None).needs_gradients(),
             "requires_grad of sinks": request.sink_gradients,
         }
 

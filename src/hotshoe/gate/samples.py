@@ -127,10 +127,10 @@ def _computed(
     part = Call(
         q[None], k[None], torch.cat([v, v.abs()], -1)[None], mask=bias[None],
         sinks=None if call.sinks is None else _wide(call.sinks[heads]),
-        softmax_scale=call.scale, softcap=call.softcap,
+        softmax_scale=call.scale(), softcap=call.softcap,
     )  # fmt: skip
     exact, magnitude = reference.PROVIDER.load().forward(part)[0][0].cpu().chunk(2, -1)
-    largest_score = abs(call.scale) * q.norm(dim=-1) * k.norm(dim=-1).amax(0)
+    largest_score = abs(call.scale()) * q.norm(dim=-1) * k.norm(dim=-1).amax(0)
     largest_score = (largest_score + bias.amax(-1).abs().T).nan_to_num(0.0, 0.0).cpu()
     return _Rows(
         inputs,
@@ -153,7 +153,7 @@ def _bias(
         bias = bias.masked_fill(~call.key_mask[batch].to(bias.device), -torch.inf)
     position = torch.tensor(rows, device=bias.device) + (keys - queries)
     ahead = torch.arange(keys, device=bias.device) - position[:, None]
-    left, right = call.band
+    left, right = call.band()
     outside = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
     return bias.masked_fill(outside, -torch.inf)
 

@@ -94,7 +94,7 @@ def _arguments(call: Call) -> tuple[object, ...]:
         None if key_mask is None else _array("key_mask", key_mask),
         None if mask is None else _array("mask", mask),
         None if sinks is None else _array("sinks", sinks.float()),
-        call.scale,
+        call.scale(),
         left,
         0 if causal else right,
         softcap,

@@ -35,7 +35,7 @@ class ForeignKernel(Kernel):
             refuse_tangents(call)
         out, lse = self.attend(call)
         lse = lse if call.return_lse else None
-        if not call.needs_gradients:
+        if not call.needs_gradients():
             return out, lse
         if not out.requires_grad:
             reason = lacking(Feature.GRADIENTS, call.request())

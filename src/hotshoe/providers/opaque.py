@@ -43,7 +43,7 @@ def _is_unobserved(call: Call) -> bool:
         and (call.mask is None or type(call.mask) is Tensor)
         and (call.key_mask is None or type(call.key_mask) is Tensor)
         and (call.sinks is None or type(call.sinks) is Tensor)
-        and not call.needs_gradients
+        and not call.needs_gradients()
         and not call.q.is_meta
         and not profiler._is_profiler_enabled
         and not torch._C._len_torch_dispatch_stack()

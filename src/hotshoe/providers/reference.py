@@ -122,11 +122,11 @@ def _sequences(call: Call) -> Iterator[_Sequence]:
 
 def _scores(call: Call, sequence: _Sequence, rows: slice) -> tuple[Tensor, Tensor | float]:
     """(Hkv, G, rows, Lk), -inf where a key is hidden; and their slope with respect to q . k."""
-    scores = _times(sequence.q[:, :, rows], sequence.k.mT) * call.scale
-    slope: Tensor | float = call.scale
+    scores = _times(sequence.q[:, :, rows], sequence.k.mT) * call.scale()
+    slope: Tensor | float = call.scale()
     if call.softcap > 0:
         squashed = torch.tanh(scores / call.softcap)
-        scores, slope = call.softcap * squashed, call.scale * (1 - squashed * squashed)
+        scores, slope = call.softcap * squashed, call.scale() * (1 - squashed * squashed)
     if call.mask is not None:
         mask = _mask_rows(call.mask, sequence.batch, rows)
         mask = mask.expand(call.q.shape[-2], -1, -1).unflatten(0, scores.shape[:2])
@@ -139,7 +139,7 @@ def _scores(call: Call, sequence: _Sequence, rows: slice) -> tuple[Tensor, Tenso
     queries, keys = sequence.q.shape[2], sequence.k.shape[1]
     position = torch.arange(rows.start, rows.stop, device=scores.device) + (keys - queries)
     ahead = torch.arange(keys, device=scores.device) - position[:, None]
-    left, right = call.band
+    left, right = call.band()
     if left >= 0:
         scores = scores.masked_fill(ahead < -left, -torch.inf)
     if right >= 0:

@@ -71,7 +71,7 @@ class FlexKernel(foreign.ForeignKernel):
         mask = call.mask
         if mask is not None:
             mask = mask.expand(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
-        if not call.needs_gradients:  # torch looks at requires_grad, even under no_grad
+        if not call.needs_gradients():  # torch looks at requires_grad, even under no_grad
             q, k, v = q.detach(), k.detach(), v.detach()
             mask = None if mask is None else mask.detach()
         with_lse = call.return_lse or call.sinks is not None
@@ -80,7 +80,7 @@ class FlexKernel(foreign.ForeignKernel):
         run = _flex if torch.compiler.is_dynamo_compiling() else _compiled_for(call.request())
         with without_autocast(q):
             out, lse = run(
-                q, k, v, first, last, call.key_mask, mask, call.scale, call.softcap, with_lse
+                q, k, v, first, last, call.key_mask, mask, call.scale(), call.softcap, with_lse
             )
         if call.sinks is not None and lse is not None:
             out, lse = _with_sinks(out, lse, call.sinks)
@@ -92,7 +92,7 @@ class FlexKernel(foreign.ForeignKernel):
 
 def _reach(call: Call) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """Each query's first and last key. As tensors, no length becomes a constant of the kernel."""
-    if call.packing is None and call.band == NO_WINDOW:
+    if call.packing is None and call.band() == NO_WINDOW:
         return None, None
     if call.packing is None:
         queries, keys = call.q.shape[1], call.k.shape[1]
@@ -103,7 +103,7 @@ def _reach(call: Call) -> tuple[Tensor, Tensor] | tuple[None, None]:
         cu_seqlens_q, cu_seqlens_k = (offsets.long() for offsets in call.packing[:2])
         first, last = cu_seqlens_k[sequence], cu_seqlens_k[sequence + 1] - 1
         position = last + 1 + place - cu_seqlens_q.diff()[sequence]
-    left, right = call.band
+    left, right = call.band()
     first = first if left < 0 else first.maximum(position - left)
     last = last if right < 0 else last.minimum(position + right)
     return first.int(), last.int()

@@ -103,7 +103,7 @@ class MaskedKernel(foreign.ForeignKernel):
             return foreign.FOR_EMPTY_CALLS.forward(call)
         block = block_of(part)
         with without_autocast(call.q):
-            out, lse = self.launch(block, call.return_lse or call.needs_gradients)
+            out, lse = self.launch(block, call.return_lse or call.needs_gradients())
         if block.empty is not None:
             out = out.masked_fill(block.empty.unsqueeze(-1), 0.0)
             lse = None if lse is None else foreign.with_empty_rows(call, lse, block.empty)
@@ -141,7 +141,7 @@ def _runs(call: Call) -> Iterator[Part]:
     if torch.compiler.is_compiling() or queries <= _QUERIES_PER_BLOCK or not _writes_band(whole):
         yield whole
         return
-    left, right = call.band
+    left, right = call.band()
     for first in range(0, queries, _QUERIES_PER_BLOCK):
         rows = slice(first, min(first + _QUERIES_PER_BLOCK, queries))
         start = 0 if left < 0 else max(0, whole.offset + first - left)
@@ -192,14 +192,14 @@ def block_of(part: Part) -> Block:
     if call.causal and bias is None and part.offset == 0:  # a branch settles a symbolic length
         is_causal = True
     q, k, v = (foreign.aligned(tensor).transpose(1, 2) for tensor in (call.q, k, v))
-    return Block(q, k, v, bias, is_causal, call.scale, empty)
+    return Block(q, k, v, bias, is_causal, call.scale(), empty)
 
 
 def _band(part: Part) -> Tensor:
     q, k = part.call.q, part.call.k
     positions = torch.arange(q.shape[1], device=q.device)[:, None] + part.offset
     keys = torch.arange(k.shape[1], device=q.device)
-    left, right = part.call.band
+    left, right = part.call.band()
     visible = keys >= positions - left if left >= 0 else None
     if right >= 0:
         visible = _both(visible, keys <= positions + right)

@@ -38,8 +38,10 @@ class SdpaKernel(masked.MaskedKernel):
             from hotshoe.providers.builtin import traced  # it imports torch's compiler
 
             sizes = [index(n) for t in (call.q, call.k, call.v) for n in t.shape[-2:]]
-            trains_mask = call.needs_gradients and call.mask is not None and call.mask.requires_grad
-            facts = (_has_bias(call), call.needs_gradients, trains_mask)
+            trains_mask = (
+                call.needs_gradients() and call.mask is not None and call.mask.requires_grad
+            )
+            facts = (_has_bias(call), call.needs_gradients(), trains_mask)
             choice = traced.sdpa_choice(call.q.device, call.q.dtype, *facts, *sizes)
             return f"{self.build}, {choice}"
         parts = (part for part in masked.parts(call) if not foreign.is_empty(part.call))

@@ -37,7 +37,7 @@ class Backward:
             **NEUTRAL,
             **dict(zip(_TENSORS, tensors, strict=True)),
             **dict(zip(Packing._fields, call.packing or (None,) * 4, strict=True)),
-            **dict(softmax_scale=call.scale, causal=call.causal, is_causal=call.causal),
+            **dict(softmax_scale=call.scale(), causal=call.causal, is_causal=call.causal),
             **dict(window_size=(left, right), window_size_left=left, window_size_right=right),
             **dict(softcap=call.softcap, deterministic=call.deterministic),
         }

@@ -102,7 +102,7 @@ class Function:
             and (self.takes_window or call.window_size == NO_WINDOW)
             and (self.softcap is not None or call.softcap == 0)
             and (self.sinks is not None or call.sinks is None)
-            and (self.takes_deterministic or not (call.deterministic and call.needs_gradients))
+            and (self.takes_deterministic or not (call.deterministic and call.needs_gradients()))
         )
 
     def keywords(self, call: Call) -> dict[str, Any]:
@@ -115,12 +115,12 @@ class Function:
                 keywords["max_seqlen_q"] = call.packing.max_seqlen_q
                 keywords["max_seqlen_k"] = call.packing.max_seqlen_k
         if self.takes_scale:
-            keywords["softmax_scale"] = call.scale
+            keywords["softmax_scale"] = call.scale()
         if self.takes_causal:
             keywords["causal"] = call.causal
         causal_as_window = call.causal and not self.takes_causal
         if call.window_size != NO_WINDOW or self.demands_window or causal_as_window:
-            left, right = (self.unlimited if side < 0 else side for side in call.band)
+            left, right = (self.unlimited if side < 0 else side for side in call.band())
             keywords["window_size"] = (left, right, *self.window_tail)
         if self.softcap is not None and (call.softcap > 0 or self.demands_softcap):
             keywords[self.softcap] = call.softcap
@@ -131,7 +131,7 @@ class Function:
         if self.takes_splits and call.deterministic:
             keywords["num_splits"] = 1
         # aiter asserts `return_lse` wherever an input requires a gradient.
-        insists = self.lse == "return_lse" and call.needs_gradients
+        insists = self.lse == "return_lse" and call.needs_gradients()
         if self.lse is not None and (call.return_lse or insists):
             keywords[self.lse] = True
         return keywords

@@ -123,7 +123,7 @@ class FlashKernel(foreign.ForeignKernel):
             return False
         if self._varlen is None or not self._varlen.serves(call):
             return True
-        no_backward = not self.dialect.dense_backward and call.needs_gradients
+        no_backward = not self.dialect.dense_backward and call.needs_gradients()
         no_flag = call.return_lse and self._dense.lse is None and self._varlen.lse is not None
         return not (no_backward or no_flag or packs.outruns_keys(call))
 
@@ -134,14 +134,14 @@ class FlashKernel(foreign.ForeignKernel):
         assert function is not None
         q, k, v = (foreign.aligned(tensor) for tensor in (call.q, call.k, call.v))
         sinks = call.sinks
-        if not call.needs_gradients:  # providers look at requires_grad, even under no_grad
+        if not call.needs_gradients():  # providers look at requires_grad, even under no_grad
             q, k, v = (t.detach() if t.requires_grad else t for t in (q, k, v))
             sinks = None if sinks is None else sinks.detach()
         return call._replace(q=q, k=k, v=v, sinks=sinks), function
 
     def _run_dense(self, call: Call) -> tuple[Tensor, Tensor | None]:
         """The queries that see no key come first, and never reach the kernel."""
-        right = call.band[1]
+        right = call.band()[1]
         empty = call.q.shape[1] - call.k.shape[1] - right
         if right < 0 or empty <= 0:
             return self._run(call)

@@ -34,7 +34,7 @@ def attend(call: Call, attend_packed: Callable[[Call], Result]) -> Result:
     key_mask = call.key_mask
     call, _ = hidden_first(call)
     queries = call.q.shape[1]
-    left, right = call.band
+    left, right = call.band()
     unbanded = call._replace(causal=False, window_size=NO_WINDOW)
     if left < 0 and (right < 0 or queries == 1):
         return packs.unpacked(call, *attend_packed(pack(unbanded)))

@@ -11,7 +11,7 @@ def simplified(call: Call) -> Call:
     """The same call, with its band in the spelling that every provider gets right."""
     if call.window_size == NO_WINDOW:
         return call
-    left, right = call.band
+    left, right = call.band()
     queries, keys = _longest(call)
     # A side that reaches past every key can overflow a kernel's 32-bit sums.
     left, right = -1 if left >= keys else left, -1 if right >= queries else right
@@ -28,7 +28,7 @@ def outruns_keys(call: Call) -> bool:
     if call.window_size == NO_WINDOW:
         return False
     queries, keys = _longest(call)
-    return queries > keys + 1 and not 0 <= call.band[1] < keys
+    return queries > keys + 1 and not 0 <= call.band()[1] < keys
 
 
 def with_safe_bounds(call: Call) -> Call:
@@ -39,7 +39,7 @@ def with_safe_bounds(call: Call) -> Call:
         keys = queries
     # For a longest query of 1, FlashAttention 2 takes it that every sequence has exactly one.
     # It then splits long keys, and several builds store the LSE of a split in the wrong row.
-    needs_lse = call.return_lse or call.needs_gradients
+    needs_lse = call.return_lse or call.needs_gradients()
     if queries == 1 and (needs_lse or call.q.shape[0] != cu_seqlens_q.shape[0] - 1):
         queries = 2
     same = cu_seqlens_q is cu_seqlens_k
@@ -85,7 +85,7 @@ def empty_rows(call: Call) -> Tensor | None:
     """Which queries of a pack see no key, or None where it is plain that there are none."""
     if call.packing is None:
         return None
-    right = call.band[1]
+    right = call.band()[1]
     cu_seqlens_q, cu_seqlens_k = call.packing[:2]
     if cu_seqlens_q is cu_seqlens_k:
         return None
