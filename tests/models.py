@@ -40,7 +40,7 @@ def _hole_as_prefix(call):
 
 
 BUGS = {
-    "scale x1.05": lambda call: call._replace(softmax_scale=1.05 * call.scale),
+    "scale x1.05": lambda call: call._replace(softmax_scale=1.05 * call.scale()),
     "last key dropped": _last_key_dropped,
     "key mask dropped": lambda call: call._replace(key_mask=None),
     "hole as prefix": _hole_as_prefix,

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 from diffusers.models.attention import BasicTransformerBlock
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, StaticCache, masking_utils
@@ -127,17 +128,22 @@ def test_documents_that_a_compiled_forward_cannot_separate_are_refused():
         compiled(model)(tokens, position_ids=positions, use_cache=True)
 
 
-def test_blocks_that_a_compiled_forward_would_take_for_a_causal_mask_are_refused():
+def test_a_compiled_forward_never_takes_blocks_for_a_causal_mask():
     import hotshoe.integrations.transformers
 
     config = AutoConfig.for_model("llama", attn_implementation="hotshoe")
 
     def mask(embeds, positions, blocks):
-        return masking_utils.create_causal_mask(
+        seen = masking_utils.create_causal_mask(
             config, embeds, None, None, positions, block_sequence_ids=blocks
-        ).offsets[0]
+        )
+        return seen.mask if seen.offsets is None else seen.offsets[0]
 
     inputs = torch.zeros(1, 4, 8), torch.arange(4)[None], torch.tensor([[-1, 0, 0, -1]])
+    if transformers.__version__.startswith("5.17."):  # its mask function shows the blocks
+        rows = [[1, 0, 0, 0], [1, 1, 1, 0], [1, 1, 1, 0], [1, 1, 1, 1]]
+        assert compiled(mask)(*inputs).int().tolist() == [[rows]]
+        return
     with pytest.raises(hotshoe.UnsupportedError, match="pass attention_mask"):
         compiled(mask)(*inputs)
 

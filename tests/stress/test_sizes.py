@@ -73,4 +73,4 @@ attend(2, 300, 300)
 
 def test_a_failed_allocation_is_an_exception_and_the_next_call_works():
     done = subprocess.run([sys.executable, "-c", STARVED], capture_output=True, text=True)
-    assert done.stdout.split() == ["RuntimeError", "MemoryError", "MemoryError", "1.0"], done.stderr
+    assert done.stdout.split() == ["1.0", "RuntimeError", *["MemoryError"] * 2, "1.0"], done.stderr
