@@ -18,6 +18,8 @@ from machines import H100
 
 EVERYTHING = dict(causal=True, window_size=(512, 0), softcap=50.0, return_lse=True)
 ON_A_RADEON = "[AOTriton] Accelerated SDPA only supports MI200/MI300X/Navi31 GPUs"
+ONLY_HALVES = "FlashAttention only support fp16 and bf16 data type"
+ONLY_AMPERE = "FlashAttention only supports Ampere GPUs or newer."
 LIES = {
     "sinks": (dict(ignores=("sinks",)), {"wrong-sinks"}),
     "softcap": (dict(ignores=("softcap",)), {"wrong-softcap"}),
@@ -190,6 +192,8 @@ def test_an_honest_refusal_lets_a_list_go_on(monkeypatch, release, options, code
         (RuntimeError(ON_A_RADEON), "UnavailableError", "gpu-arch-unsupported"),
         (ModuleNotFoundError("No module named 'quack'"), "UnavailableError", "import-failed"),
         (AssertionError("not supported on SM 12.0"), "UnsupportedError", "unsupported-call"),
+        (RuntimeError(ONLY_HALVES), "UnsupportedError", "unsupported-call"),
+        (RuntimeError(ONLY_AMPERE), "UnavailableError", "gpu-arch-unsupported"),
         (RuntimeError("CUDA error: operation not supported"), "ConformanceError", "wrong-output"),
         (IndexError("out of range"), "ConformanceError", "wrong-output"),
     ],

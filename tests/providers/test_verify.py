@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import doubles
@@ -64,6 +65,48 @@ def test_the_whole_matrix_as_json():
 def test_judgements(monkeypatch, habits, feature, forward, backward):
     backend = doubles.install(monkeypatch, "vendor", doubles.build(doubles.FA4, **habits))
     assert statuses(backend, feature) == [forward, backward]
+
+
+def fork(monkeypatch, objection, **habits):
+    """A module that raises `objection(q)`, where that is an error."""
+    module = doubles.build(doubles.FA4, **habits)
+    attend = module._attend
+
+    def checked(function, given):
+        if error := objection(given["q"]):
+            raise error
+        return attend(function, given)
+
+    module._attend = checked
+    return doubles.install(monkeypatch, "vendor", module)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_provider_without_bfloat16_is_measured_in_the_dtype_that_it_has(monkeypatch, dtype):
+    def objection(q):
+        return q.dtype != getattr(torch, dtype) and AssertionError(f"only {dtype} is supported")
+
+    provider = provider_named(fork(monkeypatch, objection, ignores=("softcap",)))
+    cases = [case for case in matrix.CASES if case.feature in ("softcap", "sinks")]
+    outcomes = [matrix.judge(provider, case, "cpu") for case in cases]
+    assert {(it.feature, it.status, it.dtype) for it in outcomes} == {
+        ("softcap", "wrong", dtype),
+        ("sinks", "passed", dtype),
+    }
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("FlashAttention only support fp16 and bf16 data type", "refused"),
+        ("FlashAttention forward only supports head dimension at most 128", "refused"),
+        ("v must have shape (batch_size, seqlen_k, num_heads_k, head_size)", "refused"),
+        ("FlashAttention only supports Ampere GPUs or newer.", "crashed"),
+        ("CUDA error: operation not supported", "crashed"),
+    ],
+)
+def test_a_fork_that_states_its_limit_has_not_crashed(monkeypatch, message, status):
+    assert statuses(fork(monkeypatch, lambda q: RuntimeError(message)), "plain") == [status] * 2
 
 
 def test_torch_sdpa_passes_the_whole_matrix():

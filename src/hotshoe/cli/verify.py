@@ -64,7 +64,10 @@ def _cell(outcome: "Outcome") -> str:
     shown: dict[str, float] = {name: errors.pop(name) for name in ("out", "lse") if name in errors}
     if outcome.direction == "backward" and errors:
         shown = {"gradients": max(errors.values())}
-    return " ".join([outcome.status, *(f"{name} {error:.0e}" for name, error in shown.items())])
+    words = [outcome.status, *(f"{name} {error:.0e}" for name, error in shown.items())]
+    if outcome.dtype not in (None, "bfloat16", outcome.feature):
+        words.append(f"in {outcome.dtype}")
+    return " ".join(words)
 
 
 def _print_summary(report: "Report") -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from hotshoe.core.call import Call, Packing
 from hotshoe.core.capabilities import lacking
+from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import UnsupportedError
 from hotshoe.core.request import NO_WINDOW, Feature, Request
 from hotshoe.providers import reference
@@ -29,6 +31,8 @@ _TOLERANCES = {
 _FORWARD_ONLY: dict[str, Any] = dict.fromkeys(
     ("gradients", "sink_gradients", "mask_gradients", "external_backward"), False
 )
+# How FlashAttention and its forks turn down a dtype, a head size, and a v of another head size.
+_LIMIT = re.compile(r"\bonly\b.{0,40}\bsupport|\bmust be b?float|^v must have shape", re.IGNORECASE)
 _INPUTS = ("q", "k", "v", "sinks", "mask")
 
 
@@ -62,11 +66,14 @@ class Measure(NamedTuple):
 
 def is_honest_refusal(error: object) -> bool:
     """Whether a kernel says that it cannot, in any of the ways in which providers say so."""
-    if isinstance(error, (AssertionError, ValueError)):  # FlashAttention 4
-        return "not support" in str(error)
-    # Narrower, since a failed launch is "not supported" too.
-    compiled_out = isinstance(error, RuntimeError) and "build does not support" in str(error)
-    return compiled_out or isinstance(error, NotImplementedError)
+    if isinstance(error, NotImplementedError):
+        return True
+    if not isinstance(error, (AssertionError, ValueError, RuntimeError)):
+        return False
+    # Narrower for a RuntimeError, since a failed launch is "not supported" too.
+    denial = "build does not support" if isinstance(error, RuntimeError) else "not support"
+    says_so = denial in str(error) or _LIMIT.search(str(error)) is not None
+    return says_so and known_cause(described(error)) is None  # "only supports Ampere GPUs"
 
 
 def essence(request: Request) -> Request:

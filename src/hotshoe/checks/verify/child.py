@@ -27,7 +27,7 @@ def main(report: Path, name: str, device: str, first_case: int) -> None:
         return
     obstacles = kernel.capabilities.obstacles(host)
     if not obstacles:
-        refusals = kernel.capabilities.refusals(CASES[0].request(device), host)
+        refusals = kernel.capabilities.refusals(CASES[0].request(device, "bfloat16"), host)
         elsewhere = ("unsupported-device",)
         obstacles = tuple(it for it in refusals if not it.is_about_the_call or it.code in elsewhere)
     if obstacles:

@@ -23,7 +23,10 @@ _DECODING_WITH_A_GAP = Lengths((1, 0, 1), (300, 20, 1))
 _GQA = dict(heads=8, kv_heads=2)
 _HIDDEN_NAN, _VISIBLE_NAN = "hidden NaN", "visible NaN"
 
-# Each is bfloat16 with 4 heads of 64, but for the fields that it names.
+# A case that names no dtype takes the first of these that is not refused. A V100 has no bfloat16.
+_DTYPES = ("bfloat16", "float16", "float32")
+
+# Each has 4 heads of 64, but for the fields that it names. Its bfloat16 fields follow its dtype.
 _FEATURES: dict[str, tuple[dict[str, Any], Lengths]] = {
     "plain": ({}, _USUAL),
     "float16": (dict(dtype="float16"), _USUAL),
@@ -75,8 +78,14 @@ class Case(NamedTuple):
     def hides_nan(self) -> bool:
         return self.feature.startswith(_HIDDEN_NAN)
 
-    def request(self, device: str) -> Request:
-        return Request(device, "bfloat16", 4, 4, 64, 64)._replace(**self.fields)
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.fields["dtype"],) if "dtype" in self.fields else _DTYPES
+
+    def request(self, device: str, dtype: str) -> Request:
+        following = [name for name, value in self.fields.items() if value == _DTYPES[0]]
+        fields: dict[str, Any] = self.fields | dict.fromkeys(following, dtype)
+        return Request(device, dtype, 4, 4, 64, 64)._replace(**fields)
 
 
 CASES = (
@@ -96,6 +105,7 @@ class Outcome:
     direction: str
     status: Status
     required: bool
+    dtype: str | None = None  # None where no call returned or raised
     detail: str = ""
     errors: dict[str, float | None] = field(default_factory=dict)  # None is NaN or infinite
     tolerances: dict[str, float] = field(default_factory=dict)
@@ -110,18 +120,23 @@ class Outcome:
 def outcome_of(case: Case, status: Status, detail: str, *measures: Measure) -> Outcome:
     errors = {it.quantity: it.error if it.error < torch.inf else None for it in measures}
     tolerances = {it.quantity: it.tolerance for it in measures}
-    return Outcome(case.feature, case.direction, status, True, detail, errors, tolerances)
+    return Outcome(case.feature, case.direction, status, True, None, detail, errors, tolerances)
 
 
 def judge(provider: Provider, case: Case, device: str) -> Outcome:
-    outcome = _outcome(provider.load(), case, device)
+    outcomes = (
+        replace(_outcome(provider.load(), case, case.request(device, dtype)), dtype=dtype)
+        for dtype in case.dtypes
+    )
+    outcome = next(outcomes)
+    if outcome.status == "refused":
+        outcome = next((it for it in outcomes if it.status != "refused"), outcome)
     # Only hotshoe's own kernels promise that a hidden NaN stays hidden.
     return replace(outcome, required=provider.embedded or not case.hides_nan)
 
 
-def _outcome(kernel: Kernel, case: Case, device: str) -> Outcome:
-    request = case.request(device)
-    if reasons := dict.fromkeys(kernel.capabilities.refusals(request, detect_host(device))):
+def _outcome(kernel: Kernel, case: Case, request: Request) -> Outcome:
+    if reasons := dict.fromkeys(kernel.capabilities.refusals(request, detect_host(request.device))):
         return outcome_of(case, "refused", "; ".join(reason.message for reason in reasons))
     try:
         measures = _measures(kernel, case, request)
