@@ -141,9 +141,7 @@ class _Examination:
         """Errors point here for the fix, so here it must be spelled out."""
         if status.code is None or status.fix is None or status.fix.startswith("none"):
             return status
-        fix = status.fix.replace(
-            "run `hotshoe doctor`", "install what the error names; else reinstall or uninstall it"
-        ).removesuffix("; `hotshoe doctor` names one")
+        fix = status.fix.removesuffix("; `hotshoe doctor` names one")
         if status.name == "fa2-standalone" and status.code in (*NEEDS_A_WHEEL, "not-installed"):
             fix = flash_attn_fix(self.machine) or fix
         return replace(status, fix=fix)

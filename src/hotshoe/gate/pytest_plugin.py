@@ -38,8 +38,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         return
     from hotshoe.gate.watch import Watch
 
-    # Where it can, it leaves torch's profiler to the test.
-    with Watch(profile=only or any(name.startswith("torch-") for name in names)) as watch:
+    with Watch(profile=_profiles(names, only)) as watch:
         item.stash[_SEEN] = watch.seen
         yield
 
@@ -77,6 +76,11 @@ def _demands(item: pytest.Item) -> tuple[list[str], bool]:
     return list(names), any(it.kwargs.get("only") for it in markers)
 
 
+def _profiles(names: list[str], only: bool) -> bool:
+    """Where it can, it leaves torch's profiler to the test."""
+    return only or any(name.startswith("torch-") for name in names)
+
+
 def _fault(item: pytest.Item) -> str | None:
     try:
         names, only = _demands(item)
@@ -85,9 +89,9 @@ def _fault(item: pytest.Item) -> str | None:
     seen = item.stash.get(_SEEN, None) or ()
     ran = ", ".join(dict.fromkeys(f"{it.provider} ({it.build})" for it in seen))
     if absent := [name for name in names if not any(it.answers_to(name) for it in seen)]:
-        return f"{' and '.join(absent)} did not run; " + (
-            f"{ran} did" if ran else "no call was seen"
-        )
+        others = f"{ran} did" if ran else "no call was seen"
+        unseen = "" if _profiles(names, only) else " (stock SDPA is seen only with only=True)"
+        return f"{' and '.join(absent)} did not run; {others}{unseen}"
     if only and not all(any(map(it.answers_to, names)) for it in seen):
         return f"only {' and '.join(names)} may run, and these did: {ran}"
     return None

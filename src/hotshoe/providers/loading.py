@@ -73,7 +73,8 @@ def import_provider(name: str, install: str) -> ModuleType:
 
 def failure_reason(error: Exception) -> Reason:
     text = described(error)
-    return known_cause(text) or Reason("import-failed", text, "run `hotshoe doctor`")
+    fix = "install what the error names; else reinstall or uninstall it"
+    return known_cause(text) or Reason("import-failed", text, fix)
 
 
 def unavailable(*reasons: Reason) -> UnavailableError:
