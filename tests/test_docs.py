@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 
+from hotshoe.checks.verify import matrix
 from lanes import ROOT
 
 RUNNABLE_PAGES = (
@@ -14,13 +15,32 @@ RUNNABLE_PAGES = (
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
 
-@pytest.mark.parametrize("page", RUNNABLE_PAGES)
-def test_python_blocks_run(page):
+def run_blocks(page):
     blocks = re.findall(
         r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE
     )
     assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {})
+    defined = {}
+    exec(compile("\n".join(blocks), page, "exec"), defined)
+    return defined
+
+
+@pytest.mark.parametrize("page", RUNNABLE_PAGES)
+def test_python_blocks_run(page):
+    run_blocks(page)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default")
+def test_the_gates_example_for_ci():
+    run_blocks("docs/gate.md")["test_images_match_stock"]()
+
+
+def test_the_example_provider_passes_what_it_claims():
+    provider = run_blocks("docs/architecture.md")["PROVIDER"]
+    found = {case.feature: matrix.judge(provider, case, "cpu").status for case in matrix.CASES}
+    assert set(found.values()) == {"passed", "refused"}
+    assert (found["head size 128"], found["causal"]) == ("passed", "refused")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
