@@ -87,7 +87,8 @@ def test_every_call_is_right_or_refused_with_our_own_error(calls):
             if is_refused:
                 assert found is expected, f"seed {seed}"
             else:
+                close = dict(rtol=2e-2, atol=2e-2, equal_nan=True)  # a negated mask holds +inf
                 torch.testing.assert_close(
-                    found, expected, rtol=2e-2, atol=2e-2, msg=lambda text, s=seed: f"{s}: {text}"
+                    found, expected, **close, msg=lambda text, s=seed: f"{s}: {text}"
                 )
     assert min(seen["refused"], seen["accepted"]) > calls / 100
