@@ -100,5 +100,7 @@ def keep_in_graph(op: Any) -> None:
         effects._register_effectful_op(op._opoverload, effects._EffectType.ORDERED)
 
 
+# Inductor in torch 2.9 takes the end of a chain of effects for dead code, and so the whole chain.
+torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)
 keep_in_graph(_note)
 keep_in_graph(_refuse)
