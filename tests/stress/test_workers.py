@@ -48,7 +48,7 @@ def test_eight_threads_keep_their_own_scopes():
 def test_workers_give_the_same_bits_and_leave_receipts(method, tmp_path, monkeypatch):
     monkeypatch.setenv("HOTSHOE_RECEIPTS", str(tmp_path))
     # Large enough for our threads, and too small for torch's own, which hang after a fork.
-    batches = [torch.randn(1, 200, 2, 32) for _ in range(40)]
+    batches = [torch.randn(1, 200, 2, 32).bfloat16() for _ in range(40)]
     attend = partial(hotshoe.attention, causal=True, backend="cpu")
     expected = [attend(q, q, q) for q in batches]
     with ProcessPoolExecutor(3, multiprocessing.get_context(method)) as pool:
