@@ -170,8 +170,10 @@ def test_calls_from_several_threads_at_once():
             assert all(map(torch.equal, found, wanted))
 
 
-def test_ctrl_c_from_another_thread_ends_a_long_call():
+def test_ctrl_c_from_another_thread_ends_a_long_call(request):
     """The timer needs the GIL, and the call would take hours."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     q, k = (
         torch.ones(1, 1, 1, 8).expand(4096, 4096, 1, 8),
         torch.ones(1, 1, 1, 8).expand(4096, 10**6, 1, 8),
