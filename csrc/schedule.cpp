@@ -95,8 +95,10 @@ class ForwardPlanner {
     const Index rows = all_rows(problem_, sequence).end;
     Index head_step = 1, row_step = rows;
     if (rows <= kernels_.few_rows) {
-      // Neighbouring heads usually share pages, so one task reads them together.
-      head_step = even_step(problem_.kv_heads, how_many(rows, size_of(keys), kResidentBytes));
+      // One task reads several heads together where they share pages, or are too short to stream.
+      if (problem_.k.head < problem_.k.token || size_of(keys) <= kKeyBlock) {
+        head_step = even_step(problem_.kv_heads, how_many(rows, size_of(keys), kResidentBytes));
+      }
     } else {
       const Index tile = kernels_.tile_rows;
       const Index bytes = tile <= 16 ? kNarrowResidentBytes : kResidentBytes;

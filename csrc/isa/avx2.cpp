@@ -19,6 +19,17 @@ struct Isa : Portable {
     return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
   }
 
+  template <class Vector>
+  static HOTSHOE_INLINE Vector load_part(const void* from, int bytes) {
+    if constexpr (sizeof(Vector) == 32) {
+      const Ints wanted = Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes;
+      if (__builtin_expect(bytes % 4 == 0, true)) {
+        return Vector(_mm256_maskload_ps(static_cast<const float*>(from), __m256i(wanted)));
+      }
+    }
+    return Portable::load_part<Vector>(from, bytes);
+  }
+
   template <class Power>
   static HOTSHOE_INLINE Floats exp2(Floats x, Power power) {
     x = max(splat(-127), _mm256_min_ps(splat(127), x));

@@ -174,7 +174,7 @@ class Backward {
     for (int v = 0; v < Width; ++v) {
       lse[v] = at(lse_ + tile.first + v * kLanes), delta[v] = at(delta_ + tile.first + v * kLanes);
     }
-    const auto d_score = [&](int slot, int v) __attribute__((always_inline)) {
+    const auto d_score = [&](int slot, int v) HOTSHOE_INLINED {
       const int place = slot * kTileRows + v * kLanes;
       // Rounded as the forward pass rounded its maximum, or a huge score would miss its own LSE.
       const Floats score = rounded(at(scores + place) * unit);

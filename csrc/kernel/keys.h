@@ -6,25 +6,39 @@
 namespace hotshoe {
 namespace {
 
-// A run of at most kKeyBlock keys, less those that `key_mask` hides. Hidden keys are never read,
+constexpr int kStrands = 4;
+
+// At most kKeyBlock keys, less those that `key_mask` hides. Hidden keys are never read,
 // so they cost nothing and may hold NaN. The others are numbered from 0 as "slots".
 class KeyBlock {
  public:
   void select(const Problem& problem, const Sequence& sequence, Range keys) {
     start_ = keys.begin;
     count_ = int(size_of(keys));
-    const Mask& key_mask = problem.key_mask;
-    if (!key_mask.data) {
-      for (int n = 0; n < count_; n += kLanes)
-        *reinterpret_cast<Ints*>(offsets_ + n) = lane_numbers() + n;
-      return;
+    for (int n = 0; n < count_; n += kLanes) offsets(n) = lane_numbers() + n;
+    drop_hidden(problem.key_mask, sequence);
+  }
+
+  // The keys at `places` in an order that takes turns among equal strands of `keys`, and ends with
+  // those left over. See Note [Strands]. Such a block serves neither `slot_from` nor `biases`.
+  void select_from_strands(const Problem& problem, const Sequence& sequence, Range keys,
+                           Range places) {
+    start_ = keys.begin;
+    count_ = int(size_of(places));
+    const std::uint32_t length = std::uint32_t(size_of(keys) / kStrands);
+    for (int n = 0; n < count_; n += kLanes) {
+      const Bits place = Bits(lane_numbers()) + std::uint32_t(places.begin + n);
+      const Bits in_strand = place % kStrands * length + place / kStrands;
+      offsets(n) = Ints(place < kStrands * length ? in_strand : place);
     }
-    const char* visible = key_mask.data + sequence.batch * key_mask.batch + start_ * key_mask.key;
-    count_ = 0;
-    for (int n = 0; n < size_of(keys); ++n) {
-      offsets_[count_] = n;
-      count_ += visible[n * key_mask.key] != 0;
-    }
+    drop_hidden(problem.key_mask, sequence);
+  }
+
+  // Which of the vector of slots from `slot` on hold one of these keys.
+  HOTSHOE_INLINE Ints holds(int slot, Range keys) const {
+    const Ints found = *reinterpret_cast<const Ints*>(offsets_ + slot);
+    return (found >= int(clamped(keys.begin - start_, 0, kMaxLength))) &
+           (found < int(clamped(keys.end - start_, 0, kMaxLength)));
   }
 
   int count() const { return count_; }
@@ -77,6 +91,19 @@ class KeyBlock {
   }
 
  private:
+  Ints& offsets(int slot) { return *reinterpret_cast<Ints*>(offsets_ + slot); }
+
+  void drop_hidden(const Mask& key_mask, const Sequence& sequence) {
+    if (!key_mask.data) return;
+    const char* visible = key_mask.data + sequence.batch * key_mask.batch;
+    int kept = 0;
+    for (int slot = 0; slot < count_; ++slot) {
+      offsets_[kept] = offsets_[slot];
+      kept += visible[key(slot) * key_mask.key] != 0;
+    }
+    count_ = kept;
+  }
+
   template <class Stored, class Gathered, class Convert>
   Floats gather(const Mask& mask, const char* row, int slot, int count, Convert convert) const {
     Gathered values[kLanes] = {};

@@ -81,9 +81,11 @@ HOTSHOE_INLINE Ints lane_numbers(std::integer_sequence<int, Lane...>) {
 HOTSHOE_INLINE Ints lane_numbers() { return lane_numbers(EveryLane{}); }
 
 template <int Run, bool Odd, int Lane>
-constexpr int kSource = (Lane & Run ? kLanes + Lane - Run : Lane) + (Odd ? Run : 0);
+constexpr int kSource = Run < 4 ? (Lane & 2 ? kLanes : 0) + (Lane & ~3) + (Lane & 1) * 2 + Odd
+                                : (Lane & Run ? kLanes + Lane - Run : Lane) + (Odd ? Run : 0);
 
-// Sees both vectors as runs of `Run` lanes, and alternates their even (or odd) runs.
+// One step of a transposition: the even (or odd) runs of `Run` lanes from both vectors. Runs of 1
+// and 2 both take single lanes within each four, which is one instruction everywhere.
 template <int Run, bool Odd, int... Lane>
 HOTSHOE_INLINE Floats runs(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)

@@ -8,7 +8,8 @@
 
 #include "../problem.h"
 
-#define HOTSHOE_INLINE inline __attribute__((always_inline))
+#define HOTSHOE_INLINED __attribute__((always_inline))  // for lambdas
+#define HOTSHOE_INLINE inline HOTSHOE_INLINED
 #define HOTSHOE_UNROLL _Pragma("GCC unroll 32")
 
 namespace hotshoe {

@@ -65,7 +65,9 @@ HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, 
   Floats sums[Rows][Width] = {};
   const float* from_a = a.words + first * a.row;
   const float* from_b = b.words;
-  do {
+  if (depth < 1) __builtin_unreachable();
+#pragma GCC unroll 4
+  for (int n = 0; n < depth; ++n) {
     Floats lanes[Width];
     HOTSHOE_UNROLL
     for (int v = 0; v < Width; ++v) lanes[v] = at(from_b + v * kLanes);
@@ -77,7 +79,7 @@ HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, 
     }
     from_a += a.step;
     from_b += b.step;
-  } while (--depth > 0);
+  }
   finish(first, sums);
 }
 
