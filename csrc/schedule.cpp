@@ -50,6 +50,10 @@ Index operand_bytes(const Problem& problem, const Kernels& kernels) {
   return problem.dtype == Dtype::kBFloat16 && kernels.pairs_bfloat16 ? 2 : 4;
 }
 
+Index resident_bytes(const Kernels& kernels) {
+  return kernels.tile_rows <= 16 ? kNarrowResidentBytes : kResidentBytes;
+}
+
 // The step that cuts `count` into equal parts of at most `limit`.
 Index even_step(Index count, Index limit) {
   return divide_up(count, divide_up(count, greater(limit, 1)));
@@ -100,8 +104,7 @@ class ForwardPlanner {
         head_step = even_step(problem_.kv_heads, how_many(rows, size_of(keys), kResidentBytes));
       }
     } else {
-      const Index tile = kernels_.tile_rows;
-      const Index bytes = tile <= 16 ? kNarrowResidentBytes : kResidentBytes;
+      const Index tile = kernels_.tile_rows, bytes = resident_bytes(kernels_);
       row_step = tile * even_step(divide_up(rows, tile), how_many(tile, size_of(keys), bytes));
       if (row_step >= rows) {
         // A short head is mostly a cold start, unless the one before it has fetched that.
@@ -141,7 +144,9 @@ Index backward_chunk(const Problem& problem, const Kernels& kernels, Index rows)
   const Index row_bytes =
       2 * (problem.head_dim + problem.value_dim) * operand_bytes(problem, kernels) +
       4 * problem.head_dim;
-  const Index limit = clamped(kResidentBytes / row_bytes, 128, 256);
+  // Each chunk makes a pass over dk and dv, so larger ones are faster, but leave fewer tasks.
+  const Index most = clamped(rows / 4, 256, 512);
+  const Index limit = clamped(resident_bytes(kernels) / row_bytes, 128, most);
   const Index tile = kernels.tile_rows;
   return tile * even_step(divide_up(rows, tile), limit / tile);
 }

@@ -111,7 +111,7 @@ class Backward {
     for (const Tile& tile : tiles_) {
       const Slots slots = scorer_.visible_slots(tile);
       if (slots.count() == 0) continue;
-      if (first_row < 0) pack_block(start), first_row = end_row = tile.first;
+      if (first_row < 0) pack_block(), first_row = end_row = tile.first;
       const int tile_end = tile.first + tile.vectors * kLanes;
       clear_weights({0, count}, end_row, tile.first);  // of tiles that the mask hid
       clear_weights({0, slots.begin}, tile.first, tile_end);
@@ -121,20 +121,33 @@ class Backward {
                                [&](auto width) { visit<decltype(width)::value>(tile, slots); });
     }
     if (first_row < 0) return false;
+    prefetch_after(start);
     sum_over_rows(dv_, weights_, d_out_, problem_.value_dim, first_row, end_row);
     sum_over_rows(dk_, d_scores_, q_, problem_.head_dim, first_row, end_row);
     return true;
   }
 
-  void pack_block(Index start) {
+  void pack_block() {
     const int count = scorer_.block.count();
     scorer_.pack_keys();
     pack_across_rows<T>(k_.data, k_.stride, count, problem_.head_dim,
                         [&](int slot) { return scorer_.row_of(problem_.k, slot); });
     pack_along_rows<T>(v_.data, v_.stride, count, problem_.value_dim,
                        [&](int slot) { return scorer_.row_of(problem_.v, slot); });
-    const Range next{start + kKeyBlock, lesser(start + 2 * kKeyBlock, task_.keys.end)};
-    prefetcher_.aim_at_keys<T>(problem_, task_.sequence, task_.kv_heads.begin, next, kKeyBlock);
+  }
+
+  // The block's dk and dv and the next block's keys arrive during the last two products.
+  void prefetch_after(Index start) {
+    const Index head = task_.kv_heads.begin, end = task_.keys.end;
+    const int passes =
+        int(divide_up(problem_.head_dim, kTileRows) + divide_up(problem_.value_dim, kTileRows));
+    const int steps = passes * prefetch_steps(scorer_.block.count(), kTileVectors);
+    const Range own{start, lesser(start + kKeyBlock, end)},
+        next{own.end, lesser(own.end + kKeyBlock, end)};
+    auto& [dk, dv] = prefetcher_.others;
+    dk.aim(problem_.dk, task_.sequence, head, own, problem_.head_dim * sizeof(float), steps);
+    dv.aim(problem_.dv, task_.sequence, head, own, problem_.value_dim * sizeof(float), steps);
+    prefetcher_.aim_at_keys<T>(problem_, task_.sequence, head, next, steps);
   }
 
   void clear_weights(Slots slots, int first_row, int end_row) {

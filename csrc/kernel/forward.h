@@ -100,13 +100,14 @@ class Forward {
       const char* row = query_row<char>(view, task_.sequence, {first.query, head + heads_on});
       fetcher.aim(view, row, queries, lesser(problem_.group, at.rows), size * sizeof(T), steps);
     };
+    auto& [q, out] = prefetcher_.others;
     if (&tile + 1 < tiles_.end() && !tile.has_sums) {
-      aim(prefetcher_.q, problem_.q, (&tile)[1], 0, problem_.head_dim);
+      aim(q, problem_.q, (&tile)[1], 0, problem_.head_dim);
     } else if (&tile == tiles_.begin() && is_last_visit && has_next_head()) {
-      aim(prefetcher_.q, problem_.q, tile, problem_.group, problem_.head_dim);
+      aim(q, problem_.q, tile, problem_.group, problem_.head_dim);
     }
     if (is_last_visit && !task_.partial) {
-      aim(prefetcher_.out, problem_.out, tile, 0, problem_.value_dim);
+      aim(out, problem_.out, tile, 0, problem_.value_dim);
     }
   }
 

@@ -65,10 +65,14 @@ HOTSHOE_INLINE Floats load_words(const T* row, int word, int size) {
 // to[row][word], for a product that sums along each row.
 template <class T, class RowAt>
 void pack_along_rows(float* to, int stride, int rows, int size, RowAt row_at) {
-  const int words = words_in<T>(size);
+  const Index whole = round_down(size / kPerWord<T>, kLanes);
   for (int row = 0; row < rows; ++row, to += stride) {
     const T* from = row_at(row);
-    for (int word = 0; word < words; word += kLanes) at(to + word) = load_words(from, word, size);
+#pragma GCC unroll 4
+    for (Index word = 0; word < whole; word += kLanes) {
+      at(to + word) = load_words(from + word * kPerWord<T>, 0, kLanes * kPerWord<T>);
+    }
+    if (whole < words_in<T>(size)) at(to + whole) = load_words(from, int(whole), size);
   }
 }
 

@@ -21,6 +21,12 @@ class RowFetcher {
     rate_ = divide_up(left_, greater(steps, 1));
   }
 
+  void aim(const View& view, const Sequence& sequence, Index kv_head, Range keys, Index bytes,
+           int steps) {
+    if (size_of(keys) <= 0) return;
+    aim(view, key_row<char>(view, sequence, kv_head, keys.begin), size_of(keys), 1, bytes, steps);
+  }
+
   HOTSHOE_INLINE void step() {
     if (left_ > 0) fetch();
   }
@@ -42,16 +48,14 @@ struct Prefetcher {
   template <class T>
   void aim_at_keys(const Problem& problem, const Sequence& sequence, Index kv_head, Range keys,
                    int steps) {
-    if (size_of(keys) <= 0) return;
-    k.aim(problem.k, key_row<char>(problem.k, sequence, kv_head, keys.begin), size_of(keys), 1,
-          problem.head_dim * sizeof(T), steps);
-    v.aim(problem.v, key_row<char>(problem.v, sequence, kv_head, keys.begin), size_of(keys), 1,
-          problem.value_dim * sizeof(T), steps);
+    k.aim(problem.k, sequence, kv_head, keys, problem.head_dim * sizeof(T), steps);
+    v.aim(problem.v, sequence, kv_head, keys, problem.value_dim * sizeof(T), steps);
   }
 
-  HOTSHOE_INLINE void step() { k.step(), v.step(), q.step(), out.step(); }
+  HOTSHOE_INLINE void step() { k.step(), v.step(), others[0].step(), others[1].step(); }
 
-  RowFetcher k, v, q, out;
+  RowFetcher k, v;
+  RowFetcher others[2];  // q and the output in the forward pass; dk and dv in the backward
 };
 
 }  // namespace
