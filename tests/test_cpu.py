@@ -107,6 +107,7 @@ def test_same_bits_at_any_thread_count(isa, dtype):
     cases = [random_case(seed, dtype) for seed in range(12)]
     cases += [sized(900, 900, 1, 1, causal=True), sized(600, 700, 3, 1, window_size=(150, 7))]
     cases += [sized(1, 5000, 12, 6), sized(9, 5000, 4, 1), sized(150, 150, 12, 12)]
+    cases += [sized(700, 200, 3, 1, window_size=(60, 0))]  # rows enough for the largest chunks
     with engine(isa):
         for case in cases:
             with threads(1):
@@ -145,6 +146,33 @@ def test_same_bits_alone_or_packed(isa, dtype, options):
                 d_inputs, packed[2:], ((a, b), (c, d), (c, d)), strict=True
             ):
                 assert torch.equal(alone[slice(*span)], together[slice(*span)])
+
+
+@every_set
+@every_dtype
+@pytest.mark.parametrize("keys", [50, 500, 2000])
+def test_same_bits_with_heads_or_tokens_outermost(isa, dtype, keys):
+    inputs = [torch.randn(2, 6, length, 72).to(dtype).transpose(1, 2) for length in (3, keys, keys)]
+    with engine(isa):
+        found = hotshoe.attention(*inputs, causal=True)
+        expected = hotshoe.attention(*(each.contiguous() for each in inputs), causal=True)
+    assert torch.equal(found, expected)
+
+
+@every_set
+@pytest.mark.parametrize("queries", [1, 3, 8])
+@pytest.mark.parametrize("with_holes", [False, True])
+def test_decoding_takes_every_visible_key_once(isa, queries, with_holes):
+    """With equal scores and a one-hot v, the output is each key's own weight."""
+    for keys in (*range(8, 20), *range(93, 101), 191, 193, 386, 1023):
+        q, k = torch.zeros(1, queries, 1, 4), torch.zeros(1, keys, 1, 4)
+        v = torch.eye(keys)[None, :, None]
+        options = dict(window_size=(keys * 3 // 4, 0))
+        if with_holes:
+            options["key_mask"] = (torch.arange(keys) % 7 != 2)[None]
+        with engine(isa):
+            found = hotshoe.attention(q, k, v, **options)
+        assert_close(found, oracle.dense(q, k, v, **options)[0], 1e-6)
 
 
 def test_bits_and_the_callers_denormal_mode_leave_each_other_alone():

@@ -41,7 +41,7 @@ HOTSHOE_INLINE void store_chunk(float* to, const Chunk& chunk) {
 // A chunk of q or k. Pairs of bfloat16 are multiplied as they lie, and fill only the first part.
 template <class T>
 HOTSHOE_INLINE Chunk load_factors(const T* from, int count) {
-  if constexpr (kPaired<T>) return {load_words(from, 0, count), {}};
+  if constexpr (kPaired<T>) return {load_words(from, 0, count), Floats{}};
   return load_chunk(from, count);
 }
 
@@ -64,50 +64,55 @@ HOTSHOE_INLINE void in_groups(Run run) {
 // How many keys, or vectors of a value, are taken at once beside so many rows.
 constexpr int width_beside(int rows) { return 4 * rows <= kChunkSums ? 4 : 2; }
 
-// scores[row][lane] = q[row] . all_keys[lane], with q as [chunk][row].
+// sums[row][n] += the products of q[row] and one chunk of keys[n], still spread over the lanes.
+template <int Rows, int Width, class T>
+HOTSHOE_INLINE void multiply_chunk(Floats (&sums)[Rows][Width], const Chunk* q,
+                                   const T* const* keys, Index element, int count) {
+  Chunk chunks[Width];
+  HOTSHOE_UNROLL
+  for (int n = 0; n < Width; ++n) chunks[n] = load_factors(keys[n] + element, count);
+  HOTSHOE_UNROLL
+  for (int part = 0; part < 2 / kPerWord<T>; ++part) {
+    HOTSHOE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Floats query = rounded(q[r].parts[part]);  // loaded once, not by every multiply-add
+      HOTSHOE_UNROLL
+      for (int n = 0; n < Width; ++n) {
+        sums[r][n] = multiply_add<kPaired<T>>(sums[r][n], chunks[n].parts[part], query);
+      }
+    }
+  }
+}
+
+// scores[row][lane] = q[row] . keys[lane], with q as [chunk][row].
 template <int Rows, class T>
-HOTSHOE_INLINE void score_keys(float* scores, const Chunk* q, const T* const* all_keys, Index size,
+HOTSHOE_INLINE void score_keys(float* scores, const Chunk* q, const T* const* keys, Index size,
                                Index ahead) {
   constexpr int kWidth = width_beside(Rows);
   Floats dots[Rows][kLanes];
-  for (int lane = 0; lane < kLanes; lane += kWidth) {
-    const T* keys[kWidth];
-    HOTSHOE_UNROLL
-    for (int n = 0; n < kWidth; ++n) keys[n] = all_keys[lane + n];
-    in_groups<Rows>([&](auto first, auto rows) HOTSHOE_INLINED {
-      constexpr int kFirst = decltype(first)::value, kRows = decltype(rows)::value;
-      Floats sums[kRows][kWidth] = {};
-      const Chunk* queries = q + kFirst;
-      const auto add_chunk = [&](Index element, int count) HOTSHOE_INLINED {
-        Chunk chunks[kWidth];
-        HOTSHOE_UNROLL
-        for (int n = 0; n < kWidth; ++n) {
-          if (kFirst == 0) prefetch_chunks<1>(keys[n] + element, ahead);
-          chunks[n] = load_factors(keys[n] + element, count);
-        }
-        HOTSHOE_UNROLL
-        for (int part = 0; part < 2 / kPerWord<T>; ++part) {
+  const auto multiply_chunks = [&](Range chunks, int count, auto take) HOTSHOE_INLINED {
+    for (int lane = 0; lane < kLanes; lane += kWidth) {
+      in_groups<Rows>([&](auto first, auto rows) HOTSHOE_INLINED {
+        constexpr int kFirst = decltype(first)::value, kRows = decltype(rows)::value;
+        Floats sums[kRows][kWidth] = {};
+        for (Index chunk = chunks.begin; chunk < chunks.end; ++chunk) {
           HOTSHOE_UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            const Floats query = rounded(queries[r].parts[part]);
-            HOTSHOE_UNROLL
-            for (int n = 0; n < kWidth; ++n) {
-              sums[r][n] = multiply_add<kPaired<T>>(sums[r][n], chunks[n].parts[part], query);
-            }
+          for (int n = 0; n < (kFirst == 0 ? kWidth : 0); ++n) {
+            prefetch_chunks<1>(keys[lane + n] + chunk * kChunk, ahead);
           }
+          multiply_chunk(sums, q + chunk * Rows + kFirst, keys + lane, chunk * kChunk, count);
         }
-        queries += Rows;
-      };
-      Index element = 0;
-      for (; element + kChunk <= size; element += kChunk) add_chunk(element, kChunk);
-      if (element < size) add_chunk(element, int(size - element));
-      HOTSHOE_UNROLL
-      for (int r = 0; r < kRows; ++r) {
         HOTSHOE_UNROLL
-        for (int n = 0; n < kWidth; ++n) dots[kFirst + r][lane + n] = sums[r][n];
-      }
-    });
-  }
+        for (int r = 0; r < kRows; ++r) {
+          HOTSHOE_UNROLL
+          for (int n = 0; n < kWidth; ++n) take(dots[kFirst + r][lane + n], n, sums[r][n]);
+        }
+      });
+    }
+  };
+  const Index whole = size / kChunk;
+  multiply_chunks({0, whole}, kChunk, Replace{});
+  if (size % kChunk) multiply_chunks({whole, whole + 1}, int(size % kChunk), Increase{});
   for (int r = 0; r < Rows; ++r) at(scores + r * kKeyBlock) = sum_each(dots[r]);
 }
 

@@ -65,9 +65,7 @@ HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, 
   Floats sums[Rows][Width] = {};
   const float* from_a = a.words + first * a.row;
   const float* from_b = b.words;
-  if (depth < 1) __builtin_unreachable();
-#pragma GCC unroll 4
-  for (int n = 0; n < depth; ++n) {
+  const auto add_word = [&]() HOTSHOE_INLINED {
     Floats lanes[Width];
     HOTSHOE_UNROLL
     for (int v = 0; v < Width; ++v) lanes[v] = at(from_b + v * kLanes);
@@ -79,6 +77,13 @@ HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, 
     }
     from_a += a.step;
     from_b += b.step;
+  };
+  if (depth < 1) __builtin_unreachable();
+  if constexpr (Rows * Width == Isa::kSums) {  // unrolling the rarer ones only slows the build
+#pragma GCC unroll 4
+    for (int n = 0; n < depth; ++n) add_word();
+  } else {
+    for (int n = 0; n < depth; ++n) add_word();
   }
   finish(first, sums);
 }
