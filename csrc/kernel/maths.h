@@ -40,7 +40,7 @@ HOTSHOE_INLINE Floats tanh(Floats x) {
 
 // Keeps the compiler from fusing the product that gave `x` into a later sum.
 HOTSHOE_INLINE Floats rounded(Floats x) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && (HOTSHOE_LANES < 16 || defined(__AVX512F__))
   asm("" : "+v"(x));
 #elif defined(__aarch64__)
   asm("" : "+w"(x));

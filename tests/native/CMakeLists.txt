@@ -3,3 +3,10 @@ project(hotshoe_driver LANGUAGES CXX)
 add_subdirectory(../../csrc kernel)
 add_executable(driver driver.cpp)
 target_link_libraries(driver PRIVATE hotshoe_kernel)
+
+# GCC is slow to split vectors wider than the processor's.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  target_sources(driver PRIVATE wide.cpp)
+  target_compile_options(driver PRIVATE -Wno-psabi)
+  target_compile_definitions(driver PRIVATE HOTSHOE_WIDE)
+endif()

@@ -6,6 +6,10 @@
 
 #include "attention.h"
 
+namespace hotshoe {
+extern const Kernels wide;
+}
+
 using namespace hotshoe;
 
 namespace {
@@ -68,7 +72,10 @@ void serve(const std::vector<InstructionSet>& sets) {
 }  // namespace
 
 int main() {
-  const std::vector<InstructionSet> sets = instruction_sets();
+  std::vector<InstructionSet> sets = instruction_sets();
+#ifdef HOTSHOE_WIDE
+  sets.push_back({"wide", &wide});
+#endif
   for (const InstructionSet& set : sets) std::printf("%s ", set.name);
   std::printf("\n");
   while (std::fflush(stdout) == 0) serve(sets);

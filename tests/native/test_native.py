@@ -152,7 +152,7 @@ def in_place_of_the_extension(command, monkeypatch):
 )
 def test_forward_and_backward_match_the_oracle(build, emulator, sets, cases, monkeypatch):
     command = [*map(tool, emulator[:1]), *emulator[1:], built(build)]
-    expected_sets = sets or list(cpu.instruction_sets())
+    expected_sets = sets or [*cpu.instruction_sets(), *(["wide"] if build == "clang" else [])]
     with in_place_of_the_extension(command, monkeypatch) as found_sets, threads(3):
         assert found_sets == expected_sets
         for dtype in DTYPES:
