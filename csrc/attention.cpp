@@ -11,7 +11,8 @@ void forward(const Kernels& kernels, const Problem& problem, const std::vector<S
   const Schedule schedule = schedule_forward(problem, sequences, kernels, threads);
   run_tasks(schedule.tasks.size(), schedule.threads, poll, [&](Index number, void* scratch) {
     const Task& task = schedule.tasks[number];
-    const bool is_decode = task.sequence.queries * problem.group <= kernels.few_rows;
+    const Sequence& sequence = task.sequence;
+    const bool is_decode = kernels.suits_decode(sequence.queries * problem.group, sequence.keys);
     (is_decode ? kernels.decode : kernels.forward)(problem, task, scratch);
   });
   run_tasks(schedule.merges.size(), schedule.threads, poll, [&](Index number, void* scratch) {

@@ -86,8 +86,8 @@ struct Merge {
 // What an instruction set provides.
 struct Kernels {
   int tile_rows;
-  int few_rows;  // up to this many rows take `decode`
   bool pairs_bfloat16;
+  bool (*suits_decode)(Index rows, Index keys);  // of a whole sequence
   void (*forward)(const Problem&, const Task&, void* scratch);
   void (*decode)(const Problem&, const Task&, void* scratch);
   void (*merge)(const Problem&, const Merge&, void* scratch);

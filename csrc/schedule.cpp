@@ -98,7 +98,7 @@ class ForwardPlanner {
   void add_tasks(const Sequence& sequence, Range keys, float* partial) {
     const Index rows = all_rows(problem_, sequence).end;
     Index head_step = 1, row_step = rows;
-    if (rows <= kernels_.few_rows) {
+    if (kernels_.suits_decode(rows, sequence.keys)) {
       // One task reads several heads together where they share pages, or are too short to stream.
       if (problem_.k.head < problem_.k.token || size_of(keys) <= kKeyBlock) {
         head_step = even_step(problem_.kv_heads, how_many(rows, size_of(keys), kResidentBytes));

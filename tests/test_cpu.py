@@ -160,11 +160,11 @@ def test_same_bits_with_heads_or_tokens_outermost(isa, dtype, keys):
 
 
 @every_set
-@pytest.mark.parametrize("queries", [1, 3, 8])
+@pytest.mark.parametrize("queries", [1, 3, 8, 9, 19])
 @pytest.mark.parametrize("with_holes", [False, True])
 def test_decoding_takes_every_visible_key_once(isa, queries, with_holes):
     """With equal scores and a one-hot v, the output is each key's own weight."""
-    for keys in (*range(8, 20), *range(93, 101), 191, 193, 386, 1023):
+    for keys in (*range(19, 30), *range(93, 101), 191, 193, 386, 1023):
         q, k = torch.zeros(1, queries, 1, 4), torch.zeros(1, keys, 1, 4)
         v = torch.eye(keys)[None, :, None]
         options = dict(window_size=(keys * 3 // 4, 0))
@@ -173,6 +173,19 @@ def test_decoding_takes_every_visible_key_once(isa, queries, with_holes):
         with engine(isa):
             found = hotshoe.attention(q, k, v, **options)
         assert_close(found, oracle.dense(q, k, v, **options)[0], 1e-6)
+
+
+@every_set
+@pytest.mark.parametrize("keys", [200, 1700])
+def test_every_small_number_of_rows(isa, keys):
+    k, v = torch.randn(2, 2, keys, 3, 24)
+    for queries in range(1, 27):
+        q, sinks = torch.randn(2, queries, 3, 24), torch.randn(3)
+        for options in (dict(causal=True, sinks=sinks), dict(mask=torch.randn(queries, keys))):
+            with engine(isa):
+                found = hotshoe.attention(q, k, v, return_lse=True, **options)
+            for each, expected in zip(found, oracle.dense(q, k, v, **options), strict=True):
+                assert_close(each, expected)
 
 
 def test_bits_and_the_callers_denormal_mode_leave_each_other_alone():

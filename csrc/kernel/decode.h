@@ -16,7 +16,13 @@
 namespace hotshoe {
 namespace {
 
-constexpr int kFewRows = int(lesser(kLanes, 8));
+constexpr int kFewRows = int(lesser(kLanes, 8));  // in one batch
+
+// More rows also gain from it, if they would leave lanes empty. Only 8 lanes have been timed so.
+inline bool suits_decode(Index rows, Index keys) {
+  const bool is_ragged = round_up(rows, kLanes) - rows > 1;
+  return rows <= kFewRows || (kLanes == 8 && rows < 24 && is_ragged && keys > kKeyBlock);
+}
 
 template <class T>
 class Decode {
@@ -27,8 +33,9 @@ class Decode {
       : problem_(problem),
         task_(task),
         scoring_(problem),
-        rows_(int(task.rows.end)),
-        states_(int(size_of(task.kv_heads)) * rows_),
+        batches_(int(divide_up(task.rows.end, kFewRows))),
+        rows_(int(divide_up(task.rows.end, batches_))),
+        states_(int(size_of(task.kv_heads)) * batches_ * rows_),
         q_chunks_(int(divide_up(problem.head_dim, kChunk))),
         v_chunks_(int(divide_up(problem.value_dim, kChunk))),
         q_(arena.take<Chunk>(states_ * q_chunks_)),
@@ -51,10 +58,13 @@ class Decode {
   }
 
  private:
-  // A state is one row of one of the task's heads.
-  Row row_of(int state) const {
-    return row_at(problem_, task_.kv_heads.begin + state / rows_, state % rows_);
+  // A state is one row of one of the task's heads. A head's rows come in equal batches, and copies
+  // of its last row fill them up.
+  Index head_of(int state) const { return task_.kv_heads.begin + state / (batches_ * rows_); }
+  Index number_of(int state) const {
+    return lesser(state % (batches_ * rows_), task_.rows.end - 1);
   }
+  Row row_of(int state) const { return row_at(problem_, head_of(state), number_of(state)); }
 
   Chunk& chunk_of(Chunk* buffer, int chunks, int state, int chunk) const {
     return buffer[(state / rows_ * chunks + chunk) * rows_ + state % rows_];
@@ -87,7 +97,7 @@ class Decode {
   HOTSHOE_INLINE void visit_rows(const View view, Visit visit) const {
     const char* const first = key_row<char>(view, task_.sequence, task_.kv_heads.begin, 0);
     const Index tokens_on = problem_.mask.data ? AtOnce : AtOnce / kStrands;
-    const int count = block_.count(), heads = states_ / Rows;
+    const int count = block_.count(), heads = int(size_of(task_.kv_heads));
     for (int slot = 0; slot < count; slot += AtOnce) {
       const char* rows[AtOnce];
       HOTSHOE_UNROLL
@@ -97,11 +107,14 @@ class Decode {
       for (int head = 0; head < heads; ++head) {
         const T* own[AtOnce];
         HOTSHOE_UNROLL
-        for (int n = 0; n < AtOnce; ++n)
+        for (int n = 0; n < AtOnce; ++n) {
           own[n] = reinterpret_cast<const T*>(rows[n] + head * view.head);
+        }
         const Index ahead =
             head + 1 < heads ? view.head : tokens_on * view.token - head * view.head;
-        visit(slot, head * Rows, own, ahead);
+        for (int batch = 0; batch < batches_; ++batch) {
+          visit(slot, (head * batches_ + batch) * Rows, own, ahead);
+        }
       }
     }
   }
@@ -186,7 +199,7 @@ class Decode {
     if (!task_.partial) {
       return write_row<T>(problem_, task_.sequence, row_of(state), finished_, max, sum);
     }
-    float* partial = partial_row(problem_, task_, task_.kv_heads.begin, state);
+    float* partial = partial_row(problem_, task_, head_of(state), number_of(state));
     std::memcpy(partial, finished_, sizeof(float) * problem_.value_dim);
     partial[problem_.value_dim] = max;
     partial[problem_.value_dim + 1] = sum;
@@ -195,8 +208,8 @@ class Decode {
   const Problem& problem_;
   const Task& task_;
   const Scoring scoring_;
-  const int rows_, states_, q_chunks_, v_chunks_;
-  Chunk* const q_;       // [head][chunk][row]
+  const int batches_, rows_, states_, q_chunks_, v_chunks_;
+  Chunk* const q_;       // [batch][chunk][row]
   Chunk* const values_;  // weighted sums, likewise
   Floats* const sums_;   // of weights, still spread over the lanes
   float* const max_;

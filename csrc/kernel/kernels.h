@@ -40,8 +40,8 @@ double run_multiply_add(Dtype dtype, Index rounds) {
 
 constexpr Kernels kKernels = {
     kTileRows,
-    kFewRows,
     Isa::kPairsBFloat16,
+    suits_decode,
     run_forward,
     run_pass<Decode, const Task>,
     run_merge,

@@ -1,4 +1,4 @@
-// The one matrix product behind every step: C[row][lane] = sum over n of A[row][n] * B[n][lane].
+// The one matrix product of tiles: C[row][lane] = sum over n of A[row][n] * B[n][lane].
 // Words of A are broadcast and B is read as vectors, so nothing is ever summed across lanes.
 #pragma once
 
