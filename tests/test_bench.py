@@ -64,6 +64,23 @@ def test_every_layout_computes_the_call_and_only_visible_pairs_count(shape):
     assert shape.operations == 4 * shape.head_dim * round(pairs.item())
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        parse_shape("2,4/2,3x200,8,window=16"),
+        parse_shape("1,2,40,8,window=16"),
+        parse_shape("2,2,5x30,8,causal"),
+        Shape("hole", 2, 2, 1, 5, 30, 8, hole=(3, 9)),
+    ],
+    ids=str,
+)
+def test_only_keys_that_a_query_sees_count_as_memory_read(shape):
+    inputs = shape.inputs(torch.float32)
+    inputs.v.requires_grad_()
+    (d_v,) = torch.autograd.grad(by_oracle(inputs, inputs.q)[0].sum(), inputs.v)
+    assert shape.elements_touched == 2 * inputs.q.numel() + 2 * d_v.count_nonzero()
+
+
 def test_a_shape_of_ones_own():
     text = "2,8/2,16x300,72,causal,window=9"
     assert parse_shape(text.upper().replace(",", ", ")) == Shape(

@@ -99,7 +99,8 @@ class Bench:
         operations = shape.operations * (_TRAINING_WORK if self.backward else 1)
         rates = [bound.amount / times[f"{_LIMIT} {n}", ""] for n, bound in enumerate(bounds)]
         if rates:
-            rates.append(max(operations / rates[0], shape.elements * dtype.itemsize / rates[1]))
+            touched = shape.elements_touched * dtype.itemsize
+            rates.append(max(operations / rates[0], touched / rates[1]))
         providers, peers = list(map(entry, self.backends)), list(map(entry, self.versions))
         return Outcome(
             shape.name, shape.description, dtype_name, operations, providers, peers, *rates

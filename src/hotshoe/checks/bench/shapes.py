@@ -66,6 +66,14 @@ class Shape:
         queries, keys = (sum(self.packed) or self.batch * n for n in (self.queries, self.keys))
         return 2 * self.head_dim * (queries * self.heads + keys * self.kv_heads)
 
+    @property
+    def elements_touched(self) -> int:
+        """Those less the keys and values that no query sees."""
+        unseen = self.hole[1] - self.hole[0] if self.hole else 0
+        if self.window:
+            unseen += self.batch * max(self.keys - self.queries - self.window + 1, 0)
+        return self.elements - 2 * self.head_dim * self.kv_heads * unseen
+
     def inputs(self, dtype: torch.dtype, device: str = "cpu") -> "Inputs":
         generator = torch.Generator(device).manual_seed(0)
 
