@@ -103,6 +103,15 @@ def test_json_has_the_provider_the_peers_and_the_limits(bench, extra):
     assert "timing bfloat16" in progress
 
 
+def test_the_limit_of_a_window_leaves_out_the_rest_of_the_cache(bench, monkeypatch):
+    monkeypatch.setattr(contest, "PEERS", PEERS[:1])
+    _, out, _ = bench("--shape", "1,1,1x5000,8,window=10", "--dtype", "fp32", "--json")
+    (result,) = json.loads(out)["results"]
+    rows = 1 + 10 + 10 + 1  # of q, k, v and the output
+    floors = (result["operations"] / result["peak_flops"], rows * 8 * 4 / result["bandwidth"])
+    assert result["limit_seconds"] == pytest.approx(max(floors), abs=0, rel=1e-9)
+
+
 def test_a_missing_or_wrong_peer_is_named_and_not_timed(bench, monkeypatch):
     absent = Peer("absent", "no_such_package", PEERS[0].prepare)
     wrong = Peer("liar", "torch", lambda piece: lambda: piece.q)

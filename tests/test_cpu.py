@@ -20,6 +20,7 @@ from cases import (
     DTYPES,
     INSTRUCTION_SETS,
     Case,
+    assert_accurate_gradients,
     assert_close,
     engine,
     gradients,
@@ -107,7 +108,8 @@ def test_same_bits_at_any_thread_count(isa, dtype):
     cases = [random_case(seed, dtype) for seed in range(12)]
     cases += [sized(900, 900, 1, 1, causal=True), sized(600, 700, 3, 1, window_size=(150, 7))]
     cases += [sized(1, 5000, 12, 6), sized(9, 5000, 4, 1), sized(150, 150, 12, 12)]
-    cases += [sized(700, 200, 3, 1, window_size=(60, 0))]  # rows enough for the largest chunks
+    cases += [sized(700, 700, 3, 1, window_size=(60, 0))]  # rows enough for the largest chunks
+    cases += [sized(5, 2000, 24, 6)]  # several batches of rows in decoding
     with engine(isa):
         for case in cases:
             with threads(1):
@@ -186,6 +188,12 @@ def test_every_small_number_of_rows(isa, keys):
                 found = hotshoe.attention(q, k, v, return_lse=True, **options)
             for each, expected in zip(found, oracle.dense(q, k, v, **options), strict=True):
                 assert_close(each, expected)
+
+
+@every_dtype
+def test_gradients_from_the_largest_chunks_of_rows(dtype):
+    q, k, v = (torch.randn(1, 520, heads, 40).to(dtype) for heads in (4, 1, 1))
+    assert_accurate_gradients(Case(q, k, v, options=dict(causal=True)), INSTRUCTION_SETS)
 
 
 def test_bits_and_the_callers_denormal_mode_leave_each_other_alone():
