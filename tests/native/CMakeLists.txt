@@ -10,3 +10,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   target_compile_options(driver PRIVATE -Wno-psabi)
   target_compile_definitions(driver PRIVATE HOTSHOE_WIDE)
 endif()
+
+# The same driver, for bochs.py.
+add_executable(guest EXCLUDE_FROM_ALL driver.cpp guest.cpp)
+target_link_libraries(guest PRIVATE hotshoe_kernel -static)

@@ -1,21 +1,22 @@
 """The kernel on other processors, from other compilers and under sanitizers.
 
-Needs Debian's cmake, clang, g++-aarch64-linux-gnu and qemu-user.
+Needs Debian's cmake, clang, g++-aarch64-linux-gnu and qemu-user; for AVX-512, see bochs.py.
 """
 
 import platform
 import shutil
 import struct
 import subprocess
+import sys
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 
 import pytest
 import torch
 
 import lanes
-from cases import DTYPES, assert_accurate, assert_accurate_gradients, random_case, threads
+from cases import DTYPES, Case, assert_accurate, assert_accurate_gradients, random_case, threads
 from hotshoe.providers import cpu
 from hotshoe.selection import choice
 
@@ -26,10 +27,14 @@ pytestmark = [
 
 DTYPE_CODES = [*DTYPES, torch.float64, torch.bool]
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+HERE = Path(__file__).parent
+FOR_BOCHS = ["-DHOTSHOE_OPENMP=OFF", f"-DCMAKE_CXX_FLAGS=-include '{HERE / 'bochs.h'}'"]
 BUILDS = {
     "gcc": ["-DCMAKE_CXX_COMPILER=g++", "-DHOTSHOE_OPENMP=OFF"],
     "clang": ["-DCMAKE_CXX_COMPILER=clang++"],
     "sanitized": ["-DCMAKE_CXX_COMPILER=g++", f"-DCMAKE_CXX_FLAGS_RELEASE={SANITIZE}"],
+    "gcc-bochs": ["-DCMAKE_CXX_COMPILER=g++", *FOR_BOCHS],
+    "clang-bochs": ["-DCMAKE_CXX_COMPILER=clang++", *FOR_BOCHS],
     "aarch64": [
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
         "-DCMAKE_SYSTEM_NAME=Linux",
@@ -44,13 +49,13 @@ def tool(name):
     return name
 
 
-def built(name):
+def built(name, program="driver"):
     folder = lanes.LANES / f"driver-{name}"
     tool(BUILDS[name][0].partition("=")[2])
-    source = ["-S", Path(__file__).parent, "-B", folder, "-DCMAKE_BUILD_TYPE=Release"]
+    source = ["-S", HERE, "-B", folder, "-DCMAKE_BUILD_TYPE=Release"]
     subprocess.run([tool("cmake"), *source, *BUILDS[name]], check=True)
-    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
-    return folder / "driver"
+    subprocess.run(["cmake", "--build", folder, "--target", program, "-j", "2"], check=True)
+    return folder / program
 
 
 class Driver:
@@ -137,6 +142,17 @@ def in_place_of_the_extension(command, monkeypatch):
     assert process.returncode == 0
 
 
+def assert_all_accurate(cases, sets):
+    for dtype in DTYPES:
+        for seed in range(cases):
+            assert_accurate(random_case(seed, dtype), sets)
+            assert_accurate_gradients(random_case(seed, dtype), sets)
+        # Decoding has its own code for each number of rows.
+        for rows, size in zip(range(1, 18), cycle((17, 31, 64, 72, 33)), strict=False):
+            inputs = (torch.randn(1, length, 2, size).to(dtype) for length in (rows, 211, 211))
+            assert_accurate(Case(*inputs, options=dict(causal=True)), sets)
+
+
 @pytest.mark.parametrize(
     ("build", "emulator", "sets", "cases"),
     [
@@ -155,7 +171,13 @@ def test_forward_and_backward_match_the_oracle(build, emulator, sets, cases, mon
     expected_sets = sets or [*cpu.instruction_sets(), *(["wide"] if build == "clang" else [])]
     with in_place_of_the_extension(command, monkeypatch) as found_sets, threads(3):
         assert found_sets == expected_sets
-        for dtype in DTYPES:
-            for seed in range(cases):
-                assert_accurate(random_case(seed, dtype), found_sets)
-                assert_accurate_gradients(random_case(seed, dtype), found_sets)
+        assert_all_accurate(cases, found_sets)
+
+
+@pytest.mark.skipif(not shutil.which("bochs"), reason="Bochs 3.0 is missing: see bochs.py")
+@pytest.mark.parametrize("build", ["gcc-bochs", "clang-bochs"])
+def test_avx512_matches_the_oracle(build, monkeypatch):
+    command = [sys.executable, HERE / "bochs.py", built(build, "guest")]
+    with in_place_of_the_extension(command, monkeypatch) as found_sets, threads(3):
+        assert found_sets == ["avx512bf16", "avx512", "avx2", "generic"]
+        assert_all_accurate(20, ["avx512bf16", "avx512"])

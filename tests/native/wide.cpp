@@ -1,5 +1,5 @@
 // The lanes, tiles and bfloat16 pairs of `avx512bf16` in portable code, so that their paths through
-// the kernel are tested on any processor. QEMU has no AVX-512.
+// the kernel are tested on any processor, also without Bochs.
 #define HOTSHOE_LANES 16
 #include "kernel/portable.h"
 
