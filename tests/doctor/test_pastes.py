@@ -46,6 +46,12 @@ GENERIC = [
         "build-isolation",
     ),
     ("CUDA error: an illegal memory access was encountered", IN_A_CALL, "bad-varlen-metadata"),
+    (
+        'torch_call_dispatcher( "aten::sum", "IntList_out", stack.data(), TORCH_ABI_VERSION) '
+        "API call failed at /include/torch/csrc/stable/ops.h, line 900",
+        "flash_attn_interface.py:291, in _flash_attn_backward\n",
+        "hub-gqa-backward",
+    ),
     ("undefined symbol: cuTensorMapEncodeTiled", SO.partition("undef")[0], "torch-abi-mismatch"),
 ]  # fmt: skip
 ERRORS = [

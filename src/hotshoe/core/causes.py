@@ -28,6 +28,7 @@ _C10_ERROR = r"zn3c105errorc2ens14sourcelocatione"
 _TORCHS_SYMBOL = r"(?:znk?(?:3c10|2at|5torch)|c10|aotitorch)"
 _IN_A_PROVIDER = r"flashattn[^:/\\]{0,60}(?:\.so:undefinedsymbol|cuda:)"
 _IN_A_CALL = r"flashattn\d?(?:func|varlen|interface)|flashattention"
+_IN_A_BACKWARD = r"flashattn(?:varlen)?backward|flashattn\.(?:varlen)?bwd"
 _TORCH_LACKS_IT = "isnotcompatiblewiththecurrentpytorchinstallation"
 _TORCHS_OWN = "use torch's own kernels: hotshoe's backend='auto', or attn_implementation='sdpa'"
 
@@ -155,6 +156,16 @@ SIGNATURES = (
         ("filesdonotmatchthedigest",),
         "the cached files of a Hub kernel differ from those that were published",
         "delete its kernels--org--name folder from the Hub cache",
+    ),
+    Signature(
+        # The build sums dk and dv over each group of heads with the stable ABI's sum_out.
+        "hub-gqa-backward",
+        (r"torchcalldispatcher\(\\?aten::sum\\?,\\?intlistout",),
+        "early stable-ABI builds of the Hub's flash-attn2 v3 fail in the backward pass when there "
+        "are fewer key heads than query heads",
+        "train on v2: name the backend hub:kernels-community/flash-attn2@v2, or in transformers "
+        "attn_implementation='kernels-community/flash-attn2@v2'",
+        context=_IN_A_BACKWARD,
     ),
     Signature(
         "client-pin-conflict",
@@ -292,7 +303,8 @@ def known_cause(text: str) -> Reason | None:
     message = squeezed(text)
     for signature in SIGNATURES:
         # A provider that got as far as failing is there: it is broken, whatever else it misses.
-        applies = signature.context in (None, _IN_A_PROVIDER) and signature.code != "not-installed"
+        in_context = signature.context in (None, _IN_A_PROVIDER, _IN_A_BACKWARD)
+        applies = in_context and signature.code != "not-installed"
         if applies and any(re.search(pattern, message) for pattern in signature.patterns):
             return Reason(signature.code, text, signature.fix)
     return None
