@@ -8,11 +8,13 @@ The clients read their settings at import, so they belong in child processes.
 """
 
 import base64
+import contextlib
 import hashlib
 import json
 import os
 import platform
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -38,10 +40,16 @@ def client_folder(version):
 
 
 class LocalHub:
-    """`faults` maps a pattern in a request's path to an HTTP status, "cut", "stall" or "page"."""
+    """`faults` maps a pattern in a request's path to what goes wrong there.
+
+    That is an HTTP status, bytes to answer with, or one of: "page" (a login page), "stall",
+    "reset", "cut" (half the body), "trickle" (a slow body), "garble" (other bytes of that length).
+    A list holds one fault, or None, for each request in turn, and its last one stays.
+    """
 
     def __init__(self, trusted=("kernels-community",)):
         self.trusted = set(trusted)
+        self.users = set()  # accounts that are no organisation
         self.faults = {}
         self.requests = []
         self.branches = {}  # repository -> branch -> commit
@@ -110,6 +118,13 @@ def _blob_id(content):
     return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
 
 
+def _large_file(path, content):
+    """The Hub keeps libraries outside git, and names them by their SHA-256."""
+    if not path.endswith(".so"):
+        return {}
+    return {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+
+
 class _Handler(BaseHTTPRequestHandler):
     _ROUTE = re.compile(
         r"(?:/api)?/kernels/(?P<repository>[^/]+/[^/]+)/(?P<action>refs|tree|revision|resolve)"
@@ -121,14 +136,24 @@ class _Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         hub.requests.append(url.path)
         self.fault = next((f for part, f in hub.faults.items() if re.search(part, url.path)), None)
+        if isinstance(self.fault, list):
+            self.fault = self.fault.pop(0) if len(self.fault) > 1 else self.fault[0]
+        if isinstance(self.fault, bytes):
+            return self._send(self.fault)
+        if self.fault == "reset":
+            return self.connection.shutdown(socket.SHUT_RDWR)
         if isinstance(self.fault, int):
             return self._send({"error": "a fault"}, self.fault)
         if self.fault == "stall":
             return hub.closing.wait()
         if self.fault == "page":
             return self._send(b"<html>Sign in to this network</html>")
-        if found := re.fullmatch(r"/api/organizations/([^/]+)/overview", url.path):
-            return self._send({"trustedKernelPublisher": found[1] in hub.trusted})
+        if found := re.fullmatch(r"/api/(organizations|users)/([^/]+)/overview", url.path):
+            kind, name = found.groups()
+            if (kind == "users") != (name in hub.users):
+                return self._send({"error": "no such account"}, 404)
+            trust = {"trustedKernelPublisher": True} if name in hub.trusted else {}
+            return self._send({"user": name} if kind == "users" else {"name": name, **trust})
         route = self._ROUTE.fullmatch(url.path)
         if route is None or route["repository"] not in hub.branches:
             return self._missing("RepoNotFound")
@@ -159,7 +184,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(entries) if entries else self._missing("EntryNotFound")
         if path not in tree:
             return self._missing("EntryNotFound")
-        return self._send(tree[path], ETag=f'"{_blob_id(tree[path])}"', X_Repo_Commit=commit)
+        etag = _large_file(path, tree[path]).get("oid") or _blob_id(tree[path])
+        return self._send(tree[path], ETag=f'"{etag}"', X_Repo_Commit=commit)
 
     def _missing(self, code):
         self._send({"error": code}, 404, X_Error_Code=code)
@@ -171,6 +197,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command == "GET":
+            with contextlib.suppress(OSError):  # the client has given up
+                self._write(content)
+
+    def _write(self, content):
+        if self.fault == "trickle":
+            for byte in content:
+                self.wfile.write(bytes([byte]))
+                self.server.hub.closing.wait(0.2)
+        elif self.fault == "garble":
+            self.wfile.write(content[::-1])
+        else:
             self.wfile.write(content[: len(content) // 2] if self.fault == "cut" else content)
 
     def log_message(self, *arguments):
@@ -188,4 +225,6 @@ def _entries(tree, folder, recursive):
             else:
                 size, oid = len(content), _blob_id(content)
                 entries[path] = {"type": "file", "path": path, "size": size, "oid": oid}
+                if large := _large_file(path, content):
+                    entries[path] |= {"oid": "1" * 40, "lfs": large}  # the id of a pointer
     return list(entries.values())

@@ -1,12 +1,9 @@
 """The real clients against a local Hub, each visit in a process of its own."""
 
-import json
 import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
-from subprocess import PIPE
 from types import SimpleNamespace
 
 import pytest
@@ -41,26 +38,6 @@ FAULTS = {
 
 def named(name, revision="v1"):
     return f"hub:{name if '/' in name else f'kernels-community/{name}'}@{revision}"
-
-
-@pytest.fixture(scope="module")
-def visits():
-    """Runs visits at the same time. Each is an environment, then the backends to try in it."""
-    command = [sys.executable, Path(__file__).with_name("visitor.py")]
-    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as server:
-
-        def run(*wanted):
-            print(json.dumps(wanted), file=server.stdin, flush=True)
-            outcomes = json.loads(server.stdout.readline())
-            assert None not in outcomes
-            return outcomes
-
-        yield run
-
-
-@pytest.fixture(scope="module")
-def visit(visits):
-    return lambda environment, *backends: visits((environment, *backends))[0]
 
 
 @pytest.fixture(scope="module", params=CLIENTS)
@@ -222,12 +199,6 @@ def test_one_load_makes_offline_loads_work(world):
 def test_offline_with_a_cold_cache_or_a_cut_download_says_so(world):
     assert world.offline["fa3-hub-vllm"]["codes"][0] == "hub-offline"
     assert world.offline[named("cut")]["codes"] == ["hub-offline"]
-
-
-@pytest.fixture
-def hub():
-    with LocalHub() as hub:
-        yield hub
 
 
 @pytest.mark.parametrize(

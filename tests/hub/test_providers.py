@@ -1,5 +1,6 @@
 """The Hub providers over doubles of the published kernels. Nothing here loads from a Hub."""
 
+import functools
 import json
 
 import pytest
@@ -10,7 +11,7 @@ import comparing
 import doubles
 import hotshoe
 from hotshoe.core.host import Host
-from hotshoe.hub import loading, network, pairs
+from hotshoe.hub import deadline, loading, pairs
 from hotshoe.hub.builds import Backend
 from hotshoe.hub.misses import explain_miss
 from hotshoe.hub.sources import Source
@@ -108,6 +109,42 @@ def test_fa2s_cpu_build_refuses_what_it_would_ignore(serve):
     assert codes == {"unsupported-softcap", "unsupported-lse"}
 
 
+def test_a_build_that_fails_in_gqa_training_names_v2_and_serves_the_rest(serve):
+    def fail(gradient):  # in the words of torch's stable headers
+        raise RuntimeError(
+            'torch_call_dispatcher( "aten::sum", "IntList_out", stack.data(), TORCH_ABI_VERSION) '
+            "API call failed at /include/torch/csrc/stable/ops.h, line 900"
+        )
+
+    def faulty(function):
+        @functools.wraps(function)
+        def call(q, k, *more, **options):
+            result = function(q, k, *more, **options)
+            out = result[0] if isinstance(result, tuple) else result
+            if out.requires_grad and q.shape[-2] != k.shape[-2]:
+                out.register_hook(fail)
+            return result
+
+        return call
+
+    module = doubles.build("hub-flash-attn2")
+    for name in (doubles.DENSE, doubles.VARLEN):
+        setattr(module, name, faulty(getattr(module, name)))
+    serve(module, host=H100, version="v3")
+    q, k, v = comparing.tensors(dtype=torch.bfloat16)
+    assert q.shape[-2] != k.shape[-2]
+    with pytest.raises(hotshoe.UnavailableError) as caught:
+        hotshoe.attention(q.clone().requires_grad_(), k, v, backend="fa2-hub")
+    (reason,) = caught.value.reasons
+    assert reason.code == "hub-gqa-backward"
+    assert "hub:kernels-community/flash-attn2@v2" in reason.fix
+    assert comparing.assert_matches("fa2-hub", q, k, v).provider == "fa2-hub"
+    ungrouped = q[:, :, : k.shape[-2]].clone()
+    assert (
+        comparing.assert_matches("fa2-hub", ungrouped, k, v, gradients=True).provider == "fa2-hub"
+    )
+
+
 def test_a_cuda_build_never_gets_cpu_tensors(serve):
     serve(doubles.build("hub-flash-attn2"))
     assert "unsupported-device" in refusal("fa2-hub")
@@ -121,8 +158,8 @@ def test_a_miss_raises_as_soon_as_it_is_selected(serve):
             select("fa3-hub")
 
 
-@pytest.mark.parametrize("code", ["hub-unreachable", "hub-not-found"])
-def test_an_outage_or_a_missing_login_is_not_remembered(serve, code):
+@pytest.mark.parametrize("code", ["hub-unreachable", "hub-not-found", "hub-build-damaged"])
+def test_a_failure_that_can_be_mended_before_any_import_is_not_remembered(serve, code):
     serve(code, doubles.build("hub-flash-attn3"), build="torch-cpu")
     with pytest.raises(hotshoe.UnavailableError):
         hotshoe.require("fa3-hub")
@@ -161,7 +198,7 @@ def test_a_malformed_name_shows_the_right_form(target):
 def test_a_malformed_time_limit_is_the_callers_error(monkeypatch, seconds):
     monkeypatch.setenv("HOTSHOE_HUB_TIMEOUT", seconds)
     with pytest.raises(hotshoe.InputError, match="HOTSHOE_HUB_TIMEOUT"):
-        network.timeout()
+        deadline.timeout()
 
 
 def test_malformed_local_kernels_are_the_callers_error(monkeypatch):

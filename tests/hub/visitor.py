@@ -25,7 +25,8 @@ def compute(lse=True):
 
 
 def outcome(backend):
-    os.environ["HOTSHOE_HUB_TIMEOUT"] = "0.3" if "silent" in backend else "60"
+    limit = "0.3" if "silent" in backend else os.environ.get("VISIT_TIMEOUT", "60")
+    os.environ["HOTSHOE_HUB_TIMEOUT"] = limit
     try:
         scope = hotshoe.use(backend)
     except hotshoe.UnavailableError as error:

@@ -8,17 +8,25 @@ from packaging.version import Version
 
 from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import Reason
-from hotshoe.hub import network, pairs
+from hotshoe.hub import ledger, network, pairs
 from hotshoe.hub.repairs import repair
 from hotshoe.hub.sources import Source
 
 _NO_BUILD = "Cannot find a build variant"
 _NOT_CACHED = re.compile("local cache|local snapshot|offline mode")
 _SUBJECT = re.compile(r"(?:system in |snapshot for |^Version \d+ of ')([\w./-]+)")
-_UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+_DOUBTED = re.compile(r"'([\w./-]+)' (?:is not from a trusted|could not verify) publisher")
+_UNWRITABLE = (
+    errno.EACCES,
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.ENOTDIR,
+    errno.ENAMETOOLONG,
+)
 # A Hub build is no wheel that its user could replace, and asks for its own dependencies.
 _NOT_THE_USERS = ("torch-abi-mismatch", "cxx11-abi-mismatch", "hub-variant-missing")
-_ANOTHER_KERNEL = "name another version of the kernel, or another provider"
+ANOTHER_KERNEL = "name another version of the kernel, or another provider"
 
 
 def is_miss(error: BaseException, source: Source) -> bool:
@@ -29,20 +37,39 @@ def is_miss(error: BaseException, source: Source) -> bool:
         return False
     reason = network.network_reason(error, source)
     uncached = _NOT_CACHED.search(text) or (reason and reason.code == network.OFFLINE)
+    uncached = uncached or "No such file or directory" in text  # a download that was cut short
     return text.startswith(_NO_BUILD) or bool(uncached and network.is_offline())
 
 
 def reason_for(error: BaseException, source: Source, stack: pairs.Stack) -> Reason:
     if reason := network.network_reason(error, source):
         return reason
-    return _of_the_client(error, source, stack) or _of_the_build(error)
+    if reason := _of_the_client(error, source, stack):
+        return reason
+    if doubted_repository(error) or (
+        network.came_from_a_request(error) and not network.is_offline()
+    ):
+        return network.garbled(type(error).__name__)
+    return _of_the_build(error)
 
 
-def untrusted(source: Source) -> Reason:
+def doubted_repository(error: BaseException) -> str | None:
+    """The repository that the client's trust check stopped at, rightly or not."""
+    found = _DOUBTED.search(str(error))
+    return found[1] if found else None
+
+
+def damaged(source: Source, what: str) -> Reason:
+    fix = f"delete {ledger.cache_of(source.repository)}, and load the kernel again online"
+    return Reason("hub-build-damaged", what, fix)
+
+
+def untrusted(source: Source, repository: str | None = None) -> Reason:
+    """`repository` may be one that `source` depends on."""
+    publisher = (repository or source.repository).partition("/")[0]
     return Reason(
         "hub-untrusted",
-        f"the Hub does not list {source.repository.partition('/')[0]} as a trusted kernel "
-        f"publisher",
+        f"the Hub does not list {publisher} as a trusted kernel publisher",
         f"if you trust its code to run here, set HOTSHOE_HUB_TRUST={source.repository}",
     )
 
@@ -55,9 +82,6 @@ def _is_import(error: BaseException) -> bool:
 
 def _of_the_client(error: BaseException, source: Source, stack: pairs.Stack) -> Reason | None:
     text, client = str(error), stack.versions["kernels"]
-    # With the network ruled out, a publisher that cannot be looked up is no organisation.
-    if "not from a trusted publisher" in text or "could not verify publisher" in text:
-        return untrusted(source)
     if needed := re.search(r"requires kernels>=(\d+(?:\.\d+)*)", text):
         fix = repair(stack, Version(needed[1]))
         return Reason("hub-client-too-old", described(error).partition(" Upgrade")[0], fix)
@@ -71,8 +95,9 @@ def _of_the_client(error: BaseException, source: Source, stack: pairs.Stack) -> 
         message = text.partition(" The declared")[0]
         return Reason("gpu-arch-unsupported", message, "let backend='auto' choose")
     if "do not match the digest" in text:
-        fix = f"delete kernels--{source.repository.replace('/', '--')} from the Hub cache"
-        return Reason("hub-build-damaged", described(error), fix)
+        return damaged(source, described(error))
+    if "Cannot parse metadata" in text and network.is_offline():
+        return damaged(source, described(error))
     if getattr(error, "errno", None) in _UNWRITABLE and not _is_import(error):
         fix = "set KERNELS_CACHE to a folder that is writable and has room"
         return Reason("hub-cache-unwritable", described(error), fix)
@@ -81,5 +106,5 @@ def _of_the_client(error: BaseException, source: Source, stack: pairs.Stack) -> 
 
 def _of_the_build(error: BaseException) -> Reason:
     text = described(error)
-    cause = known_cause(text) or Reason("import-failed", text, _ANOTHER_KERNEL)
-    return Reason(cause.code, text, _ANOTHER_KERNEL) if cause.code in _NOT_THE_USERS else cause
+    cause = known_cause(text) or Reason("import-failed", text, ANOTHER_KERNEL)
+    return Reason(cause.code, text, ANOTHER_KERNEL) if cause.code in _NOT_THE_USERS else cause

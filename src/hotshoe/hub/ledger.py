@@ -1,9 +1,10 @@
-"""A note of each successful load, kept in the kernel's cache folder, for loads without a Hub.
+"""A record of each successful load, kept in the kernel's cache folder, for loads without a Hub.
 
 Clients before 0.18 cannot find their own downloads offline, and no client can tell a complete
 build folder from a cut download.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from hotshoe.hub.integrity import Hashes
 from hotshoe.hub.rules import choose
 from hotshoe.hub.sources import Listings, Source
 from hotshoe.hub.target import Target
@@ -30,10 +32,11 @@ class Entry:
     files: list[str]
     machine: str  # and client: a build that loaded there needs no model to say that it fits
     trust_waived: bool
+    hashes: Hashes | None = None  # as the Hub listed them; older records have none
 
     @property
     def folder(self) -> Path:
-        return _cache(self.repository) / "snapshots" / self.commit / "build" / self.build
+        return build_folder(self.repository, self.commit, self.build)
 
     def is_of(self, revision: str) -> bool:
         return self.version == revision or self.commit.startswith(revision)
@@ -43,15 +46,10 @@ def machine_key(client: Version, target: Target) -> str:
     return f"kernels {client}, {target!r}"
 
 
-def files_in(folder: Path) -> list[str]:
-    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return sorted(path.as_posix() for path in found if "__pycache__" not in path.parts)
-
-
 def note(entry: Entry) -> None:
     """A file for each version, commit and build, so that processes need no lock."""
     name = f"{entry.version or 'pinned'}-{entry.commit}-{entry.build}.json"
-    path = _cache(entry.repository) / _FOLDER / name
+    path = cache_of(entry.repository) / _FOLDER / name
     draft = path.with_name(f"{uuid.uuid4().hex}.part")
     try:
         path.parent.mkdir(exist_ok=True)
@@ -62,7 +60,7 @@ def note(entry: Entry) -> None:
 
 
 def find(source: Source, client: Version, target: Target) -> Entry | None:
-    """The latest load that `source` asks for, that fits this machine and is still complete."""
+    """The latest load that `source` asks for, that fits this machine and is still cached."""
     entries = _entries(source.repository)
     for revision in source.revisions:
         for entry in entries:
@@ -84,18 +82,33 @@ def noted_builds(source: Source) -> Listings:
 
 def _entries(repository: str) -> list[Entry]:
     dated = []
-    for path in (_cache(repository) / _FOLDER).glob("*.json"):
+    paths: list[Path] = []
+    with contextlib.suppress(OSError):
+        paths = list((cache_of(repository) / _FOLDER).glob("*.json"))
+    for path in paths:
         try:
             entry = Entry(**json.loads(path.read_text(encoding="utf-8")))
-            if all((entry.folder / name).is_file() for name in entry.files):
+            if not all(
+                isinstance(it, str) for it in [*entry.files, *(entry.hashes or {}).values()]
+            ):
+                raise TypeError("a file's name or hash is no text")
+            if entry.folder.is_dir():
                 dated.append((path.stat().st_mtime_ns, entry))
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, AttributeError) as error:
             _logger.warning("ignoring the damaged note %s: %s", path, error)
     return [entry for _, entry in sorted(dated, key=lambda pair: -pair[0])]
 
 
-def _cache(repository: str) -> Path:
+def cache_setting() -> str:
     from huggingface_hub import constants
 
-    root = Path(os.environ.get("KERNELS_CACHE") or constants.HF_HUB_CACHE).expanduser()
-    return root / f"kernels--{repository.replace('/', '--')}"
+    setting = os.environ.get("KERNELS_CACHE") or constants.HF_HUB_CACHE
+    return os.path.expanduser(setting)  # noqa: PTH111  Path.expanduser can raise
+
+
+def cache_of(repository: str) -> Path:
+    return Path(os.path.realpath(cache_setting()), f"kernels--{repository.replace('/', '--')}")
+
+
+def build_folder(repository: str, commit: str, build: str) -> Path:
+    return cache_of(repository) / "snapshots" / commit / "build" / build

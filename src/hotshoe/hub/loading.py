@@ -1,30 +1,36 @@
-"""Loading a Hub kernel. The `kernels` client chooses, checks trust, downloads and imports."""
+"""Loading a Hub kernel: download a build, check its files, and only then import it.
 
+The `kernels` client chooses the build and imports it.
+"""
+
+import contextlib
 import importlib
-import json
 import logging
 import os
 import re
-import sys
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from hotshoe.core.causes import described
 from hotshoe.core.errors import InputError, Reason, UnavailableError
-from hotshoe.hub import failures, ledger, network, pairs
+from hotshoe.hub import downloads, failures, integrity, ledger, network, pairs
 from hotshoe.hub.builds import parse_build
+from hotshoe.hub.deadline import Deadline
+from hotshoe.hub.integrity import Damage, Hashes
 from hotshoe.hub.misses import client_reason, client_too_old, explain_miss
 from hotshoe.hub.repairs import repair
-from hotshoe.hub.rules import OLDEST_CLIENT
+from hotshoe.hub.rules import OLDEST_CLIENT, choose
 from hotshoe.hub.sources import PREFIX, Source, is_version
 from hotshoe.hub.target import detect_target
 
 _logger = logging.getLogger("hotshoe")
 _lock = threading.RLock()  # clients before 0.19 would import one build twice
+_CLIENT_WITH_DEPENDENCIES = (0, 17)
 
 IN_CACHE = re.compile(
     r"(?P<folder>.*/kernels--(?P<org>[^/]+?)--(?P<name>[^/]+)"
@@ -53,7 +59,7 @@ class Loaded:
         return list(self._declared_backend().get("archs") or ())
 
     def _declared_backend(self) -> Any:
-        return json.loads((self.folder / "metadata.json").read_text(encoding="utf-8"))["backend"]
+        return integrity.metadata_of(self.folder)["backend"]
 
     def __str__(self) -> str:
         if self.commit is None:
@@ -78,6 +84,14 @@ def _overrides() -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in entries)
 
 
+def _damage_since(entry: ledger.Entry) -> Damage:
+    hashes = entry.hashes
+    if hashes is None:
+        known = integrity.hashes_in_cache(entry.folder)
+        hashes = {name: known.get(name, integrity.UNKNOWN) for name in entry.files}
+    return integrity.inspect(entry.folder, hashes)
+
+
 class _Load:
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -87,21 +101,26 @@ class _Load:
         self.target = detect_target()
         trusted = os.environ.get("HOTSHOE_HUB_TRUST", "").replace(",", " ").split()
         self.trust_waived = source.repository in trusted
-        network.timeout()  # a malformed setting is the caller's error, not the Hub's
+        self.deadline = Deadline()
 
     def run(self) -> Loaded:
         if override := _overrides().get(self.source.repository):
             return self._from_override(override)
+        if (cache := ledger.cache_setting()).startswith("~"):
+            message = f"the cache is {cache}, which the client takes for an unknown user's home"
+            fix = f"set KERNELS_CACHE=./{cache}"
+            raise self._error(Reason("hub-cache-unwritable", message, fix))
         try:
-            return self._from_clients_cache() if network.is_offline() else self._from_hub()
+            return self._offline() if network.is_offline() else self._from_hub()
         except UnavailableError as error:
             if error.reasons[0].code not in network.HUB_IS_AWAY:
                 raise
-            if noted := self._from_ledger():
-                _logger.warning("%s; using the cached %s", error.reasons[0].message, noted)
-                return noted
+            if not network.is_offline() and (loaded := self._despite(error)):
+                return loaded
             cached = ledger.noted_builds(self.source)  # perhaps by a newer client than this one
-            if too_old := client_too_old(self.source, cached, self.target, self.stack):
+            if not ledger.find(self.source, self.client, self.target) and (
+                too_old := client_too_old(self.source, cached, self.target, self.stack)
+            ):
                 raise self._error(too_old, *error.reasons) from error.__cause__
             raise
 
@@ -122,11 +141,15 @@ class _Load:
 
     def _from_override(self, path: str) -> Loaded:
         fix = f"correct LOCAL_KERNELS, or take {self.source.repository} out of it"
-        if not Path(path).is_dir():
+        if not os.path.isdir(path):  # noqa: PTH112  Path.is_dir can raise
             message = f"LOCAL_KERNELS names {path}, which is no folder"
             raise self._error(Reason(network.NOT_FOUND, message, fix))
+        revision = self.source.revisions[0]
+        which = {"version": int(revision[1:])} if is_version(revision) else {"revision": revision}
+        trust = {"trust_remote_code": True} if self.trust_waived else {}
         try:
-            module = self._get(self.source.revisions[0])
+            with self._explained(), self.deadline.bounding_requests():
+                module = self.kernels.get_kernel(self.source.repository, **which, **trust)
         except UnavailableError as error:
             if not isinstance(error.__cause__, FileNotFoundError):
                 raise
@@ -137,7 +160,7 @@ class _Load:
         return Loaded(module, self.source.repository, None, None, folder)
 
     def _from_hub(self) -> Loaded:
-        commits = network.published_commits(self.source)
+        commits = network.published_commits(self.source, self.deadline)
         published = [revision for revision in self.source.revisions if revision in commits]
         if not published:
             newest = next(iter(commits), "<commit>")
@@ -147,88 +170,169 @@ class _Load:
                 f"name the backend {PREFIX}{self.source.repository}@{newest}",
             )
             raise self._error(reason)
+        if not self.trust_waived:
+            self._check_trust(self.source.repository)
         for revision in published:
             commit = commits[revision]
-            if module := self._get_if_built(commit):
-                versions = (name for name in (revision, *commits) if is_version(name))
-                version = next((name for name in versions if commits[name] == commit), None)
-                loaded = self._identified(module, version, commit)
-                self._note(loaded, commit)
+            versions = (name for name in (revision, *commits) if is_version(name))
+            version = next((name for name in versions if commits[name] == commit), None)
+            if loaded := self._from_commit(commit, version):
                 return loaded
-        listings = network.published_builds(self.source, commits)
+        listings = network.published_builds(self.source, commits, self.deadline)
         raise self._error(*explain_miss(self.source, listings, self.target, self.stack))
 
-    def _from_clients_cache(self) -> Loaded:
-        """Offline. Another library may have filled the cache in a way that the client can use."""
-        if noted := self._from_ledger():
-            return noted
+    def _from_commit(self, commit: str, version: str | None) -> Loaded | None:
+        """None if the commit has no build for this machine."""
+        builds = network.published_files(self.source, commit, self.deadline)
+        # The client reads a build's metadata as it chooses, so its likely choice is checked first.
+        if likely := choose(list(builds), self.client, self.target).selected:
+            self._fetch(commit, likely, builds[likely])
+        folder = self._installed(commit)
+        if folder is None:
+            return None
+        if folder.name not in builds:
+            raise self._error(network.garbled(f"it lists no files of {folder.name}"))
+        hashes = builds[folder.name]
+        if likely is None or folder != ledger.build_folder(self.source.repository, commit, likely):
+            self._refuse(integrity.inspect(folder, hashes))
+        loaded = self._imported(folder, version, commit)
+        machine = ledger.machine_key(self.client, self.target)
+        entry = ledger.Entry(
+            loaded.repository, version, commit, folder.name, integrity.needed(hashes),
+            machine, self.trust_waived, hashes,
+        )  # fmt: skip
+        ledger.note(entry)
+        return loaded
+
+    def _fetch(self, commit: str, build: str, hashes: Hashes) -> None:
+        """Download the files that the cache lacks, unless those that it has are damaged."""
+        if "metadata.json" not in hashes:
+            message = f"{build} was published without the metadata.json that the client needs"
+            raise self._error(Reason("import-failed", message, failures.ANOTHER_KERNEL))
+        folder = ledger.build_folder(self.source.repository, commit, build)
+        damage = integrity.inspect(folder, hashes)
+        if damage.changed or damage.added:
+            self._refuse(damage)
+        if damage.missing and len(damage.missing) < len(integrity.needed(hashes)):
+            _logger.warning("%s; downloading what is missing", damage)
+        with self._explained():
+            missing = {name: hashes[name] for name in damage.missing}
+            downloads.download(self.source, commit, build, missing, self.deadline)
+
+    def _offline(self) -> Loaded:
+        if entry := ledger.find(self.source, self.client, self.target):
+            if entry.trust_waived and not self.trust_waived:
+                raise self._error(failures.untrusted(self.source))
+            self._refuse(_damage_since(entry))
+            return self._imported(entry.folder, entry.version, entry.commit)
+        # Another library may have filled the cache in a way that the client can use.
         for revision in self.source.revisions:
-            if module := self._get_if_built(revision):
-                if is_version(revision):
-                    return self._identified(module, revision, "")
-                return self._identified(module, None, revision)
+            if folder := self._installed(revision):
+                damage = integrity.inspect(folder, integrity.hashes_in_cache(folder))
+                if damage.changed or damage.added:
+                    self._refuse(damage)
+                if not damage.missing:
+                    version = revision if is_version(revision) else None
+                    return self._imported(folder, version, folder.parent.parent.name)
         raise self._error(network.offline_reason(self.source))
 
-    def _from_ledger(self) -> Loaded | None:
+    def _despite(self, outage: UnavailableError) -> Loaded | None:
+        """The build of an earlier load, while the Hub is away."""
         entry = ledger.find(self.source, self.client, self.target)
-        if entry is None:
+        if entry is None or (entry.trust_waived and not self.trust_waived):
             return None
-        if entry.trust_waived and not self.trust_waived:
-            raise self._error(failures.untrusted(self.source))
-        module = self._call(lambda: self.kernels.get_local_kernel(entry.folder))
-        return self._identified(module, entry.version, entry.commit)
+        damage, reason = _damage_since(entry), outage.reasons[0]
+        if damage.changed or damage.added:
+            self._refuse(damage)
+        if damage.missing:  # which the next load mends, once the Hub is back
+            reason = replace(reason, message=f"{reason.message}, and {damage}")
+            raise self._error(reason) from outage.__cause__
+        loaded = self._imported(entry.folder, entry.version, entry.commit)
+        _logger.warning("%s; using the cached %s", reason.message, loaded)
+        return loaded
 
-    def _get_if_built(self, revision: str) -> ModuleType | None:
+    def _installed(self, revision: str) -> Path | None:
+        """The folder of the build that the client chooses, or None. No code of it runs."""
         try:
-            return self._get(revision)
+            folder = self._install(self.source.repository, revision=revision)
         except UnavailableError as error:
             if error.__cause__ and failures.is_miss(error.__cause__, self.source):
                 return None
             raise
+        self._check_origin(folder / "metadata.json", "" if is_version(revision) else revision)
+        return folder
 
-    def _get(self, revision: str) -> ModuleType:
-        which = {"version": int(revision[1:])} if is_version(revision) else {"revision": revision}
-        trust = {"trust_remote_code": True} if self.trust_waived else {}
-        return self._call(lambda: self.kernels.get_kernel(self.source.repository, **which, **trust))
+    def _install(self, repository: str, **which: object) -> Path:
+        options = {**which, **self._trust(), "local_files_only": network.is_offline()}
+        install = partial(self.kernels.install_kernel, repository, **options)
+        with self._explained():
+            return Path(install() if network.is_offline() else self.deadline.run(install)[0])
 
-    def _call(self, client_call: Callable[[], ModuleType]) -> ModuleType:
-        handled = sys.exc_info()[1]
+    def _imported(self, folder: Path, version: str | None, commit: str) -> Loaded:
+        """The import stays on the caller's thread, whose GPU and signal handlers it may use."""
+        self._check_dependencies(folder)
+        integrity.discard_bytecode(folder)
+        with self._explained(), self.deadline.bounding_requests():
+            module = self.kernels.get_local_kernel(folder, **self._trust())
+        found = self._check_origin(Path(module.__file__ or ""), commit)
+        return Loaded(module, self.source.repository, version, commit, Path(found["folder"]))
+
+    def _check_dependencies(self, folder: Path) -> None:
+        """From 0.17 the client also imports the kernels that a build's metadata names."""
+        if self.client.release < _CLIENT_WITH_DEPENDENCIES:
+            return
+        for dependency in integrity.metadata_of(folder).get("kernel-depends") or ():
+            repository = dependency["repo-id"]
+            if repository not in _overrides():
+                which = {
+                    key: dependency[key] for key in ("version", "revision") if key in dependency
+                }
+                needed = self._install(repository, **which)
+                if damage := integrity.inspect(needed, integrity.hashes_in_cache(needed)):
+                    raise self._error(failures.damaged(Source(repository, ()), str(damage)))
+                integrity.discard_bytecode(needed)
+                self._check_dependencies(needed)
+
+    def _check_trust(self, repository: str) -> None:
+        if cause := network.distrust(Source(repository, ("",)), self.deadline):
+            raise self._error(failures.untrusted(self.source, repository)) from cause
+
+    def _trust(self) -> dict[str, bool]:
+        """Clients before 0.17 check trust only in `get_kernel`, and take no such argument here."""
+        asks = self.client.release >= _CLIENT_WITH_DEPENDENCIES
+        return {"trust_remote_code": True} if asks and self.trust_waived else {}
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Turn an error of the client, or of the build that it imports, into a cause and a fix."""
         try:
-            with network.bounded_requests():
-                return client_call()
+            with network.own_errors():
+                yield
+        except UnavailableError:
+            raise
         except Exception as error:
-            for link in network.chain(error):  # what the caller was handling is no cause of this
-                if link.__context__ is handled:
-                    link.__context__ = None
+            if doubted := failures.doubted_repository(error):
+                self._check_trust(doubted)
             raise self._error(failures.reason_for(error, self.source, self.stack)) from error
 
-    def _identified(self, module: ModuleType, version: str | None, commit: str) -> Loaded:
-        """The module's own path says what was imported, which a redirect can change."""
-        found = IN_CACHE.match(Path(module.__file__ or "").as_posix())
+    def _check_origin(self, file: Path, commit: str) -> re.Match[str]:
+        """A file's path says which repository and commit it is from, which a redirect changes."""
+        found = IN_CACHE.match(file.as_posix())
         repository = f"{found['org']}/{found['name']}" if found else None
         if found and repository == self.source.repository and found["commit"].startswith(commit):
-            return Loaded(module, repository, version, found["commit"], Path(found["folder"]))
-        other = f"{repository}@{found['commit']}" if found else module.__file__
+            return found
+        other = f"{repository}@{found['commit']}" if found else file
         reason = Reason(
             "hub-redirected",
             f"kernels {self.client} returned {other} in its place: the repository redirects, "
-            f"UNSTABLE_KERNELS_ALL_LATEST is set, or a build with the same id is already imported",
+            f"or a build with the same id is already imported",
             f"if that kernel will do, name the backend {PREFIX}{other}",
         )
         raise self._error(reason)
 
-    def _note(self, loaded: Loaded, commit: str) -> None:
-        ledger.note(
-            ledger.Entry(
-                loaded.repository,
-                loaded.version,
-                commit,
-                loaded.folder.name,
-                ledger.files_in(loaded.folder),
-                ledger.machine_key(self.client, self.target),
-                self.trust_waived,
-            )
-        )
+    def _refuse(self, damage: Damage) -> None:
+        if damage:
+            raise self._error(failures.damaged(self.source, str(damage)))
 
     def _error(self, *reasons: Reason) -> UnavailableError:
         return UnavailableError(f"{self.source} cannot be loaded", reasons)

@@ -4,15 +4,15 @@ A question that gets no answer raises `UnavailableError`.
 """
 
 import contextlib
-import functools
-import math
-import os
-import threading
+import sys
+import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
-from hotshoe.core.errors import InputError, Reason, UnavailableError
+from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.hub.deadline import Deadline, described_limit
+from hotshoe.hub.integrity import Hashes
 from hotshoe.hub.pairs import HUB, installed_version
 from hotshoe.hub.sources import Listings, Source, is_version
 
@@ -20,7 +20,7 @@ OFFLINE, UNREACHABLE, DENIED = "hub-offline", "hub-unreachable", "hub-access-den
 HUB_IS_AWAY = (OFFLINE, UNREACHABLE, DENIED)
 NOT_FOUND = "hub-not-found"
 
-_DEFAULT_TIMEOUT = 10.0
+_CHECK_THE_NETWORK = "check the network, the proxy and HF_ENDPOINT, then try again"
 _MOST_VERSIONS = 8  # that are listed to explain a miss, beyond those asked for
 _Result = TypeVar("_Result")
 
@@ -31,7 +31,7 @@ def is_offline() -> bool:
     return bool(constants.HF_HUB_OFFLINE)
 
 
-def published_commits(source: Source) -> dict[str, str]:
+def published_commits(source: Source, deadline: Deadline) -> dict[str, str]:
     """The commit of every version, newest first, and of a commit that `source` names."""
     from huggingface_hub import HfApi
 
@@ -47,10 +47,58 @@ def published_commits(source: Source) -> dict[str, str]:
                 commits[revision] = str(info.sha)
         return commits
 
-    return _in_time(ask, source)
+    return _answer(ask, source, deadline)
 
 
-def published_builds(source: Source, commits: dict[str, str]) -> Listings:
+def distrust(source: Source, deadline: Deadline) -> PermissionError | None:
+    """Why the Hub does not trust the publisher, or None. Clients take any odd answer for a no."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+
+    publisher = source.repository.partition("/")[0]
+
+    def ask() -> PermissionError | None:
+        try:
+            organisation = HfApi().get_organization_overview(publisher)
+        except HfHubHTTPError as error:
+            if error.response.status_code != 404:
+                raise
+        else:
+            trusted = getattr(organisation, "trustedKernelPublisher", None)
+            if trusted is True:
+                return None
+            if trusted is False or organisation.name.lower() == publisher.lower():
+                return PermissionError(f"the organisation {publisher} is no trusted publisher")
+        with contextlib.suppress(RepositoryNotFoundError):
+            if HfApi().get_user_overview(publisher).username.lower() == publisher.lower():
+                return PermissionError(f"{publisher} is a person's account, not an organisation")
+        raise ValueError(f"the Hub described no account named {publisher}")
+
+    return _answer(ask, source, deadline)
+
+
+def published_files(source: Source, commit: str, deadline: Deadline) -> dict[str, Hashes]:
+    """For each build of a commit, the hashes of its files."""
+    from huggingface_hub import HfApi, RepoFile
+    from huggingface_hub.errors import EntryNotFoundError
+
+    def ask() -> dict[str, Hashes]:
+        builds: dict[str, Hashes] = {}
+        tree = HfApi().list_repo_tree(
+            source.repository, "build", recursive=True, repo_type="kernel", revision=commit
+        )
+        with contextlib.suppress(EntryNotFoundError):  # a branch without a build folder
+            for item in tree:
+                build, _, name = item.path.removeprefix("build/").partition("/")
+                if name and isinstance(item, RepoFile):
+                    listed = item.lfs.sha256 if item.lfs else item.blob_id
+                    builds.setdefault(build, {})[name] = listed
+        return builds
+
+    return _answer(ask, source, deadline, is_long=True)
+
+
+def published_builds(source: Source, commits: dict[str, str], deadline: Deadline) -> Listings:
     from huggingface_hub import HfApi, RepoFolder
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -64,7 +112,7 @@ def published_builds(source: Source, commits: dict[str, str]) -> Listings:
             return []
 
     return {
-        revision: _in_time(functools.partial(ask, commit), source)
+        revision: _answer(partial(ask, commit), source, deadline)
         for position, (revision, commit) in enumerate(commits.items())
         if position < _MOST_VERSIONS or revision in source.revisions
     }
@@ -78,42 +126,9 @@ def listings_now(source: Source) -> Listings:
     elif is_offline():
         reason = Reason(OFFLINE, "HF_HUB_OFFLINE is set", "unset it, to ask the Hub")
     else:
-        return published_builds(source, published_commits(source))
+        deadline = Deadline()
+        return published_builds(source, published_commits(source, deadline), deadline)
     raise UnavailableError("the Hub cannot be asked", [reason])
-
-
-@contextlib.contextmanager
-def bounded_requests() -> Iterator[None]:
-    """Limit this thread's waits for the Hub: the clients set no limit on most of their requests."""
-    from huggingface_hub import get_session
-
-    thread, seconds = threading.get_ident(), timeout()
-
-    def limit(request: Any) -> None:
-        # With telemetry off, clients up to 0.16 end this header with a space, which is illegal.
-        request.headers["user-agent"] = request.headers.get("user-agent", "").rstrip("; ")
-        if threading.get_ident() == thread:
-            limits = request.extensions.get("timeout", {})
-            request.extensions["timeout"] = {
-                phase: min(limits.get(phase) or seconds, seconds)
-                for phase in ("connect", "read", "write", "pool")
-            }
-
-    hooks = get_session().event_hooks["request"]
-    hooks.append(limit)
-    try:
-        yield
-    finally:
-        hooks.remove(limit)
-
-
-def timeout() -> float:
-    text = os.environ.get("HOTSHOE_HUB_TIMEOUT", "").strip()
-    with contextlib.suppress(ValueError):
-        seconds = float(text or _DEFAULT_TIMEOUT)
-        if 0 < seconds < math.inf:
-            return min(seconds, 86400.0)
-    raise InputError(f"HOTSHOE_HUB_TIMEOUT must be a positive number of seconds, got {text!r:.40}")
 
 
 def network_reason(error: BaseException, source: Source) -> Reason | None:
@@ -138,7 +153,7 @@ def network_reason(error: BaseException, source: Source) -> Reason | None:
         if status is not None and (status >= 500 or status in (408, 429)):
             return _unreachable(f"answered HTTP {status}")
         if kinds & {"TimeoutError", "TimeoutException"}:
-            return _unreachable(f"gave no answer in time (HOTSHOE_HUB_TIMEOUT is {timeout():g} s)")
+            return too_slow("gave no answer")
         if kinds & {"RemoteProtocolError", "ReadError"} or "Consistency check" in str(link):
             return _unreachable("cut a transfer short")
         if "LocalProtocolError" in kinds:  # its text would show the header, and so a token
@@ -165,12 +180,39 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _unreachable(what: str) -> Reason:
-    return Reason(
-        UNREACHABLE,
-        f"the Hub at {_endpoint()} {what}",
-        "check the network, the proxy and HF_ENDPOINT, then try again",
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """An error that the caller was already handling is no cause of one raised in this block."""
+    handled = sys.exc_info()[1]
+    try:
+        yield
+    except Exception as error:
+        for link in chain(error):
+            if link.__context__ is handled:
+                link.__context__ = None
+        raise
+
+
+def too_slow(what: str) -> Reason:
+    return _unreachable(
+        f"{what} in time ({described_limit()})",
+        f"on a slow link, raise HOTSHOE_HUB_TIMEOUT, the seconds allowed for a whole load; "
+        f"otherwise {_CHECK_THE_NETWORK}",
     )
+
+
+def garbled(detail: str) -> Reason:
+    return _unreachable(f"does not answer like a Hub ({detail})")
+
+
+def came_from_a_request(error: BaseException) -> bool:
+    """Whether huggingface_hub raised it, as it does in many ways for an answer it cannot read."""
+    frames = (frame for link in chain(error) for frame, _ in traceback.walk_tb(link.__traceback__))
+    return any(str(it.f_globals.get("__name__")).startswith("huggingface_hub.") for it in frames)
+
+
+def _unreachable(what: str, fix: str = _CHECK_THE_NETWORK) -> Reason:
+    return Reason(UNREACHABLE, f"the Hub at {_endpoint()} {what}", fix)
 
 
 def _endpoint() -> str:
@@ -180,22 +222,13 @@ def _endpoint() -> str:
     return constants.ENDPOINT.rpartition("://")[2].rpartition("@")[2].partition("/")[0]
 
 
-def _in_time(ask: Callable[[], _Result], source: Source) -> _Result:
-    """In a thread, since neither a name look-up nor a trickling answer obeys a socket's limit."""
-    future: Future[_Result] = Future()
-    seconds = timeout()
-
-    def run() -> None:
-        try:
-            with bounded_requests():
-                future.set_result(ask())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="hotshoe-hub", daemon=True).start()
-    error = future.exception() if wait([future], seconds).done else TimeoutError()
-    if error is None:
-        return future.result()
-    garbled = _unreachable(f"does not answer like a Hub ({type(error).__name__})")
-    reason = network_reason(error, source) or garbled
-    raise UnavailableError(f"{source} cannot be loaded", [reason]) from error
+def _answer(
+    ask: Callable[[], _Result], source: Source, deadline: Deadline, is_long: bool = False
+) -> _Result:
+    try:
+        with own_errors():
+            limit = deadline.remaining if is_long else deadline.answer_limit
+            return deadline.run(ask, limit=limit)[0]
+    except Exception as error:
+        reason = network_reason(error, source) or garbled(type(error).__name__)
+        raise UnavailableError(f"{source} cannot be loaded", [reason]) from error

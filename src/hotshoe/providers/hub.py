@@ -71,8 +71,8 @@ def _loader(source: Source) -> Callable[[], Kernel]:
         return FlashKernel(loaded.module, _dialect(loaded), str(loaded))
 
     # Nothing has been imported after these, so a retry, as after a login, starts afresh.
-    passing = (*HUB_IS_AWAY, NOT_FOUND, "hub-untrusted", "hub-cache-unwritable")
-    return loading.once(load, passing)
+    passing = (NOT_FOUND, "hub-untrusted", "hub-cache-unwritable", "hub-build-damaged")
+    return loading.once(load, (*HUB_IS_AWAY, *passing))
 
 
 def _dialect(loaded: hub.Loaded) -> Dialect:
