@@ -13,6 +13,7 @@ import typer
 from hotshoe import gate as library
 from hotshoe.cli.output import JsonFlag, print_json, print_table
 from hotshoe.core.errors import InputError
+from hotshoe.gate.paths import user_path
 
 if TYPE_CHECKING:
     from hotshoe.gate import Report
@@ -124,7 +125,7 @@ def compare(
     _check_writable(page)
     report = library.compare(
         a, b, expect=expected, receipts=receipts, min_ssim=min_ssim, min_psnr=min_psnr,
-        progress=_tell if a.is_dir() else None,
+        progress=_tell if user_path(a).is_dir() else None,
     )  # fmt: skip
     _finish(report, page, as_json)
 
@@ -140,7 +141,7 @@ def _finish(report: "Report", page: Path | None, as_json: bool) -> None:
 
 
 def _print(report: "Report") -> None:
-    from hotshoe.gate.report import rank
+    from hotshoe.gate.report import rank, shortened
 
     kernels = [
         [side, it.component or "", it.provider, it.build, str(it.calls), it.evidence]
@@ -155,6 +156,8 @@ def _print(report: "Report") -> None:
         scores.append([f"and {hidden} no worse", "", ""])
     _table(["image", "SSIM", "PSNR"], scores)
     _table(["check", "status", "detail"], [[it.name, it.status, it.detail] for it in report.checks])
+    if report.not_compared:
+        _table(["not compared"], [[note] for note in shortened(report.not_compared)])
     not_run = f" (not run: {', '.join(report.not_run)})" if report.not_run else ""
     typer.echo(f"verdict: {report.verdict}{not_run}")
 
@@ -204,7 +207,8 @@ def _argument(text: str) -> tuple[str, object]:
 def _check_writable(page: Path | None) -> None:
     if page is None:
         return
-    if page.expanduser().is_dir() or not page.expanduser().parent.is_dir():
+    page = user_path(page)
+    if page.is_dir() or not page.parent.is_dir():
         raise InputError(f"--report must name a file in a folder that exists, got {page}")
     if page.exists() and page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report would overwrite {page}, which is no HTML page")

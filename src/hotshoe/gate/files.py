@@ -1,35 +1,46 @@
-"""Saved images: reading them as people save them, and pairing two folders."""
+"""Reading a saved image, with what its 8-bit pixels do not show."""
 
-import unicodedata
+import contextlib
+import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from hotshoe.core.errors import InputError
-from hotshoe.gate.images import MAX_PIXELS, Frame, check_size, frames_of
+from hotshoe.gate.images import MAX_PIXELS, Frame, frame_of, pages_of
 
-MAX_PIXELS_IN_FILE = 16 * MAX_PIXELS  # over all the frames of an animation
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP")
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP")
 _SUFFIXES = (
     ".png", ".apng", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".tif", ".tiff", ".bmp",
     # These cannot be read. They are listed so that a folder cannot pass with them unscored.
     ".avif", ".exr", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm", ".tga",
 )  # fmt: skip
+# The formats that can be animated, and the milliseconds to which each rounds a frame's duration.
+_TICKS = {"GIF": 10.0, "WEBP": 1.0, "PNG": 1.0}
+_COLOUR_KEYS = ("icc_profile", "gamma", "chromaticity")
+_BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL, _SUB_IMAGES = 258, 277, 330  # TIFF's tags
 
 
-class Pairing(NamedTuple):
-    pairs: dict[str, tuple[Path, Path]]  # by the first one's name
-    ignored: list[Path]
+class SavedImage(NamedTuple):
+    frames: list[Frame]
+    format: str
+    durations: list[float]  # of each frame in milliseconds; zero where the file gives none
+    loops: int | None
+    colours: list[tuple[object, ...]]  # how each frame's values are to be shown
+    omitted: list[str]  # what the file holds and `frames` does not
 
 
-def read(path: Path) -> list[Frame]:
+def is_named_as_image(path: Path) -> bool:
+    return path.name.lower().endswith(_SUFFIXES)
+
+
+def read(path: Path) -> SavedImage:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our limit is lower
-            with Image.open(path, formats=_FORMATS) as image:
-                return _frames(image, str(path))
+        with _strict_pillow() as warned, Image.open(path, formats=FORMATS) as image:
+            saved = _decoded(image, str(path))
     except InputError:
         raise
     except Image.DecompressionBombError as error:
@@ -38,57 +49,65 @@ def read(path: Path) -> list[Frame]:
         raise InputError(f"{path} {_what_it_is(path)}") from error
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InputError(f"{path} cannot be read: {error}") from error
+    # Pillow only warns as it drops a broken animation or EXIF block.
+    dropped = [f"a damaged part ({it.message})" for it in warned if it.category is UserWarning]
+    return saved._replace(omitted=list(dict.fromkeys(saved.omitted + dropped)))
 
 
-def paired(a: Path, b: Path) -> Pairing:
-    """Two files, or the images of two folders by their paths without the suffix."""
-    for path in (a, b):
-        if not (path.is_file() or path.is_dir()):
-            raise InputError(f"there is no file or folder {path}")
-    if a.is_dir() != b.is_dir():
-        raise InputError(f"give two files or two folders, not one of each: {a} and {b}")
-    if a.resolve() == b.resolve():
-        raise InputError(f"this would compare {a} with itself")
-    if a.is_file():
-        return Pairing({a.name: (a, b)}, [])
-    ignored: list[Path] = []
-    first, second = _listed(a, ignored), _listed(b, ignored)
-    for own, other, folder in ((first, second, b), (second, first, a)):
-        if alone := [path for key, path in own.items() if key not in other]:
-            more = f" (nor have {len(alone) - 1} more)" if len(alone) > 1 else ""
-            raise InputError(f"{alone[0]} has no partner in {folder}{more}")
-    pairs = {path.relative_to(a).as_posix(): (path, second[key]) for key, path in first.items()}
-    return Pairing(pairs, ignored)
+def timing_fault(a: SavedImage, b: SavedImage) -> str | None:
+    """Encoders fold equal frames into a longer one, so other durations can mean other frames."""
+    is_still = len(a.frames) == 1 and not (a.durations[0] and b.durations[0])
+    if is_still or not {a.format, b.format} <= _TICKS.keys():
+        return None
+    rounding = 0.0 if a.format == b.format else max(_TICKS[a.format], _TICKS[b.format])
+    for index, (one, other) in enumerate(zip(a.durations, b.durations, strict=True)):
+        if not math.isclose(one, other) and abs(one - other) >= rounding:
+            return f"frame {index} lasts {one:g} ms in the reference and {other:g} in the candidate"
+    return None
 
 
-def _frames(image: Image.Image, name: str) -> list[Frame]:
-    check_size(*image.size, name)  # from the header, before anything is decoded
-    # A camera's JPEG may carry previews as further frames.
-    count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
-    if count * image.width * image.height > MAX_PIXELS_IN_FILE:
-        raise InputError(f"{name} has {count} frames, over {MAX_PIXELS_IN_FILE:,} pixels in all")
-    pages = ImageSequence.Iterator(image) if count > 1 else [image]
-    return [frame for page in pages for frame in frames_of(page, name)]
+def unscored_differences(a: SavedImage, b: SavedImage) -> Iterator[str]:
+    if a.colours != b.colours:
+        yield "the colour profiles differ, and only the stored values were scored"
+    if len(a.frames) > 1 and (a.format in _TICKS) != (b.format in _TICKS):
+        yield "only one side has frame durations, so they were not compared"
+    elif len(a.frames) > 1 and a.loops != b.loops:
+        counts = " and ".join("none" if it.loops is None else str(it.loops) for it in (a, b))
+        yield f"the loop counts differ ({counts}), and one pass was scored"
 
 
-def _listed(folder: Path, ignored: list[Path]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        if any(part.startswith(".") for part in relative.parts):
-            continue
-        if path.suffix.lower() in _SUFFIXES and not path.is_dir():
-            if not path.is_file():
-                raise InputError(f"{path} is a broken link or no plain file")
-            # macOS spells accents its own way.
-            key = unicodedata.normalize("NFC", relative.with_suffix("").as_posix())
-            if found.setdefault(key, path) != path:
-                raise InputError(f"{found[key]} and {path} would have the same partner")
-        elif path.is_symlink() or not path.is_dir():
-            ignored.append(path)
-    if not found:
-        raise InputError(f"{folder} holds no {', '.join(_FORMATS)} file")
-    return found
+def _decoded(image: Image.Image, name: str) -> SavedImage:
+    saved = SavedImage([], str(image.format), [], image.info.get("loop"), [], [])
+    for page in pages_of(image, name):
+        saved.omitted.extend(_omitted(page))  # before decoding, which forgets the file's layout
+        saved.frames.append(frame_of(page, name))
+        saved.durations.append(float(page.info.get("duration") or 0))
+        saved.colours.append(tuple(page.info.get(key) or None for key in _COLOUR_KEYS))
+    return saved
+
+
+def _omitted(page: Image.Image) -> Iterator[str]:
+    tags = getattr(page, "tag_v2", {})
+    layouts = [str(tile[3]) for tile in getattr(page, "tile", None) or ()]
+    is_deep_png = page.format == "PNG" and any(";16" in layout for layout in layouts)
+    if is_deep_png or max(tags.get(_BITS_PER_SAMPLE, (8,))) > 8:
+        yield "all but the top 8 of its 16 bits"
+    if tags.get(_SAMPLES_PER_PIXEL, 1) > len(set(page.getbands()) - {"X"}):
+        yield "its extra channels"
+    if _SUB_IMAGES in tags or (page.format == "MPO" and getattr(page, "n_frames", 1) > 1):
+        yield "its further pictures, such as previews"
+
+
+@contextlib.contextmanager
+def _strict_pillow() -> Iterator[list[warnings.WarningMessage]]:
+    """Many programs tell Pillow to fill in truncated images, for the whole process."""
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            yield warned
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
 
 
 def _what_it_is(path: Path) -> str:
@@ -98,4 +117,4 @@ def _what_it_is(path: Path) -> str:
         return "is empty"
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer: run `git lfs pull`"
-    return f"is damaged, or is none of {', '.join(_FORMATS)}"
+    return f"is damaged, or is none of {', '.join(FORMATS)}"

@@ -1,5 +1,6 @@
 """Whatever a side returns or a file holds, as a list of 8-bit RGB frames."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from hotshoe.core.errors import InputError
 from hotshoe.core.options import shown
 
 MAX_PIXELS = 4096 * 4096
+MAX_PIXELS_IN_FILE = 16 * MAX_PIXELS  # over all the frames of an animation
 RADIUS = 5  # of SSIM's window, which is reflected at the border
 _MIN_SIDE = RADIUS + 1
 _CHANNELS = (1, 3, 4)
@@ -35,6 +37,29 @@ def frames_of(images: Any, name: str, clamp: bool = False) -> list[Frame]:
     return frames
 
 
+def pages_of(image: Image.Image, name: str) -> Iterator[Image.Image]:
+    """The image itself, moved to each of its frames in turn. Sizes are checked before decoding."""
+    # A camera's JPEG may carry previews as further frames.
+    count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+    start, pixels = image.tell(), 0
+    for index in range(count):
+        if count > 1:
+            image.seek(index)
+        check_size(*image.size, name)
+        if pixels + (count - index) * image.width * image.height > MAX_PIXELS_IN_FILE:
+            raise InputError(
+                f"{name} has {count} frames, over {MAX_PIXELS_IN_FILE:,} pixels in all"
+            )
+        pixels += image.width * image.height
+        yield image
+    if count > 1:
+        image.seek(start)
+
+
+def frame_of(page: Image.Image, name: str, clamp: bool = False) -> Frame:
+    return _frames(_array_of(page, name), name, clamp)[0]
+
+
 def check_size(width: int, height: int, name: str) -> None:
     if width * height > MAX_PIXELS:
         raise InputError(f"{name} is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels")
@@ -56,7 +81,7 @@ def _frames(images: Any, name: str, clamp: bool) -> list[Frame]:
     if isinstance(images, (list, tuple)):
         return [frame for item in images for frame in _frames(item, name, clamp)]
     if isinstance(images, Image.Image):
-        images = _array_of(images, name)
+        return [frame_of(page, name, clamp) for page in pages_of(images, name)]
     if isinstance(images, np.ndarray) and images.dtype.kind in "uif":
         images = torch.from_numpy(images.astype(images.dtype.newbyteorder("="), order="C"))
     if not isinstance(images, Tensor):
@@ -65,7 +90,6 @@ def _frames(images: Any, name: str, clamp: bool) -> list[Frame]:
 
 
 def _array_of(image: Image.Image, name: str) -> Any:
-    check_size(*image.size, name)
     is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PNG")
     upright = ImageOps.exif_transpose(image)
     if is_16_bit:  # Pillow's own conversion would clip these at 255

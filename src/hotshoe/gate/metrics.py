@@ -90,13 +90,13 @@ class Thresholds:
         elif error is not None and limit is not None and error > limit:
             yield f"the latents' error is {error:.3g}, over {limit:g}, at seed {seed}"
 
-    def check(self, scores: Sequence[Score]) -> Check:
+    def check(self, scores: Sequence[Score], other_faults: Sequence[str] = ()) -> Check:
         worst = lowest(scores)
         summary = (
             f"the worst of {counted(len(scores), 'image')} has SSIM {worst.ssim:.4f} "
             f"({worst.label}), and {self.min_ssim:g} is needed"
         )
-        return judged("images", self.faults(scores), summary)
+        return judged("images", [*self.faults(scores), *other_faults], summary)
 
 
 def _under(value: float, threshold: float, digits: int) -> str:

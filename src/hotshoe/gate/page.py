@@ -5,7 +5,6 @@ import io
 import math
 import os
 from importlib import resources
-from pathlib import Path
 
 import jinja2
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d
 
 from hotshoe.core.errors import InputError
+from hotshoe.gate.paths import user_path
 from hotshoe.gate.report import Pair, Report, rank
 
 _LONGEST_SIDE = 1024
@@ -38,7 +38,7 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
     )
     try:
         # A file's name need not be valid Unicode.
-        Path(path).expanduser().write_text(page, encoding="utf-8", errors="backslashreplace")
+        user_path(path).write_text(page, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise InputError(f"the report cannot be written: {error}") from error
 

@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from hotshoe.core.causes import described
 from hotshoe.core.errors import HotshoeError, InputError, Reason, UnavailableError
 from hotshoe.gate.kernels import SDPA, Expect, one_name
+from hotshoe.gate.paths import user_path
 from hotshoe.gate.runner import Output
 from hotshoe.integrations import reading, survey
 from hotshoe.integrations.attachment import attach
@@ -59,7 +60,7 @@ def load(model: str, dtype: str, device: str) -> Any:
     import diffusers
     from huggingface_hub import hf_hub_download
 
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     is_path = folder.exists() or folder.is_absolute() or model.startswith(".")
     if is_path and not (folder / _INDEX).is_file():
         raise InputError(f"{model} is not a pipeline's folder, which would hold {_INDEX}")

@@ -7,12 +7,14 @@ import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
 from hotshoe.core.environment import receipts_folder
 from hotshoe.core.errors import InputError
+from hotshoe.gate import paths
 from hotshoe.gate.kernels import OTHER_PROCESS, RECEIPTS, Sighting, Sightings
 from hotshoe.selection import receipt_files, receipts
 
@@ -28,11 +30,31 @@ class _File(NamedTuple):
     is_settled: bool
 
 
-def read(folder: Folder) -> Sightings:
-    """Every call that the folder tells of."""
-    if not Path(folder).expanduser().is_dir():
-        raise InputError(f"{folder} is not a folder of receipts")
-    return sum(_by_file([folder]).values(), Counter())
+def read_pair(
+    a: Folder, b: Folder, is_image: Callable[[Path], bool]
+) -> tuple[list[Sightings], list[str]]:
+    """Every call that each folder tells of, and a sentence for all else but images in them."""
+    folders = [paths.user_path(it) for it in (a, b)]
+    for folder in folders:
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a folder of receipts")
+    if folders[0].samefile(folders[1]):
+        raise InputError(f"both sides' receipts are {a}, which cannot tell them apart")
+    unread: list[str] = []
+    sides = []
+    for own, other in (folders, folders[::-1]):
+        files, skipped = paths.listing(own)
+        if paths.real(other).is_relative_to(paths.real(own)):  # what lies in it is the other side's
+            inner = own / paths.real(other).relative_to(paths.real(own))
+            files = [it for it in files if not it.is_relative_to(inner)]
+        others = [it for it in files if not _is_receipts(it) and not is_image(it)]
+        unread += [*skipped, *(f"{it} was not read as receipts: {_why_not(it)}" for it in others)]
+        sides.append(_by_file(files, unread))
+    if shared := sides[0].keys() & sides[1].keys():
+        raise InputError(
+            f"both sides' receipts include {min(shared)}, which cannot tell them apart"
+        )
+    return [_total(side.values()) for side in sides], unread
 
 
 def of_log(log: receipts.Log) -> Sightings:
@@ -43,22 +65,34 @@ def of_log(log: receipts.Log) -> Sightings:
 
 
 @contextlib.contextmanager
-def collecting(seen: Sightings, folder: Folder | None) -> Iterator[None]:
+def collecting(seen: Sightings, folder: Folder | None, unread: list[str]) -> Iterator[None]:
     """Add the calls through hotshoe that any thread or process makes during the block.
 
     Only growth counts, so what an earlier run left in the folder proves nothing.
     """
+    named = [] if folder is None else [paths.user_path(folder)]
     with _inherited_folder() as inherited, receipts.record() as this_thread:
         own_file = receipt_files.file_in(inherited)
         all_threads = receipts.process_log(own_file)
-        folders = {Path(it).expanduser().resolve() for it in (folder or inherited, inherited)}
-        own_before, before = of_log(all_threads), _by_file(folders, own_file.path.name)
+
+        def of_other_processes(notes: list[str]) -> dict[Path, Sightings]:
+            files = []
+            # The inherited folder does not exist until the first call.
+            for root in [*named, *filter(Path.exists, [paths.user_path(inherited)])]:
+                listing = paths.listing(root)
+                files += [it for it in listing.files if it.name != own_file.path.name]
+                broken = [it for it in listing.files if paths.is_broken_link(it)]
+                notes += listing.skipped
+                notes += [f"{it} was not read as receipts: {_why_not(it)}" for it in broken]
+            return _by_file(files, notes)
+
+        own_before, before = of_log(all_threads), of_other_processes([])
         try:
             yield
         finally:
             seen.update(of_log(this_thread) | (of_log(all_threads) - own_before))
-            for name, calls in _by_file(folders, own_file.path.name).items():
-                seen.update(calls - before.get(name, Counter()))
+            for file, calls in of_other_processes(unread).items():
+                seen.update(calls - before.get(file, Counter()))
 
 
 @contextlib.contextmanager
@@ -80,18 +114,43 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="hotshoe-receipts-", ignore_cleanup_errors=True)
 
 
-def _by_file(folders: Iterable[Folder], own: str | None = None) -> dict[str, Sightings]:
-    files = (file for it in folders for file in Path(it).expanduser().glob("receipts-*.json"))
+def _is_receipts(file: Path) -> bool:
+    return fnmatch(file.name.lower(), "receipts-*.json")
+
+
+def _why_not(file: Path) -> str:
+    if paths.is_broken_link(file):
+        return "it is a broken link"
+    if fnmatch(file.name, "receipts-*.part"):
+        return "its process stopped while writing it"
+    return "it is not named receipts-*.json"
+
+
+def _by_file(files: Iterable[Path], unread: list[str]) -> dict[Path, Sightings]:
+    """By real path, so that a file counts once however many links lead to it."""
     deadline = time.monotonic() + _PATIENCE
-    return {file.name: _awaited(file, deadline) for file in sorted(files) if file.name != own}
+    found = {}
+    for real, file in {paths.real(it): it for it in files if _is_receipts(it)}.items():
+        found[real], is_settled = _awaited(file, deadline)
+        if not is_settled:
+            unread.append(f"{file} is not settled, so it may lack the last calls of its process")
+    return found
 
 
-def _awaited(file: Path, deadline: float) -> Sightings:
+def _total(parts: Iterable[Sightings]) -> Sightings:
+    total: Sightings = Counter()
+    for part in parts:
+        total.update(part)  # `sum` would copy the total for each part
+    return total
+
+
+def _awaited(file: Path, deadline: float) -> _File:
     """Counts that arrived late would be put down to the next run."""
     while True:
-        seen, is_settled = _parsed(file)
-        if is_settled or time.monotonic() > deadline or time.time() > _written(file) + _PATIENCE:
-            return seen
+        parsed = _parsed(file)
+        is_late = time.monotonic() > deadline or time.time() > _written(file) + _PATIENCE
+        if parsed.is_settled or is_late:
+            return parsed
         time.sleep(0.02)
 
 
@@ -109,6 +168,8 @@ def _parsed(file: Path) -> _File:
         document = json.loads(file.read_bytes())
         if document["version"] != receipt_files.FORMAT_VERSION:
             raise ValueError(f"its version is not {receipt_files.FORMAT_VERSION}")
+        if not isinstance(document["receipts"], list):
+            raise ValueError("its receipts are no list")
         for entry in document["receipts"]:
             provider, build, module, calls = (
                 entry[key] for key in ("provider", "build", "module", "calls")

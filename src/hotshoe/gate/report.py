@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 SIDES = ("reference", "candidate")
+_NOTES_SHOWN = 20
 
 Verdict = Literal["wrong-kernel", "noisy", "drift", "blind", "pass"]
 
@@ -81,6 +82,7 @@ class Report:
     latent_errors: Mapping[int, float] = field(default_factory=dict)  # by seed
     about: dict[str, str] = field(default_factory=dict)
     _pairs: tuple[Pair, ...] = field(default=(), compare=False)
+    not_compared: tuple[str, ...] = ()  # a sentence for each thing that the verdict leaves out
 
     @property
     def verdict(self) -> Verdict:
@@ -107,6 +109,7 @@ class Report:
             "about": dict(self.about),
             "thresholds": dict(self.thresholds),
             "checks": [asdict(check) for check in self.checks],
+            "not_compared": list(self.not_compared),
             "kernels": {side: [asdict(it) for it in self.kernels[side]] for side in SIDES},
             "scores": [
                 asdict(score) | {"ssim": _finite(score.ssim), "psnr": _finite(score.psnr)}
@@ -128,7 +131,15 @@ class Report:
         """In full, since this is what a failed `assert report` shows."""
         checks = (f"  {check.name}: {check.status}: {check.detail}" for check in self.checks)
         kernels = (f"  {side} ran {kernel}" for side in SIDES for kernel in self.kernels[side])
-        return "\n".join([f"verdict: {self.verdict}", *checks, *kernels])
+        notes = (f"  not compared: {note}" for note in shortened(self.not_compared))
+        return "\n".join([f"verdict: {self.verdict}", *checks, *kernels, *notes])
+
+
+def shortened(notes: Sequence[str]) -> list[str]:
+    """For a terminal. The JSON and the page hold them all."""
+    hidden = len(notes) - _NOTES_SHOWN
+    rest = [f"and {hidden} more, which the JSON and the page list"] if hidden > 0 else []
+    return [*notes[:_NOTES_SHOWN], *rest]
 
 
 def judged(name: str, faults: Iterable[str], otherwise: str) -> Check:

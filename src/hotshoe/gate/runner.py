@@ -15,6 +15,7 @@ from hotshoe.core.options import shown
 from hotshoe.gate.images import Frame, check_alike, frames_of
 from hotshoe.gate.kernels import OTHER_PROCESS, Expect, Expectation, Sightings
 from hotshoe.gate.metrics import Thresholds, latent_error, latents_of, scored
+from hotshoe.gate.paths import user_path
 from hotshoe.gate.places import Place
 from hotshoe.gate.receipt_folders import Folder
 from hotshoe.gate.report import SIDES, Check, Pair, Report, Score, counted, judged, lowest, rank
@@ -71,6 +72,7 @@ def run(
         asdict(thresholds),
         gate.latent_errors,
         _pairs=tuple(gate.pairs()),
+        not_compared=tuple(dict.fromkeys(first.unread + second.unread)),
     )
 
 
@@ -103,6 +105,7 @@ class _Side:
             raise InputError(f"{name} must be a function of a seed, got {shown(function)}")
         self.name, self._function, self._folder, self._progress = name, function, folder, progress
         self.runs: list[_Run] = []  # those without a planted bug
+        self.unread: list[str] = []
 
     @property
     def seen(self) -> Sightings:
@@ -117,6 +120,7 @@ class _Side:
         sampler, is_sound = Sampler(seed), bug_in is None
         with Watch(self._folder, sampler if is_sound else None, bug_in) as watch:
             images, latents = _unpacked(self._function(seed))
+        self.unread += watch.unread
         name = f"the {self.name}'s output for seed {seed}"
         frames = frames_of(images, name, clamp=not is_sound)
         latents = None if latents is None else latents_of(latents, f"the {self.name}")
@@ -302,4 +306,7 @@ def _folders(receipts: Any) -> Sequence[Folder | None]:
     pair = receipts if isinstance(receipts, (tuple, list)) else (receipts, receipts)
     if len(pair) != 2 or not all(it is None or isinstance(it, (str, os.PathLike)) for it in pair):
         raise InputError(f"receipts must be a folder or a pair of them, got {shown(receipts)}")
+    for folder in pair:
+        if folder is not None:
+            user_path(folder)  # an unusable path is refused before either side runs
     return pair

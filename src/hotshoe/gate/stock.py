@@ -15,6 +15,7 @@ from hotshoe.core.call import Call
 from hotshoe.core.errors import HotshoeError
 from hotshoe.core.validation import checked_call
 from hotshoe.gate.kernels import SDPA
+from hotshoe.gate.paths import real
 from hotshoe.hub.loading import IN_CACHE, Loaded
 from hotshoe.hub.sources import ALIASES, PREFIX
 from hotshoe.integrations.sdpa import sdpa_at
@@ -124,7 +125,7 @@ def _hub_kernel(file: str) -> tuple[str, str] | None:
         return ALIASES.get(repository, f"{PREFIX}{repository}@{found['commit']}"), str(loaded)
     for entry in os.environ.get("LOCAL_KERNELS", "").split(":"):
         repository, _, root = entry.partition("=")
-        if root and Path(file).resolve().is_relative_to(Path(root).resolve()):
+        if root and real(Path(file)).is_relative_to(real(Path(root))):
             folders = Path(file).parents
             folder = next((it for it in folders if (it / "metadata.json").exists()), folders[0])
             loaded = Loaded(sys, repository, None, None, folder)

@@ -55,6 +55,7 @@ class Watch:
         profile: bool = True,
     ) -> None:
         self.seen: Sightings = Counter()
+        self.unread: list[str] = []  # a sentence for each place where receipts may have been missed
         self.within_reach: Counter[Place] = Counter()  # the calls whose output it held
         self._folder, self._sampler, self._bug_in, self._profile = folder, sampler, bug_in, profile
         self._places = Places()
@@ -82,7 +83,7 @@ class Watch:
 
     def _start(self) -> None:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(receipt_folders.collecting(self.seen, self._folder))
+            stack.enter_context(receipt_folders.collecting(self.seen, self._folder, self.unread))
             if self._profile:
                 stack.enter_context(profiling.collecting(self.seen))
             stack.callback(watcher.reset, watcher.set(self._hotshoe_call))
