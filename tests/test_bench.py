@@ -14,6 +14,7 @@ from hotshoe.checks.bench import contest, growth, limits, machine, timing
 from hotshoe.checks.bench.layouts import layouts
 from hotshoe.checks.bench.peers import PEERS, Peer
 from hotshoe.checks.bench.shapes import Shape, parse_shape
+from hotshoe.checks.results import read_runs
 from hotshoe.selection import choice
 from machines import H100
 
@@ -137,8 +138,8 @@ def test_on_a_gpu_every_installed_provider_is_timed_beside_its_bare_self(monkeyp
         patch.setattr(torch, "zeros", lambda size, device: torch.ones(size))
         found = machine.checked_backends(None, "cuda")
     packages = ["fa2-vllm", "fa3-vllm", "fa4-vllm", "fa2-standalone"]
-    assert found == packages + [name for name in found if name.startswith("torch-")]
-    assert len(found) == len(packages) + 5
+    assert found == ["auto", *packages, *(name for name in found if name.startswith("torch-"))]
+    assert len(found) == 1 + len(packages) + 5
     *timed, failed = (
         contest.Bench(packages).contest(parse_shape("2,4/2,30,16"), "float16").providers
     )
@@ -164,6 +165,9 @@ def test_a_provider_that_refuses_every_shape_fails_the_run(bench):
         (["--dtype", "int8"], "--dtype must be"),
         (["--device", "toaster"], "--device 'toaster'"),
         (["--backend", "cpuu"], "did you mean 'cpu'"),
+        (["--case", "huge"], "matches none of the cases: dit; unet"),
+        (["--models", "--case", "huge"], "matches none of the cases: flux-4096"),
+        (["--output", "no/such/folder/file"], "results cannot be written"),
         (["--growth", "--shape", "dit"], "--growth"),
     ],
 )
@@ -171,6 +175,33 @@ def test_wrong_usage_exits_2_without_a_traceback(bench, arguments, message):
     status, _, error = bench(*arguments)
     assert status == 2
     assert message in error
+
+
+def test_auto_names_the_provider_that_ran_beside_the_stock_call(bench, monkeypatch):
+    monkeypatch.setattr(contest, "PEERS", PEERS[:1])
+    _, out, _ = bench("--shape", "1,4/2,1x40,16", "--dtype", "fp32", "--backend", "auto", "--json")
+    (result,) = json.loads(out)["results"]
+    plan = hotshoe.explain(torch.ones(1, 1, 4, 16), *torch.ones(2, 1, 40, 2, 16), backend="auto")
+    assert [(it["name"], it["provider"]) for it in result["providers"]] == [("auto", plan.provider)]
+    assert result["stock_seconds"] >= result["peers"][0]["seconds"]  # the best of its layouts
+
+
+def test_each_result_is_written_before_the_next_shape_is_timed(bench, monkeypatch, tmp_path):
+    def watched(self, shape, dtype):
+        written.append([result.case for result in read_runs(output)[0].results])
+        return measure(self, shape, dtype)
+
+    output, written, measure = tmp_path / "results.jsonl", [], contest.Bench.contest
+    monkeypatch.setattr(contest.Bench, "contest", watched)
+    monkeypatch.setattr(contest, "PEERS", PEERS[:1])
+    shapes = ["--shape", "tiny", "--shape", "dit", "--shape", "1,1,4,2000"]
+    cases = ["--case", "TINY", "--case", "1,*,2000"]
+    _, _, progress = bench(*shapes, *cases, "--dtype", "fp32", "--output", str(output))
+    assert written == [[], ["tiny, float32"]]
+    timed, refused = (result.finding for result in read_runs(output)[0].results)
+    assert (timed.status, refused.status) == ("passed", "refused")
+    assert timed.data["seconds"] > 0
+    assert "bench, cpu, tiny, float32: passed" in progress
 
 
 def test_growth_reports_time_and_memory(bench, monkeypatch):

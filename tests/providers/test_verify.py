@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import doubles
 import hotshoe
+from hotshoe.checks.results import read_runs
 from hotshoe.checks.verify import matrix, runner
 from hotshoe.cli import app
 from hotshoe.selection.names import provider_named
@@ -157,6 +158,40 @@ def test_a_named_provider_that_is_absent_does_not_hold():
     assert "[not-installed]" in result.stdout
 
 
-@pytest.mark.parametrize("arguments", [("--device", "gpu"), ("--backend", "fa5")])
+def test_chosen_cases_are_written_as_they_arrive(folder):
+    """The provider's second case waits for the first one's result to be in the file."""
+    output = folder / "results.jsonl"
+    (folder / "patient.py").write_text(
+        "import pathlib, time, torch\n"
+        f"output = pathlib.Path({str(output)!r})\n"
+        "def flash_attn_func(q, k, v):\n"
+        "    while q.requires_grad and 'passed' not in output.read_text():\n"
+        "        time.sleep(0.01)\n"
+        "    heads_first = (t.transpose(1, 2) for t in (q, k, v))\n"
+        "    out = torch.nn.functional.scaled_dot_product_attention(*heads_first)\n"
+        "    return out.transpose(1, 2)\n"
+    )
+    chosen = ("--case", "head SIZE 256, *ward")
+    result = run("--backend", "import:patient", *chosen, "--output", output, "--timeout", "120")
+    assert result.exit_code == 0
+    (written,) = read_runs(output)
+    assert [(it.case, it.finding.status) for it in written.results] == [
+        ("head size 256, forward", "passed"),
+        ("head size 256, backward", "passed"),
+    ]
+    assert written.setup["torch"] == torch.__version__
+    assert "import:patient, head size 256, forward: passed" in result.stderr
+
+
+def test_a_file_that_holds_something_else_is_left_alone(tmp_path):
+    notes = tmp_path / "notes.txt"
+    notes.write_text('mine\n{"version": 1}\n')
+    assert "something other than results" in str(run("--output", notes).exception)
+    assert notes.read_text() == 'mine\n{"version": 1}\n'
+
+
+@pytest.mark.parametrize(
+    "arguments", [("--device", "gpu"), ("--backend", "fa5"), ("--case", "dropout")]
+)
 def test_wrong_usage(arguments):
     assert isinstance(run(*arguments).exception, hotshoe.InputError)

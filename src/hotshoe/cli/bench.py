@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hotshoe.cli.output import JsonFlag, print_json, print_table, with_progress
+from hotshoe.checks.filters import selected
+from hotshoe.checks.results import Finding, Result
+from hotshoe.cli.output import (
+    CaseOption,
+    JsonFlag,
+    OutputOption,
+    Recorder,
+    print_json,
+    print_table,
+    with_progress,
+)
 from hotshoe.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,7 +40,7 @@ def bench(
     backend: Annotated[
         list[str] | None,
         typer.Option(
-            help="Repeatable. If absent: cpu, or on an accelerator all that are available."
+            help="Repeatable. If absent: cpu, or on an accelerator auto and all that load."
         ),
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps, ...")] = "cpu",
@@ -50,6 +60,8 @@ def bench(
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, max=1024, help="torch's if absent.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each; the best counts.")] = 5,
+    case: CaseOption = None,
+    output: OutputOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time hotshoe beside SDPA and the installed peers, interleaved in one run."""
@@ -73,16 +85,20 @@ def bench(
 
     import torch
 
+    from hotshoe.checks.devices import checked_device
+
     if threads is not None:
         torch.set_num_threads(threads)
+    settings = {"threads": torch.get_num_threads(), "backward": backward, "rounds": rounds}
+    record = Recorder(output, checked_device(device), **settings)
     if growth:
-        _growth(dtypes, backward, rounds, as_json)
+        _growth(dtypes, backward, rounds, case, record, as_json)
     elif distributed:
-        _distributed(shape, dtypes, backend, ranks, backward, rounds, as_json)
+        _distributed(shape, dtypes, backend, ranks, backward, rounds, case, record, as_json)
     elif models:
-        _models(dtypes, backend, device, rounds, as_json)
+        _models(dtypes, backend, device, rounds, case, record, as_json)
     else:
-        _contests(shape, dtypes, backend, device, backward, rounds, as_json)
+        _contests(shape, dtypes, backend, device, backward, rounds, case, record, as_json)
 
 
 def _dtype(name: str) -> str:
@@ -98,19 +114,23 @@ def _contests(
     device: str,
     backward: bool,
     rounds: int,
+    cases: list[str] | None,
+    record: Recorder,
     as_json: bool,
 ) -> None:
     from hotshoe.checks.bench.contest import Bench
     from hotshoe.checks.bench.machine import checked_backends, describe_machine
     from hotshoe.checks.bench.shapes import SHAPES, parse_shape
 
-    shapes = [parse_shape(name) for name in shape_names or SHAPES]
+    shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, cases)]
     run = Bench(checked_backends(backends, device), device, backward, rounds)
-    outcomes = [
-        run.contest(shape, dtype)
-        for dtype in dtypes
-        for shape in with_progress(shapes, f"timing {dtype}")
-    ]
+    outcomes = []
+    for dtype in dtypes:
+        for shape in with_progress(shapes, f"timing {dtype}"):
+            outcomes.append(outcome := run.contest(shape, dtype))
+            for entry in outcome.providers:
+                finding = outcome.finding(entry)
+                record(Result("bench", entry.name, f"{shape}, {dtype}", finding, entry.setting))
     machine = describe_machine(device)
     if as_json:
         results = [asdict(outcome) for outcome in outcomes]
@@ -122,7 +142,7 @@ def _contests(
         for name, why in run.missing.items():
             typer.echo(f"{name} is missing (pip install 'hotshoe[bench]'): {why}")
     timed = [entry for outcome in outcomes for entry in outcome.providers]
-    is_wrong = any(entry.is_wrong for entry in timed)
+    is_wrong = any(entry.status == "wrong" for entry in timed)
     if is_wrong or not any(entry.seconds for entry in timed):
         raise typer.Exit(1)
 
@@ -151,10 +171,11 @@ def _row(outcome: "Outcome", entry: "Entry") -> list[str]:
     def per_call(amount: float | None, form: str) -> str:
         return form.format(amount / entry.seconds) if amount and entry.seconds else ""
 
+    name = entry.name if entry.provider in (None, entry.name) else f"{entry.name}: {entry.provider}"
     return [
         outcome.shape,
         outcome.dtype,
-        f"{entry.name} ({entry.setting})" if entry.setting else entry.name,
+        f"{name} ({entry.setting})" if entry.setting else name,
         _milliseconds(entry.seconds),
         _milliseconds(entry.bare_seconds) if entry.bare_seconds else "",
         *(_milliseconds(peer.seconds) for peer in outcome.peers),
@@ -182,15 +203,23 @@ def _print_summary(dtype: str, outcomes: Sequence["Outcome"]) -> None:
         typer.echo(f"{dtype} geometric mean over {', '.join(ratios)}: {mean:.2f} x best peer")
 
 
-def _growth(dtypes: list[str], backward: bool, rounds: int, as_json: bool) -> None:
+def _growth(
+    dtypes: list[str],
+    backward: bool,
+    rounds: int,
+    cases: list[str] | None,
+    record: Recorder,
+    as_json: bool,
+) -> None:
     from hotshoe.checks.bench.growth import SHAPES, measure_growth
     from hotshoe.checks.bench.machine import describe_machine
 
-    found = [
-        measure_growth(shape, dtype, backward, rounds)
-        for dtype in dtypes
-        for shape in with_progress(SHAPES, f"growing {dtype}")
-    ]
+    names, found = selected(map(str, SHAPES), cases), []
+    for dtype in dtypes:
+        for shape in with_progress([it for it in SHAPES if it.name in names], f"growing {dtype}"):
+            found.append(growth := measure_growth(shape, dtype, backward, rounds))
+            finding = Finding("passed", _shown(*growth.seconds), asdict(growth))
+            record(Result("bench growth", "cpu", f"{shape}, {dtype}", finding))
     machine = describe_machine("cpu")
     if as_json:
         print_json(machine=machine, backward=backward, growth=[asdict(each) for each in found])
@@ -214,17 +243,25 @@ def _growth(dtypes: list[str], backward: bool, rounds: int, as_json: bool) -> No
 
 
 def _models(
-    dtypes: list[str], backends: list[str] | None, device: str, rounds: int, as_json: bool
+    dtypes: list[str],
+    backends: list[str] | None,
+    device: str,
+    rounds: int,
+    cases: list[str] | None,
+    record: Recorder,
+    as_json: bool,
 ) -> None:
     from hotshoe.checks.bench.machine import checked_backends, describe_machine
     from hotshoe.checks.bench.models import WORKLOADS, time_model
 
     (backend,) = checked_backends(backends or ["cpu" if device == "cpu" else "auto"], device)
-    found = [
-        time_model(name, dtype, backend, device, rounds)
-        for dtype in dtypes
-        for name in with_progress(list(WORKLOADS), f"timing {dtype}")
-    ]
+    found = []
+    for dtype in dtypes:
+        for name in with_progress(selected(WORKLOADS, cases), f"timing {dtype}"):
+            found.append(times := time_model(name, dtype, backend, device, rounds))
+            detail = _shown(times.stock_seconds, times.attached_seconds)
+            finding = Finding("wrong" if times.is_wrong else "passed", detail, asdict(times))
+            record(Result("bench models", backend, f"{name}, {dtype}", finding))
     machine = describe_machine(device)
     if as_json:
         print_json(machine=machine, models=[asdict(each) for each in found])
@@ -256,6 +293,8 @@ def _distributed(
     sizes: list[int] | None,
     backward: bool,
     rounds: int,
+    cases: list[str] | None,
+    record: Recorder,
     as_json: bool,
 ) -> None:
     from hotshoe.checks.bench.machine import checked_backends, describe_machine
@@ -263,16 +302,19 @@ def _distributed(
     from hotshoe.checks.bench.scaling import RANKS, SHAPES, measure_scaling
     from hotshoe.checks.bench.shapes import parse_shape
 
-    shapes = [parse_shape(name) for name in shape_names or SHAPES]
+    shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, cases)]
     (backend,) = checked_backends(backends, "cpu")
     sizes = sorted(set(sizes or RANKS))
+    found = []
     with Ranks(sizes[-1]) as ranks:
-        found = [
-            each
-            for dtype in dtypes
-            for shape in with_progress(shapes, f"splitting {dtype}")
-            for each in measure_scaling(ranks, sizes, shape, dtype, backend, backward, rounds)
-        ]
+        for dtype in dtypes:
+            for shape in with_progress(shapes, f"splitting {dtype}"):
+                for it in measure_scaling(ranks, sizes, shape, dtype, backend, backward, rounds):
+                    found.append(it)
+                    case = f"{shape}, {dtype}, {it.method}, {it.layout}, on {it.ranks}"
+                    detail = _shown(it.seconds) if it.seconds else ""
+                    finding = Finding("wrong" if it.is_wrong else "passed", detail, asdict(it))
+                    record(Result("bench distributed", backend, case, finding))
     machine = describe_machine("cpu") | {"threads": 1, "backend": backend}
     if as_json:
         print_json(machine=machine, backward=backward, distributed=[asdict(it) for it in found])
@@ -298,6 +340,10 @@ def _distributed(
             typer.echo("\nRanks that would share a core are not timed.")
     if any(each.is_wrong for each in found):
         raise typer.Exit(1)
+
+
+def _shown(*seconds: float) -> str:
+    return f"{' -> '.join(map(_milliseconds, seconds))} ms"
 
 
 def _milliseconds(seconds: float | None) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
@@ -10,9 +11,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hotshoe.checks.results import Result, ResultFile
+
 JSON_VERSION = 1
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+CaseOption = Annotated[
+    list[str] | None,
+    typer.Option(help="Only the cases with this in their name; * is any text. Repeatable."),
+]
+OutputOption = Annotated[
+    Path | None, typer.Option(help="Add each result to this file as it arrives, as a line of JSON.")
+]
 
 _Item = TypeVar("_Item")
 
@@ -38,3 +48,17 @@ def with_progress(items: Sequence[_Item], doing: str) -> Iterator[_Item]:
     for number, item in enumerate(items, 1):
         typer.echo(f"[{number}/{len(items)}] {doing} {item}", err=True)
         yield item
+
+
+class Recorder:
+    """Shows each result on stderr as it arrives, and adds it to the `--output` file."""
+
+    def __init__(self, output: Path | None, device: str, **settings: object) -> None:
+        from hotshoe.checks.provenance import describe_setup
+
+        self._file = ResultFile(output, describe_setup(device) | settings) if output else None
+
+    def __call__(self, result: Result) -> None:
+        if self._file is not None:
+            self._file.add(result)
+        typer.echo(f"  {result}", err=True)

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hotshoe.cli.output import JsonFlag, print_json, print_table, with_progress
+from hotshoe.cli.output import (
+    CaseOption,
+    JsonFlag,
+    OutputOption,
+    Recorder,
+    print_json,
+    print_table,
+    with_progress,
+)
 
 if TYPE_CHECKING:
     from hotshoe.checks.verify.matrix import Outcome
@@ -22,17 +30,22 @@ def verify(
         str | None, typer.Option(help="cpu, cuda, cuda:1, ...; the accelerator if absent.")
     ] = None,
     timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds a provider.")] = 1800,
+    case: CaseOption = None,
+    output: OutputOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure providers against the reference, feature by feature, forward and backward."""
     from hotshoe.checks.devices import checked_device
+    from hotshoe.checks.filters import selected
     from hotshoe.checks.verify import runner
 
     backends = backend or ["auto"]
     device = checked_device(device)
     providers = runner.providers_of(",".join(backends), device)
+    cases, record = selected(runner.CASES_BY_NAME, case), Recorder(output, device)
     reports = [
-        runner.verify(name, device, timeout) for name in with_progress(providers, "verifying")
+        runner.verify(name, device, timeout, cases, record)
+        for name in with_progress(providers, "verifying")
     ]
     holds = runner.holds(reports, backends, device)
     if as_json:

@@ -1,30 +1,26 @@
 """The machine that a benchmark runs on, and the providers that it has."""
 
-import platform
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
 import hotshoe
-from hotshoe.checks.devices import checked_device
+from hotshoe.checks.devices import checked_device, device_name
 from hotshoe.core.errors import UnavailableError
-from hotshoe.core.host import detect_host
 from hotshoe.providers.registry import PROVIDERS
 
 
 def describe_machine(device: str) -> dict[str, object]:
-    name = _processor_name() if device == "cpu" else detect_host(device).device_name or device
+    name = device_name(device)
     return {"processor": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
 
 
 def checked_backends(named: Sequence[str] | None, device: str) -> list[str]:
-    """Those named, each of which must load; else `cpu`, or all of an accelerator's."""
+    """Those named, each of which must load; else `cpu`, or `auto` and all of an accelerator's."""
     checked_device(device)
     device_type = torch.device(device).type
     if not named and device_type != "cpu":
-        return [name for name in PROVIDERS if _is_local_to(name, device_type)]
+        return ["auto", *(name for name in PROVIDERS if _is_local_to(name, device_type))]
     for name in named or ["cpu"]:
         hotshoe.require(name)
     return list(dict.fromkeys(named or ["cpu"]))
@@ -40,12 +36,3 @@ def _is_local_to(name: str, device_type: str) -> bool:
         return hotshoe.require(name) == name
     except UnavailableError:
         return False
-
-
-def _processor_name() -> str:
-    description = Path("/proc/cpuinfo")
-    text = description.read_text() if description.exists() else ""
-    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.+)$", text, re.MULTILINE))
-    if len(fields) < 3:
-        return platform.processor() or platform.machine()
-    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"

@@ -39,25 +39,40 @@ class ModelTimes:
         return not self.difference <= _TOLERANCE[self.dtype]
 
 
-def time_model(name: str, dtype: str, backend: str, device: str, rounds: int) -> ModelTimes:
+@dataclass(frozen=True)
+class Pair:
+    """A stock model and its attached copy, ready to run, and how their outputs compare."""
+
+    stock: Callable[[], Tensor]
+    attached: Callable[[], Tensor]
+    receipts: list[hotshoe.Receipt]
+    difference: float  # relative to the stock output's norm
+
+
+@torch.no_grad()
+def paired(workload: Workload, dtype: str, backend: str, device: str) -> Pair:
     torch.manual_seed(0)
-    with torch.no_grad():
-        with torch.device(device):
-            stock, forward = WORKLOADS[name](getattr(torch, dtype))
-        # Both read the same weights, so that neither has the better place in memory.
-        weights = itertools.chain(stock.eval().parameters(), stock.buffers())
-        attached = copy.deepcopy(stock, {id(weight): weight for weight in weights})
-        hotshoe.attach(attached, backend)
-        expected = forward(stock).float()
-        with hotshoe.record() as log:
-            difference = (forward(attached).float() - expected).norm() / expected.norm()
-        runs = {"stock": lambda: forward(stock), "attached": lambda: forward(attached)}
-        times = best_times(runs, rounds, device)
-    provider = ", ".join(dict.fromkeys(f"{r.provider} ({r.build})" for r in log.receipts))
-    return ModelTimes(name, dtype, provider, times["stock"], times["attached"], float(difference))
+    with torch.device(device):
+        stock, forward = workload(getattr(torch, dtype))
+    # Both read the same weights, so that neither has the better place in memory.
+    weights = itertools.chain(stock.eval().parameters(), stock.buffers())
+    attached = copy.deepcopy(stock, {id(weight): weight for weight in weights})
+    hotshoe.attach(attached, backend)
+    expected = forward(stock).float()
+    with hotshoe.record() as log:
+        difference = (forward(attached).float() - expected).norm() / expected.norm()
+    return Pair(lambda: forward(stock), lambda: forward(attached), log.receipts, float(difference))
 
 
-def _host(package: str) -> Any:
+@torch.no_grad()
+def time_model(name: str, dtype: str, backend: str, device: str, rounds: int) -> ModelTimes:
+    pair = paired(WORKLOADS[name], dtype, backend, device)
+    times = best_times({"stock": pair.stock, "attached": pair.attached}, rounds, device)
+    provider = ", ".join(dict.fromkeys(f"{r.provider} ({r.build})" for r in pair.receipts))
+    return ModelTimes(name, dtype, provider, times["stock"], times["attached"], pair.difference)
+
+
+def host_library(package: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
@@ -68,7 +83,7 @@ def _host(package: str) -> Any:
 
 def _flux(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
     """One block of each kind, with 6 of Flux's 24 heads of 128: 3,584 image and 512 text tokens."""
-    model = _host("diffusers").FluxTransformer2DModel(
+    model = host_library("diffusers").FluxTransformer2DModel(
         num_layers=1, num_single_layers=1, num_attention_heads=6
     )
     inputs = dict(
@@ -84,7 +99,7 @@ def _flux(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
 
 def _whisper_encoder(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
     """whisper-tiny's, on 30 seconds of sound."""
-    transformers = _host("transformers")
+    transformers = host_library("transformers")
     config = transformers.WhisperConfig(d_model=384, encoder_layers=4, encoder_attention_heads=6)
     encoder = transformers.AutoModel.from_config(config, dtype=dtype).encoder
     features = torch.randn(1, 80, 3000, dtype=dtype)
@@ -92,7 +107,7 @@ def _whisper_encoder(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
 
 
 def _smollm2(dtype: torch.dtype) -> Any:
-    transformers = _host("transformers")
+    transformers = host_library("transformers")
     config = transformers.LlamaConfig(
         vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30,
         num_attention_heads=9, num_key_value_heads=3, max_position_embeddings=8192,
@@ -109,7 +124,7 @@ def _prefill(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
 def _decode(context: int) -> Workload:
     def workload(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
         model, token = _smollm2(dtype), torch.randint(49152, (1, 1))
-        cache = _host("transformers").DynamicCache(config=model.config)
+        cache = host_library("transformers").DynamicCache(config=model.config)
         for layer in range(model.config.num_hidden_layers):
             cache.update(*torch.randn(2, 1, 3, context, 64, dtype=dtype), layer)
 

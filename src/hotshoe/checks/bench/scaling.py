@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from hotshoe.checks.bench import memory
 from hotshoe.checks.bench.ranks import Ranks
 from hotshoe.checks.bench.shapes import Shape
 from hotshoe.checks.bench.timing import best_times
+from hotshoe.checks.workers import cores
 from hotshoe.distributed import gather, ring_attention, shard, ulysses_attention
 from hotshoe.distributed.layout import Layout
 
@@ -69,7 +69,7 @@ def measure_scaling(
     trials = [alone]
     trials += [alone._replace(method=m, layout=how, ranks=n) for n in sizes for m, how in ways]
     first_runs = {trial: ranks.run(_first_run, trial)[: trial.ranks] for trial in trials}
-    timed = [trial for trial in trials if trial.ranks <= _cores()]
+    timed = [trial for trial in trials if trial.ranks <= cores()]
     times = best_times({it: functools.partial(ranks.run, _run, it) for it in timed}, rounds)
     ranks.run(_forget_inputs)
 
@@ -86,10 +86,6 @@ def measure_scaling(
         )
 
     return [result(trial) for trial in trials]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 # The rest runs in the ranks.

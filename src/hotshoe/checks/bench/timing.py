@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-import torch
+from hotshoe.checks.devices import synchronize
 
 _SHORTEST_SAMPLE = 0.01  # seconds; quicker calls are repeated
 _SETTLE = 0.02  # one library's threads spin for a while, and would slow the next one's
@@ -35,14 +35,9 @@ def best_times(
 
 
 def _sample(run: Callable[[], object], repeats: int, device: str) -> float:
-    _synchronize(device)
+    synchronize(device)
     start = time.perf_counter()
     for _ in range(repeats):
         run()
-    _synchronize(device)
+    synchronize(device)
     return (time.perf_counter() - start) / repeats
-
-
-def _synchronize(device: str) -> None:
-    if device != "cpu":
-        torch.accelerator.synchronize(device)

@@ -1,22 +1,18 @@
-"""Runs the matrix for one provider in child processes, and outlives whatever happens to them."""
+"""Runs the matrix for one provider in child processes, and gathers its report."""
 
-import json
-import os
-import signal
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 
-from hotshoe.checks.verify import child
-from hotshoe.checks.verify.matrix import CASES, Outcome, outcome_of
+from hotshoe.checks import workers
+from hotshoe.checks.results import Finding, Result
+from hotshoe.checks.verify.matrix import CASES, Case, Outcome, judge
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import detect_host
 from hotshoe.selection import names
+
+STAGE = "verify"
+CASES_BY_NAME = {f"{case.feature}, {case.direction}": case for case in CASES}
 
 
 @dataclass
@@ -44,65 +40,43 @@ def holds(reports: Sequence[Report], backends: Sequence[str], device: str) -> bo
     )
 
 
-def verify(provider: str, device: str, seconds: float) -> Report:
-    """A child that dies costs one case: the next child starts after it."""
+def verify(
+    provider: str,
+    device: str,
+    seconds: float,
+    cases: Sequence[str] = tuple(CASES_BY_NAME),
+    on_result: Callable[[Result], None] = lambda result: None,
+) -> Report:
     report = Report(provider)
-    deadline = time.monotonic() + seconds
-    while len(report.outcomes) < len(CASES) and not report.unavailable:
-        done = len(report.outcomes)
-        lines, ending = _run_child(provider, device, done, deadline)
-        for line in lines:
-            report.build = line.get("build", report.build)
-            report.unavailable += [Reason(**reason) for reason in line.get("unavailable", ())]
-            if "outcome" in line:
-                report.outcomes.append(Outcome(**line["outcome"]))
-        left = CASES[len(report.outcomes) :]
-        stopped_itself = len(report.outcomes) > done and ending == _exited(0, "")
-        stopped_itself = stopped_itself and report.outcomes[-1].status == "crashed"
-        if not left or report.unavailable or stopped_itself:
-            continue
-        if ending is None:
-            ending = f"its {seconds:g} seconds ran out; --timeout allows more"
-        elif lines:
-            left = left[:1]
+
+    def note(result: Result) -> None:
+        on_result(result)
+        report.build = result.build or report.build
+        if result.case is None:
+            report.unavailable += [Reason(**it) for it in result.finding.data["unavailable"]]
         else:
-            ending = f"as it loaded, {ending}"
-        report.outcomes += [outcome_of(case, "crashed", ending) for case in left]
+            report.outcomes.append(_outcome_of(CASES_BY_NAME[result.case], result.finding))
+
+    job = workers.Job(STAGE, workers.name_of(step), provider, device, cases)
+    for result in workers.run([job], time.monotonic() + seconds):
+        note(result)
+    late = Finding("crashed", f"its {seconds:g} seconds ran out; --timeout allows more")
+    for case in () if report.unavailable else cases[len(report.outcomes) :]:
+        note(Result(STAGE, provider, case, late, report.build))
     return report
 
 
-def _run_child(
-    provider: str, device: str, first_case: int, deadline: float
-) -> tuple[list[dict[str, Any]], str | None]:
-    """What it reported, and how it ended; None if its time ran out."""
-    with tempfile.TemporaryDirectory(prefix="hotshoe-verify-") as folder:
-        report, log = Path(folder, "report"), Path(folder, "log")
-        report.touch()
-        command = [sys.executable, "-m", child.__name__, report, provider, device, str(first_case)]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        environment.pop("HOTSHOE_RECEIPTS", None)
-        ending = None
-        with log.open("wb") as output:
-            try:
-                status = subprocess.run(
-                    list(map(str, command)),
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    env=environment,
-                    timeout=max(0.0, deadline - time.monotonic()),
-                ).returncode
-            except subprocess.TimeoutExpired:
-                pass
-            else:
-                ending = _exited(status, log.read_text(encoding="utf-8", errors="replace"))
-        whole_lines = report.read_text(encoding="utf-8").split("\n")[:-1]
-    return [json.loads(line) for line in whole_lines], ending
+def step(provider: str, device: str, case: str) -> Finding:
+    return finding_of(judge(names.provider_named(provider), CASES_BY_NAME[case], device))
 
 
-def _exited(status: int, output: str) -> str:
-    if status == 0:
-        return "its process ended"
-    cause = f"status {status}" if status > 0 else signal.strsignal(-status) or f"signal {-status}"
-    last_words = output.strip().rpartition("\n")[2][:300]
-    return f"its process ended with {cause}{': ' if last_words else ''}{last_words}"
+def finding_of(outcome: Outcome) -> Finding:
+    elsewhere = ("feature", "direction", "status", "detail", "required")
+    data = {name: it for name, it in asdict(outcome).items() if it and name not in elsewhere}
+    return Finding(outcome.status, outcome.detail, data, outcome.required)
+
+
+def _outcome_of(case: Case, finding: Finding) -> Outcome:
+    assert finding.status != "skipped"
+    verdict = finding.status, finding.required
+    return Outcome(case.feature, case.direction, *verdict, detail=finding.detail, **finding.data)
