@@ -1,15 +1,18 @@
-"""The tables of docs/providers.md, from the registry. Run this file to write them there."""
+"""The tables of docs/providers.md, from the registry and the results of `make gpu`.
+
+Run this file to write them there.
+"""
 
 import re
 from pathlib import Path
 
 import machines
+from hotshoe.checks.results import read_runs
 from hotshoe.providers.registry import PROVIDERS, auto_order
 from hotshoe.selection.names import ALIASES
 
 PAGE = Path(__file__).parent.parent / "docs/providers.md"
-# Add a machine only after `hotshoe verify` has passed on it.
-REAL_HARDWARE = {"CPU"}
+RESULTS = Path(__file__).parent.parent / "gpu/results"
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 COLUMNS = {
     "window": dict(window_size=(8, 0)),
@@ -28,8 +31,44 @@ def admits(provider, host, **fields):
     return not any(provider.capabilities.refusals(request, host))
 
 
-def support():
-    rows = []
+def evidence(folder):
+    """By provider and device's name: the newest setup that checked it, and what that found."""
+    newest = {}
+    files = [runs for runs in map(read_runs, folder.glob("*.jsonl")) if runs]
+    for runs in sorted(files, key=lambda runs: runs[-1].started):
+        setup, findings = runs[-1].setup, {}
+        for result in (it for run in runs if run.setup == setup for it in run.results):
+            if not result.stage.startswith("bench") and result.finding.status != "skipped":
+                by_case = findings.setdefault(result.provider, {})
+                by_case[result.stage, result.case] = result.finding
+        device = "CPU" if setup["device"] == "cpu" else setup["name"]
+        newest |= {(name, device): (setup, [*it.values()]) for name, it in findings.items()}
+    return newest
+
+
+def stands_for(host, setup):
+    """The tables have one machine for each generation."""
+    if host.device_type != setup["device"] or bool(host.rocm) != bool(setup["rocm"]):
+        return False
+    if host.capability is None:
+        return True
+    major = setup["capability"][0]
+    return host.capability[0] == (10 if major == 11 else major)
+
+
+def real_hardware(provider, hosts, known):
+    cells = []
+    for (name, device), (setup, findings) in sorted(known.items()):
+        applies = len(hosts) == len(machines.ALL) or any(stands_for(it, setup) for it in hosts)
+        passed = sum(finding.status == "passed" for finding in findings)
+        failed = sum(not finding.holds for finding in findings)
+        if name == provider and applies and passed + failed:
+            cells.append(f"{device}: {passed} passed" + f", {failed} failed" * bool(failed))
+    return "; ".join(cells) or "no"
+
+
+def support(results=RESULTS):
+    rows, known = [], evidence(results)
     for name, provider in PROVIDERS.items():
         alike = {}
         for host in machines.ALL:
@@ -39,11 +78,11 @@ def support():
             cells = ["yes" if admits(provider, host, **it) else "" for it in COLUMNS.values()]
             # A Hub kernel's other builds are known only once they are loaded.
             if dtypes and (host.device_type == "cuda" or not provider.remote):
-                alike.setdefault((" ".join(dtypes), *cells), []).append(host.device_name)
+                alike.setdefault((" ".join(dtypes), *cells), []).append(host)
         for cells, hosts in alike.items():
-            real = [host for host in hosts if host in REAL_HARDWARE]
-            listed = "any" if len(hosts) == len(machines.ALL) else ", ".join(hosts)
-            rows.append([f"`{name}`", listed, *cells, ", ".join(real) or "no"])
+            names = ", ".join(host.device_name for host in hosts)
+            listed = "any" if len(hosts) == len(machines.ALL) else names
+            rows.append([f"`{name}`", listed, *cells, real_hardware(name, hosts, known)])
     return table(["Provider", "Devices", "Dtypes", *COLUMNS, "Run on real hardware"], rows)
 
 

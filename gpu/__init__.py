@@ -1,0 +1,1 @@
+"""`make gpu` and `make gpu-kit`. docs/gpu.md describes both."""

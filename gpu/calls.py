@@ -1,0 +1,161 @@
+"""The public calls, made eagerly, compiled and captured, and judged as `hotshoe verify` judges."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hotshoe
+from hotshoe.checks.devices import synchronize
+from hotshoe.checks.results import Finding
+from hotshoe.checks.verify.matrix import Case, judge
+from hotshoe.checks.verify.runner import finding_of
+from hotshoe.core.call import Call
+from hotshoe.core.causes import described
+from hotshoe.core.errors import RefusalError
+from hotshoe.providers import reference
+from hotshoe.providers.base import Kernel, Provider
+from hotshoe.selection.trial import Lengths
+
+Attend = Callable[[Tensor, Tensor, Tensor], Any]
+Way = Callable[[Attend, Tensor, Tensor, Tensor], Any]  # makes the call, and returns its result
+
+_GQA = dict(heads=8, kv_heads=2, head_dim=128, value_dim=128)
+_PACK = dict(_GQA, packed=True, return_lse=True)
+_UNEQUAL = Lengths((700, 1, 333, 64), (1100, 257, 333, 40))
+_SQUARE = Lengths((300,), (300,))
+_DECODING = Lengths((1,), (2100,))
+
+
+def _cases(**cases: tuple[dict[str, Any], Lengths]) -> dict[str, Case]:
+    return {
+        name.replace("_", " "): Case(name, "backward" if "gradients" in it else "forward", it, size)
+        for name, (it, size) in cases.items()
+    }
+
+
+PACKED = _cases(
+    GQA_with_LSE=(_PACK, _UNEQUAL),
+    causal_GQA_with_LSE=(dict(_PACK, causal=True), _UNEQUAL),
+)
+COMPILED = _cases(
+    causal=(dict(_GQA, causal=True), _SQUARE),
+    packed_with_LSE=(dict(_PACK, causal=True), _UNEQUAL),
+    gradients=(dict(_GQA, causal=True, gradients=True), _SQUARE),
+)
+CAPTURED = _cases(
+    causal=(dict(_GQA, causal=True), _SQUARE),
+    decoding=(dict(_GQA, causal=True), _DECODING),
+    packed_with_LSE=(dict(_PACK, causal=True), _UNEQUAL),
+    packed_float32=(dict(_PACK, dtype="float32"), _UNEQUAL),
+)
+
+
+def packed(backend: str, device: str, case: str) -> Finding:
+    return _judged(backend, device, PACKED[case], lambda attend, *tensors: attend(*tensors))
+
+
+def compiled(backend: str, device: str, case: str) -> Finding:
+    torch.compiler.reset()
+    return _judged(backend, device, COMPILED[case], _compile)
+
+
+def captured(backend: str, device: str, case: str) -> Finding:
+    return _judged(backend, device, CAPTURED[case], _capture)
+
+
+def graph_class(device: str) -> Any:
+    """`torch.cuda.CUDAGraph`, `torch.xpu.XPUGraph` and so on; None if the device has no graphs."""
+    device_type = torch.device(device).type
+    return getattr(torch.get_device_module(device_type), f"{device_type.upper()}Graph", None)
+
+
+def _compile(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Any:
+    return torch.compile(attend, fullgraph=True)(q, k, v)
+
+
+def _capture(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Any:
+    """The inputs get their values after the capture, so only a true replay gives the answer."""
+    device, inputs = str(q.device), [torch.zeros_like(tensor) for tensor in (q, k, v)]
+    attend(*inputs)  # the first-use check cannot run during a capture
+    synchronize(device)
+    module = torch.get_device_module(device)
+    module.set_device(q.device)  # the capture's stream belongs to the current device
+    graph = graph_class(device)()
+    try:
+        with hotshoe.record() as log, module.graph(graph):
+            result = attend(*inputs)
+    except RuntimeError as error:  # ending a spoilt capture raises too, and hides the cause
+        raise error.__context__ or error from None
+    if q.is_cuda and [receipt.captured for receipt in log.receipts] != [True]:
+        raise AssertionError(f"the receipts do not show one captured call: {log}")
+    for blank, values in zip(inputs, (q, k, v), strict=True):
+        blank.copy_(values)
+    graph.replay()
+    synchronize(device)  # the graph and its inputs must outlive the replay
+    return result
+
+
+def _judged(backend: str, device: str, case: Case, way: Way) -> Finding:
+    kernel = _PublicCall(backend, way)
+    with hotshoe.record() as log:
+        outcome = judge(Provider(backend, kernel.capabilities, lambda: kernel), case, device)
+    return with_receipts(finding_of(outcome), backend, log.receipts)
+
+
+def with_receipts(finding: Finding, backend: str, receipts: list[hotshoe.Receipt]) -> Finding:
+    """A right answer counts only if the provider that was asked for computed it."""
+    if finding.status != "passed":
+        return finding
+    ran = sorted({receipt.provider for receipt in receipts})
+    if not ran or (backend != "auto" and ran != [backend]):
+        return replace(finding, status="wrong", detail=f"its receipts name {ran}")
+    return replace(finding, data={**finding.data, "provider": ", ".join(ran)})
+
+
+class AdmittedCallError(Exception):
+    """A call that hotshoe admitted has raised. Whatever the error says, that is no refusal."""
+
+    def __init__(self, error: Exception) -> None:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        super().__init__(f"in {Path(frame.filename).name}:{frame.lineno}, {described(error)}")
+
+
+class _PublicCall(Kernel):
+    """hotshoe itself in the place of a kernel. It admits everything, and refuses as it runs."""
+
+    build = f"hotshoe {hotshoe.__version__}"
+    capabilities = reference.CAPABILITIES
+    lse_gradient = False
+
+    def __init__(self, backend: str, way: Way) -> None:
+        self._backend, self._way = backend, way
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        options: dict[str, Any] = {"causal": call.causal, "return_lse": call.return_lse}
+        options["backend"] = self._backend
+        offsets: list[Any] = []
+        if call.packing is not None and self._way is _capture:
+            offsets = [hotshoe.Offsets(side) for side in call.packing[:2]]
+        elif call.packing is not None:  # as most programs pass them: on the device, with bounds
+            offsets = list(call.packing[:2])
+            options["max_seqlen_q"], options["max_seqlen_k"] = call.packing[2:4]
+        function: Callable[..., Any] = hotshoe.varlen_attention if offsets else hotshoe.attention
+        plan = hotshoe.explain(call.q, call.k, call.v, *offsets, **options)
+        if plan.provider is None:
+            raise plan.error()
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+            return function(q, k, v, *offsets, **options)
+
+        try:
+            result = self._way(attend, call.q, call.k, call.v)
+        except RefusalError:
+            raise
+        except Exception as error:
+            raise AdmittedCallError(error) from error
+        return (result[0], result[1]) if call.return_lse else (result, None)

@@ -1,0 +1,92 @@
+"""Small models with random weights, attached and compared with stock."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpu.calls import with_receipts
+from hotshoe.checks.bench.models import Forward, Workload, host_library, paired
+from hotshoe.checks.results import Finding
+from hotshoe.core.errors import ConformanceError, UnavailableError, UnsupportedError
+
+_DTYPE = "bfloat16"
+_TOLERANCE = 3e-2  # of the output's norm, after two layers
+
+
+def attached(backend: str, device: str, case: str) -> Finding:
+    library, workload = MODELS[case]
+    try:
+        host_library(library)
+    except UnavailableError as error:
+        return Finding("skipped", error.reasons[0].message)
+    try:
+        pair = paired(workload, _DTYPE, backend, device)
+    except (UnsupportedError, ConformanceError) as error:
+        detail = "; ".join(reason.message for reason in error.reasons)
+        return Finding("refused" if isinstance(error, UnsupportedError) else "wrong", detail)
+    data = {"difference": pair.difference, "tolerance": _TOLERANCE}
+    if not pair.difference <= _TOLERANCE:
+        return Finding("wrong", f"it differs from stock by {pair.difference:.2g} of its norm", data)
+    return with_receipts(Finding("passed", data=data), backend, pair.receipts)
+
+
+def _sharpened(model: nn.Module, factor: float, *endings: str) -> nn.Module:
+    """With fresh weights attention is nearly an average, and a wrong kernel would not show."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(endings):
+            parameter.mul_(factor)
+    return model
+
+
+def _multihead(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
+    model = nn.MultiheadAttention(256, 4, batch_first=True, dtype=dtype)
+    queries, keys = torch.randn(2, 300, 256, dtype=dtype), torch.randn(2, 77, 256, dtype=dtype)
+    _sharpened(model, 2, "in_proj_weight")
+    return model, lambda model: model(queries, keys, keys, need_weights=False)[0]
+
+
+def _llama(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
+    """A batch with left padding, and then one step of decoding from its cache."""
+    transformers = host_library("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=512, hidden_size=256, intermediate_size=256, num_hidden_layers=2,
+        num_attention_heads=4, num_key_value_heads=2,
+    )  # fmt: skip
+    model = transformers.AutoModel.from_config(config, dtype=dtype, attn_implementation="sdpa")
+    tokens = torch.randint(512, (2, 301))
+    present = torch.arange(301) >= torch.tensor([[0], [120]])
+
+    def forward(model: Any) -> Tensor:
+        cache = transformers.DynamicCache(config=config)  # its keyword varies by version
+        prompt = model(tokens[:, :-1], present[:, :-1], None, cache)
+        step = model(tokens[:, -1:], present, None, cache)
+        # As few rows of the prompt as of the step, so that a fault in either shows.
+        return torch.cat([prompt.last_hidden_state[:, 150:151], step.last_hidden_state])
+
+    return _sharpened(model, 4, "q_proj.weight", "k_proj.weight"), forward
+
+
+def _flux(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
+    model = host_library("diffusers").FluxTransformer2DModel(
+        num_layers=1, num_single_layers=1, num_attention_heads=2,
+        joint_attention_dim=64, pooled_projection_dim=64,
+    )  # fmt: skip
+    inputs = dict(
+        hidden_states=torch.randn(1, 256, 64, dtype=dtype),
+        encoder_hidden_states=torch.randn(1, 77, 64, dtype=dtype),
+        pooled_projections=torch.randn(1, 64, dtype=dtype),
+        timestep=torch.tensor([0.5]),
+        img_ids=torch.cartesian_prod(torch.arange(1), torch.arange(16), torch.arange(16)),
+        txt_ids=torch.zeros(77, 3, dtype=torch.int64),
+    )
+    _sharpened(model, 2, "norm_q.weight", "norm_added_q.weight")
+    _sharpened(model, 200, "to_out.0.weight")
+    return nn.Module.to(model, dtype), lambda model: model(**inputs).sample
+
+
+MODELS: dict[str, tuple[str, Workload]] = {
+    "Llama, padded, with a cache": ("transformers", _llama),
+    "Flux": ("diffusers", _flux),
+    "MultiheadAttention": ("torch", _multihead),
+}
