@@ -94,19 +94,25 @@ class Deadline:
             if threading.get_ident() == thread:
                 responses.append(response)
 
-        timer = threading.Timer(self.remaining, _hang_up, [responses])
+        hung_up = threading.Event()
+        timer = threading.Timer(self.remaining, _hang_up, [responses, hung_up])
         timer.daemon = True
         timer.start()
         try:
             with _hooked("request", limit), _hooked("response", keep):
                 yield
+        except Exception as error:
+            if hung_up.is_set():  # the error would blame the Hub for cutting the transfer
+                raise TimeoutError from error
+            raise
         finally:
             timer.cancel()
 
 
-def _hang_up(responses: list[Any]) -> None:
+def _hang_up(responses: list[Any], hung_up: threading.Event) -> None:
     for response in responses:
         if not response.is_closed:
+            hung_up.set()
             with contextlib.suppress(KeyError, AttributeError, OSError):  # not every transport
                 stream = response.extensions["network_stream"]
                 stream.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
