@@ -10,6 +10,7 @@ import torch
 
 import hotshoe
 from hotshoe.providers import cpu
+from hotshoe.selection import receipt_files
 
 
 def call(length=4, heads=2, dtype=torch.float32, backend="cpu", **options):
@@ -96,6 +97,29 @@ def test_a_killed_process_leaves_every_kind(tmp_path):
     status, (file,) = run_with_folder(tmp_path / "receipts", body)
     assert status == -signal.SIGKILL
     assert [receipt["options"] for receipt in file["receipts"]] == [{}, {"causal": True}]
+
+
+def test_a_new_kind_is_appended_and_the_file_stays_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOTSHOE_RECEIPTS", str(tmp_path))
+    monkeypatch.setattr(receipt_files, "_SECONDS_TO_SETTLE", 3600)
+    call(softcap=1.0)
+    (path,) = tmp_path.iterdir()
+    with path.open() as first:  # a rewrite would put another file in its place
+        for kinds in range(2, 40):
+            call(softcap=float(kinds))
+            first.seek(0)
+            caps = [receipt["options"]["softcap"] for receipt in json.load(first)["receipts"]]
+            assert caps == list(range(1, kinds + 1))
+    path.unlink()
+    call(causal=True)
+    assert len(json.loads(path.read_text())["receipts"]) == 40
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOTSHOE_RECEIPTS", "~no such user")
+    call()
+    assert [path.parent.name for path in tmp_path.glob("*/receipts-*.json")] == ["~no such user"]
 
 
 def test_a_folder_that_cannot_be_written_is_an_error_every_time(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hotshoe.core.environment import receipts_folder
@@ -98,7 +98,10 @@ def note(kind: Kind) -> None:
     if folder is not None:
         file = receipt_files.file_in(folder)
         own = process_log(file)
-        file.update(lambda: [asdict(receipt) for receipt in own.receipts], urgent=own._count(kind))
+        file.update(
+            lambda: vars(_receipt(kind, 1)) if own._count(kind) else None,
+            lambda: [vars(receipt) for receipt in own.receipts],
+        )
 
 
 def process_log(file: receipt_files.ReceiptFile) -> Log:
