@@ -1,6 +1,8 @@
 """Which backend is in force, and what `explain` and `auto` say about it."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
 import subprocess
 import sys
@@ -117,6 +119,25 @@ def test_use_inside_a_checkpointed_function_holds_when_it_is_repeated(reentrant)
         checkpoint(scoped, x, use_reentrant=reentrant).sum().backward()
     assert sum(receipt.calls for receipt in log.receipts) == 2
     assert {receipt.provider for receipt in log.receipts} == {"reference"}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("reentrant", list(itertools.product([False, True], repeat=3)), ids=str)
+@pytest.mark.parametrize("inner_backend", [None, "torch-sdpa"])
+def test_nested_checkpoints_keep_the_provider_too(reentrant, inner_backend):
+    def nested(x, depth=0):
+        if depth == len(reentrant):
+            return block(x)
+        is_scoped = depth == 1 and inner_backend
+        with hotshoe.use(inner_backend) if is_scoped else contextlib.nullcontext():
+            return checkpoint(nested, x.cos(), depth + 1, use_reentrant=reentrant[depth]).sin()
+
+    x = torch.randn(1, 4, 2, 8, requires_grad=True)
+    with hotshoe.use("reference"):
+        out = nested(x)
+    with hotshoe.use("torch-flash"), hotshoe.record() as log:
+        out.sum().backward()
+    assert {receipt.provider for receipt in log.receipts} == {inner_backend or "reference"}
 
 
 def test_explain_runs_nothing_and_gives_each_rejection():

@@ -65,12 +65,17 @@ def current_backend(named: Backend | None = None) -> str:
 @contextlib.contextmanager
 def _using(backend: str) -> Iterator[None]:
     outer = _scope.set((backend, _backward_pass()))
-    recomputation.mark(backend)
+    _mark_scope()
     try:
         yield
     finally:
         _scope.reset(outer)
-        recomputation.mark(_scope.get()[0])
+        _mark_scope()
+
+
+def _mark_scope() -> None:
+    backend, entered_in = _scope.get()
+    recomputation.mark(recomputation.Block(backend, entered_in != _NO_BACKWARD))
 
 
 def __getattr__(name: str) -> Any:
