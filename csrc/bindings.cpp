@@ -208,8 +208,9 @@ struct Kernel {
 
   void backward(Call& call, const Array& out, const Array& lse, const Array& d_out,
                 const Array& delta, const Array& dq, const Array& dk, const Array& dv,
-                int threads) const {
+                bool has_all_keys, int threads) const {
     Problem& problem = call.problem;
+    problem.has_all_keys = has_all_keys;
     problem.out = call.query_rows(out, "out", problem.value_dim);
     problem.d_out = call.query_rows(d_out, "d_out", problem.value_dim);
     problem.lse = call.row_scalars(lse, "lse");

@@ -53,6 +53,7 @@ struct Problem {
   // For the backward pass. `delta` arrives as -d_lse and gains sum(out * d_out).
   // It, `dk` and `dv` are float32, and the last two arrive zeroed.
   View d_out, delta, dq, dk, dv;
+  bool has_all_keys;  // if not, `out` and `lse` also cover keys of other calls, as in a ring
 };
 
 struct Sequence {
@@ -69,6 +70,7 @@ struct Task {
   Range kv_heads, rows, keys;
 
   // Forward with split keys: this split's [kv head][row][sum of values, max, sum of weights].
+  // The max is a stored score: see kernel/scoring.h.
   float* partial;
 
   // Backward: how far through the keys this task is, and the one that adds to dk and dv first.

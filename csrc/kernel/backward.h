@@ -3,8 +3,15 @@
 //   dS = P * (d_out . v - delta)    dq = scale * dS k    dk = scale * dS' q    dv = P' d_out
 //
 // A task owns its rows' dq. Its share of dk and dv is added in turn: see Note [Turns].
+//
+// Note [Same weights]. P has to be what the forward pass used: exp turns one rounding step of a
+// large score into a large factor. So q . k is summed in the forward pass's order, which differs
+// between decoding and tiles. And where LSE is too large for float32 to hold its small part,
+// the rows' softmax is run again.
 #pragma once
 
+#include "decode.h"
+#include "softmax.h"
 #include "tiles.h"
 
 namespace hotshoe {
@@ -24,6 +31,7 @@ template <class T>
 class Backward {
   // The form in which products read weights: see Note [Words].
   using Weight = std::conditional_t<kPaired<T>, BFloat16, float>;
+  static constexpr float kLargestPreciseLse = 128;  // float32 rounds it by 4e-6
 
  public:
   Backward(const Problem& problem, Task& task, Arena arena)
@@ -32,7 +40,13 @@ class Backward {
         tiles_(problem, task, arena),
         scorer_(problem, task, tiles_, arena),
         value_words_(words_in<T>(problem.value_dim)),
+        q_chunks_(int(divide_up(problem.head_dim, kChunk))),
+        decoded_q_(suits_decode(task.sequence.queries * problem.group, task.sequence.keys)
+                       ? arena.take<Chunk>(tiles_.rows * q_chunks_)
+                       : nullptr),
         lse_(arena.take(tiles_.padded_rows)),
+        shift_(arena.take(tiles_.padded_rows)),
+        factor_(arena.take(tiles_.padded_rows)),
         delta_(arena.take(tiles_.padded_rows)),
         d_out_in_lanes_(arena.take(tiles_.buffer_size(value_words_))),
         dq_(arena.take(tiles_.buffer_size(problem.head_dim))),
@@ -49,6 +63,7 @@ class Backward {
 
   void run() {
     load_rows();
+    problem_.has_all_keys&& has_large_lse() ? repeat_softmax() : weigh_by_lse();
     const Range keys = task_.keys;
     for (Index start = round_down(keys.begin, kKeyBlock); start < keys.end; start += kKeyBlock) {
       const bool has_gradients = visit_block(start);
@@ -96,11 +111,84 @@ class Backward {
       scorer_.pack_queries(tile, rows_of(problem_.q));
       tiles_.pack<T>(tile, d_out_in_lanes_, size, rows_of(problem_.d_out));
     }
+    for (int n = 0; decoded_q_ && n < tiles_.rows; ++n) {
+      load_query(decoded_q_ + n * q_chunks_, 1, rows_of(problem_.q)(n), problem_.head_dim);
+    }
     pack_across_rows<T>(q_.data, q_.stride, tiles_.padded_rows, problem_.head_dim,
                         rows_of(problem_.q));
     pack_across_rows<T>(d_out_.data, d_out_.stride, tiles_.padded_rows, size,
                         rows_of(problem_.d_out));
     std::memset(dq_, 0, sizeof(float) * tiles_.buffer_size(problem_.head_dim));
+  }
+
+  bool has_large_lse() const {
+    for (int n = 0; n < tiles_.rows; ++n) {
+      if (lse_[n] != kInfinity && __builtin_fabsf(lse_[n]) > kLargestPreciseLse) return true;
+    }
+    return false;
+  }
+
+  void weigh_by_lse() {
+    unit_ = scorer_.scoring.unit, to_exp2_ = kLog2e;
+    for (int n = 0; n < tiles_.padded_rows; ++n) shift_[n] = lse_[n], factor_[n] = 1;
+  }
+
+  // See Note [Same weights].
+  __attribute__((noinline)) void repeat_softmax() {
+    unit_ = 1, to_exp2_ = scorer_.scoring.to_exp2;
+    float* const sum = factor_;
+    for (int n = 0; n < tiles_.padded_rows; ++n) shift_[n] = -kInfinity, sum[n] = 0;
+    const Range keys = task_.keys;
+    for (Index start = round_down(keys.begin, kKeyBlock); start < keys.end; start += kKeyBlock) {
+      scorer_.select_block(start);
+      scorer_.pack_keys();
+      for (const Tile& tile : tiles_) {
+        const Slots slots = scorer_.visible_slots(tile);
+        if (slots.count() == 0) continue;
+        with_count<kTileVectors>(tile.vectors, [&](auto width) {
+          constexpr int kWidth = decltype(width)::value;
+          Floats kept[kWidth];
+          score<kWidth>(tile, slots);
+          Softmax<T, kWidth>(scorer_.scores, to_exp2_, shift_ + tile.first, sum + tile.first)
+              .update(slots.count(), kept);
+        });
+      }
+    }
+    for (int n = 0; n < tiles_.padded_rows; n += kLanes) {
+      const Floats sinks = sinks_of(problem_, [&](int lane) { return tiles_.row(n + lane); });
+      const Normaliser normalise(at(shift_ + n) * scorer_.scoring.unit, at(sum + n), sinks);
+      const Ints is_blind = at(lse_ + n) == kInfinity;
+      at(shift_ + n) = is_blind ? splat(kInfinity) : shift_for(at(shift_ + n));
+      at(factor_ + n) = is_blind ? Floats{} : normalise(splat(1));
+    }
+  }
+
+  // Leaves the scores that the forward pass saw in `scorer_`.
+  template <int Width>
+  void score(const Tile& tile, Slots slots) {
+    if (!decoded_q_) return scorer_.template compute<Width>(tile, slots, prefetcher_, slopes_);
+    dots_as_in_decoding(tile, slots);
+    scorer_.template finish<Width>(tile, slots, slopes_);
+  }
+
+  __attribute__((noinline)) void dots_as_in_decoding(const Tile& tile, Slots slots) {
+    for (int done = 0; done < slots.count(); done += kLanes) {
+      const T* keys[kLanes];
+      for (int n = 0; n < kLanes; ++n) {
+        keys[n] = scorer_.row_of(problem_.k, int(lesser(slots.begin + done + n, slots.end - 1)));
+      }
+      for (int first = 0; first < tile.rows; first += kLanes) {
+        Floats square[kLanes] = {};
+        for (int n = 0; n < lesser(kLanes, tile.rows - first); ++n) {
+          const Chunk* q = decoded_q_ + (tile.first + first + n) * q_chunks_;
+          score_keys<1>(reinterpret_cast<float*>(square + n), q, keys, problem_.head_dim, 0);
+        }
+        transpose(square);
+        for (int n = 0; n < kLanes; ++n) {
+          at(scorer_.scores + (done + n) * kTileRows + first) = square[n];
+        }
+      }
+    }
   }
 
   // Returns whether any row sees the block. If so, dk_ and dv_ hold the task's share.
@@ -161,7 +249,7 @@ class Backward {
 
   template <int Width>
   void visit(const Tile& tile, Slots slots) {
-    scorer_.template compute<Width>(tile, slots, prefetcher_, slopes_);
+    score<Width>(tile, slots);
     const Vectors d_out{d_out_in_lanes_ + Tiles::lane_of(tile.first, value_words_), kTileRows};
     multiply<kPaired<T>, Width>({v_.row(slots.begin), v_.stride, 1}, slots.count(), d_out,
                                 value_words_, Store{d_weights_, kTileRows}, prefetcher_);
@@ -178,20 +266,21 @@ class Backward {
     float* const scores = scorer_.scores;
     const float* const d_weights = d_weights_;
     const float* const slopes = slopes_;
-    const float unit = scorer_.scoring.unit;
+    const float unit = unit_, to_exp2 = to_exp2_;
     const Index stride = weights_.stride * kPerWord<T>;
     Weight* const weights = reinterpret_cast<Weight*>(weights_.row(slots.begin)) + tile.first;
     Weight* const d_scores = reinterpret_cast<Weight*>(d_scores_.row(slots.begin)) + tile.first;
-    Floats lse[Width], delta[Width];
+    Floats shift[Width], factor[Width], delta[Width];
     HOTSHOE_UNROLL
     for (int v = 0; v < Width; ++v) {
-      lse[v] = at(lse_ + tile.first + v * kLanes), delta[v] = at(delta_ + tile.first + v * kLanes);
+      const int first = tile.first + v * kLanes;
+      shift[v] = at(shift_ + first), factor[v] = at(factor_ + first), delta[v] = at(delta_ + first);
     }
     const auto d_score = [&](int slot, int v) HOTSHOE_INLINED {
       const int place = slot * kTileRows + v * kLanes;
       // Rounded as the forward pass rounded its maximum, or a huge score would miss its own LSE.
       const Floats score = rounded(at(scores + place) * unit);
-      const Floats weight = exp2_for<T>((score - lse[v]) * kLog2e);
+      const Floats weight = exp2_for<T>((score - shift[v]) * to_exp2) * factor[v];
       Floats found = weight * (at(d_weights + place) - delta[v]);
       if (slopes) found *= at(slopes + place);
       store(weights + slot * stride + v * kLanes, weight);
@@ -239,8 +328,13 @@ class Backward {
   Task& task_;
   const Tiles tiles_;
   TileScores<T> scorer_;
-  const int value_words_;
+  const int value_words_, q_chunks_;
+  Chunk* const decoded_q_;  // [row][chunk], or null if the forward pass ran in tiles
   float* const lse_;
+  // A weight is exp2((stored score * unit_ - shift_[row]) * to_exp2_) * factor_[row].
+  float unit_, to_exp2_;
+  float* const shift_;
+  float* const factor_;
   float* const delta_;
   float* const d_out_in_lanes_;      // [tile][word][row]
   float* const dq_;                  // [tile][element][row]

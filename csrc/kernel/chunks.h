@@ -3,6 +3,7 @@
 // that memory can give.
 #pragma once
 
+#include "maths.h"
 #include "product.h"
 
 namespace hotshoe {
@@ -43,6 +44,12 @@ template <class T>
 HOTSHOE_INLINE Chunk load_factors(const T* from, int count) {
   if constexpr (kPaired<T>) return {load_words(from, 0, count), Floats{}};
   return load_chunk(from, count);
+}
+
+// One row of q, as chunks that lie `step` apart.
+template <class T>
+void load_query(Chunk* to, int step, const T* query, int size) {
+  for (int n = 0; n < size; n += kChunk, to += step) *to = load_factors(query + n, size - n);
 }
 
 template <int Chunks, class T>

@@ -72,10 +72,7 @@ class Decode {
 
   void start(int state) {
     const T* query = query_row<T>(problem_.q, task_.sequence, row_of(state));
-    for (int n = 0; n < q_chunks_; ++n) {
-      chunk_of(q_, q_chunks_, state, n) =
-          load_factors(query + n * kChunk, problem_.head_dim - n * kChunk);
-    }
+    load_query(&chunk_of(q_, q_chunks_, state, 0), rows_, query, problem_.head_dim);
     for (int n = 0; n < v_chunks_; ++n) chunk_of(values_, v_chunks_, state, n) = {};
     max_[state] = -kInfinity, sums_[state] = Floats{};
   }
@@ -201,7 +198,7 @@ class Decode {
     }
     float* partial = partial_row(problem_, task_, head_of(state), number_of(state));
     std::memcpy(partial, finished_, sizeof(float) * problem_.value_dim);
-    partial[problem_.value_dim] = max;
+    partial[problem_.value_dim] = max_[state];
     partial[problem_.value_dim + 1] = sum;
   }
 

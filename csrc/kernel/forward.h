@@ -160,13 +160,7 @@ class Forward {
   }
 
   void write_output(int first) const {
-    Floats sinks = splat(-kInfinity);
-    if (problem_.sinks) {
-      float each[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane)
-        each[lane] = sink_of(problem_, tiles_.row(first + lane));
-      sinks = load(each);
-    }
+    const Floats sinks = sinks_of(problem_, [&](int lane) { return tiles_.row(first + lane); });
     const Normaliser normalise(at(shift_ + first) * scorer_.scoring.unit, at(sum_ + first), sinks);
     const Sequence& sequence = task_.sequence;
     tiles_.unpack<T>(
@@ -185,7 +179,7 @@ class Forward {
     };
     tiles_.unpack<float>(values_, first, size, partial, [](Floats values) { return values; });
     for (int n = first; n < lesser(first + kLanes, tiles_.rows); ++n) {
-      partial(n)[size] = shift_[n] * scorer_.scoring.unit;
+      partial(n)[size] = shift_[n];
       partial(n)[size + 1] = sum_[n];
     }
   }

@@ -1,14 +1,23 @@
 // Writing finished rows one at a time, and joining the results of split keys.
 #pragma once
 
-#include "maths.h"
 #include "operands.h"
+#include "scoring.h"
 
 namespace hotshoe {
 namespace {
 
 HOTSHOE_INLINE float sink_of(const Problem& problem, Row row) {
   return problem.sinks ? problem.sinks[row.head] : -kInfinity;
+}
+
+// Those of the vector of rows that `row_at(lane)` gives.
+template <class RowAt>
+HOTSHOE_INLINE Floats sinks_of(const Problem& problem, RowAt row_at) {
+  if (!problem.sinks) return splat(-kInfinity);
+  float each[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) each[lane] = sink_of(problem, row_at(lane));
+  return load(each);
 }
 
 // Where a split leaves a row's sum of values, followed by its max and its sum of weights.
@@ -31,6 +40,7 @@ void write_row(const Problem& problem, const Sequence& sequence, Row row, const 
 template <class T>
 void merge_splits(const Problem& problem, const Merge& merge, void* scratch) {
   const int size = problem.value_dim;
+  const Scoring scoring(problem);
   float* values = Arena(scratch).take(size);
   for (Index row = 0; row < merge.sequence.queries * problem.group; ++row) {
     const float* first = merge.partial + row * partial_size(problem);
@@ -43,11 +53,12 @@ void merge_splits(const Problem& problem, const Merge& merge, void* scratch) {
     for (Index split = 0; split < merge.splits; ++split) {
       const float* part = first + split * merge.stride;
       if (part[size + 1] == 0) continue;  // it saw no key, and its values are undefined
-      const Floats weight = exp2((part[size] - shift_for(max)) * kLog2e);
+      const Floats weight = exp2((part[size] - shift_for(max)) * scoring.to_exp2);
       sum += weight[0] * part[size + 1];
       for (int n = 0; n < size; n += kLanes) at(values + n) += weight * load(part + n, size - n);
     }
-    write_row<T>(problem, merge.sequence, row_at(problem, merge.kv_head, row), values, max[0], sum);
+    write_row<T>(problem, merge.sequence, row_at(problem, merge.kv_head, row), values,
+                 max[0] * scoring.unit, sum);
   }
 }
 

@@ -19,8 +19,9 @@ class Scoring {
         cap_(problem.softcap < kLargestCap ? problem.softcap : kLargestCap),
         factor_(is_capped ? finite(double(problem.scale) / cap_) : problem.scale) {}
 
+  // Rounded, so that no pass fuses it with the bias while another does not.
   HOTSHOE_INLINE Floats adjusted(Floats dot) const {
-    return is_capped ? tanh(dot * factor_) * cap_ : dot * factor_;
+    return rounded(is_capped ? tanh(rounded(dot * factor_)) * cap_ : dot * factor_);
   }
 
   // The derivative of the cap, at a score that it produced.

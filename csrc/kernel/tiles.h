@@ -155,6 +155,12 @@ class TileScores {
   template <int Width>
   void compute(const Tile& tile, Slots slots, Prefetcher& prefetcher, float* slopes = nullptr) {
     dots<Width>(tile, slots, Store{scores}, prefetcher);
+    finish<Width>(tile, slots, slopes);
+  }
+
+  // The rest of `compute`, for dots that are in `scores` already.
+  template <int Width>
+  void finish(const Tile& tile, Slots slots, float* slopes) {
     if (scoring.is_adjusted) adjust(slots, Width, slopes);
     hide_beyond_window<Width>(tile, slots);
     for (int v = 0; v < Width; ++v) {
