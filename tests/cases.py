@@ -84,6 +84,18 @@ def random_case(seed, dtype, random_lengths=None):
     return Case(q, k, v, offsets, options)
 
 
+def with_large_scores(case, seed):
+    """All of q and k is large, or one channel is, as in a model with massive activations."""
+    rng = random.Random(seed)
+    size = rng.choice((30, 300, 3000) if case.q.dtype == torch.float16 else (30, 300, 1e4, 1e6))
+    if rng.random() < 0.5:
+        case.q, case.k = case.q * size, case.k * size
+    else:
+        case.q[..., 0] += size
+        case.k[..., 0] += rng.choice((size, -size))
+    return case
+
+
 def _random_lengths(rng):
     kind = rng.random()
     if kind < 0.15:  # long enough for the keys to be split
@@ -187,7 +199,7 @@ def assert_accurate(case, engines=ENGINES):
             assert_within_twice_plain(out, exact_out, plain_out, label)
 
 
-def _widened(case):
+def widened(case):
     """A float64 twin, whose gradients are not rounded on their way back to the inputs."""
     options = dict(case.options)
     if "sinks" in options:
@@ -196,7 +208,7 @@ def _widened(case):
 
 
 def assert_accurate_gradients(case, engines=ENGINES):
-    dtype, twin = case.q.dtype, _widened(case)
+    dtype, twin = case.q.dtype, widened(case)
     exact = gradients(twin, twin.expected)
     plain = gradients(case, lambda: case.expected(dtype))
     for name in engines:

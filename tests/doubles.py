@@ -20,6 +20,7 @@ import oracle
 from hotshoe.core.call import Packing
 from hotshoe.core.request import Request
 from hotshoe.providers import loading
+from hotshoe.providers.flash import kernel
 from hotshoe.selection import choice, scope
 
 FA2 = "fa2-2.8.3.post2"
@@ -179,7 +180,7 @@ def write(folder, name, release=FA2, **habits):
 def pretend(monkeypatch, host):
     """Let CPU tensors count as being on `host`, so that the doubles of GPU providers can run."""
     monkeypatch.setattr(Request, "device_type", property(lambda request: host.device_type))
-    for module in (choice, scope):
+    for module in (choice, scope, kernel):
         monkeypatch.setattr(module, "detect_host", lambda device: host)
     choice.forget()
 

@@ -1,7 +1,7 @@
 """Machines described as values, and what a backend resolves to on each."""
 
 from hotshoe.core.host import Host
-from hotshoe.core.request import Request
+from hotshoe.core.request import NO_HINTS, Request
 from hotshoe.selection import names
 from hotshoe.selection.resolver import resolve
 
@@ -27,6 +27,6 @@ def request_on(host, **fields):
     return Request(host.device_type, "float16", 8, 8, 128, 128)._replace(**fields)
 
 
-def plan_on(host, backend="auto", **fields):
+def plan_on(host, backend="auto", hints=NO_HINTS, **fields):
     providers = names.candidates(backend, host)
-    return resolve(backend, request_on(host, **fields), host, providers)[0]
+    return resolve(backend, request_on(host, **fields), host, providers, hints=hints)[0]

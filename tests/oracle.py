@@ -32,13 +32,13 @@ def dense(
     j = torch.arange(keys)
     left, right = window_size or (None, None)
     if causal:
-        visible &= j <= p
+        visible = visible & (j <= p)
     if left not in (None, -1):
-        visible &= j >= p - left
+        visible = visible & (j >= p - left)
     if right not in (None, -1):
-        visible &= j <= p + right
+        visible = visible & (j <= p + right)
     if key_mask is not None:
-        visible &= key_mask.bool()[:, None, None, :]
+        visible = visible & key_mask.bool()[:, None, None, :]
         k, v = (torch.where(key_mask.bool()[:, :, None, None], t, 0) for t in (k, v))
 
     scale = head_dim**-0.5 if softmax_scale is None else softmax_scale
@@ -46,9 +46,9 @@ def dense(
     if softcap is not None and softcap > 0:
         s = softcap * torch.tanh(s / softcap)
     if mask is not None and mask.dtype == torch.bool:
-        visible &= mask
+        visible = visible & mask
     elif mask is not None:
-        visible &= mask != NEVER
+        visible = visible & (mask != NEVER)
         s = s + mask.to(dtype)
     s = torch.where(visible, s, NEVER)
 

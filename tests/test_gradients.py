@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import hotshoe
 import oracle
@@ -13,6 +12,8 @@ from cases import (
     engine,
     gradients,
     random_case,
+    widened,
+    with_large_scores,
 )
 from hotshoe.core.validation import checked_call
 from hotshoe.selection.dispatch import run_backward
@@ -90,17 +91,77 @@ def test_backward_from_a_result_is_refused_by_a_provider_without_one():
         run_backward(checked_call(q, q, q), None, out, lse, q)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_weights_sum_to_one_in_random_calls_with_large_scores(dtype):
+    """With d_out all ones, a head's dv summed over keys counts the rows that see a key."""
+    for seed in range(9000, 9060):
+        case = with_large_scores(random_case(seed, dtype), seed)
+        case.options.pop("sinks", None)
+        rows = (case.expected()[1] != oracle.NEVER).sum()
+        for name in ENGINES:
+            with engine(name):
+                (dv,) = torch.autograd.grad(
+                    Case(
+                        case.q,
+                        case.k,
+                        v := case.v.detach().requires_grad_(),
+                        case.offsets,
+                        case.options,
+                    )
+                    .run()[0]
+                    .sum(),
+                    v,
+                )
+            total = dv.double().sum() / v.shape[-1]
+            assert_close(
+                total, rows.double(), 2e-5 if dtype == torch.float32 else 8e-3, f"{name}, {case}"
+            )
+
+
+def test_random_calls_with_large_scores_that_float32_holds_exactly():
+    """Small integers and powers of two make every score exact, so the oracle's bounds hold."""
+    for seed in range(9100, 9160):
+        case = random_case(seed, torch.float32)
+        case.options.pop("softcap", None)
+        case.options |= dict(softmax_scale=0.25)
+        if "mask" in case.options and case.options["mask"].is_floating_point():
+            case.options["mask"] = case.options["mask"].round()
+        case.q, case.k = case.q.round(), case.k.round()
+        case.q[..., 0] = case.k[..., 0] = 1024
+        twin = widened(case)
+        _, _, exact_dv, *_ = gradients(twin, twin.expected)
+        for name in ENGINES:
+            with engine(name):
+                _, _, dv, *_ = gradients(case, case.run)
+            assert_close(dv, exact_dv, 2e-5, f"{name}, {case}")
+
+
+@pytest.mark.parametrize("isa", ENGINES[1:])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 40), (5, 2000), (13, 300), (40, 2000)])
+def test_backward_has_the_very_weights_of_the_forward_pass(isa, dtype, queries, keys):
+    """Two large channels cancel, so LSE is small while a score's rounding depends on its order."""
+    q, k = torch.randn(1, queries, 1, 72), torch.randn(1, keys, 1, 72)
+    q[..., 3] = q[..., 70] = 3000.0
+    k[..., 3] = 3000 + 100 * torch.randn(1, keys, 1)
+    k[..., 70] = -k[..., 3]
+    v = torch.eye(keys)[None, :, None, -32:].to(dtype).requires_grad_()  # `out` holds the weights
+    with engine(isa):
+        out = hotshoe.attention(q.to(dtype), k.to(dtype), v)
+        (dv,) = torch.autograd.grad(out.sum(), v)
+    tolerance = 2e-5 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(
+        dv[0, -32:, 0, 0].float(), out[0, :, 0].float().sum(0), rtol=tolerance, atol=1e-6
+    )
+
+
 @every_engine
-def test_gradients_that_would_be_dropped_are_refused(name):
-    q = torch.randn(1, 5, 2, 8, requires_grad=True)
+def test_a_row_that_a_huge_finite_mask_hides_wholly_has_even_weights(name):
+    q, k, v = (torch.randn(1, 40, 2, 16, requires_grad=True) for _ in range(3))
     with engine(name):
-        (first,) = torch.autograd.grad(
-            hotshoe.attention(q, q, q).square().sum(), q, create_graph=True
-        )
-        with pytest.raises(hotshoe.UnsupportedError, match="unsupported-second-gradients"):
-            first.sum().backward()
-        with forward_ad.dual_level(), pytest.raises(hotshoe.UnsupportedError, match="forward-mode"):
-            hotshoe.attention(*[forward_ad.make_dual(q.detach(), torch.ones_like(q))] * 3)
+        out = hotshoe.attention(q, k, v, mask=torch.full((40, 1), torch.finfo().min))
+        (dv,) = torch.autograd.grad(out.sum(), v)
+    assert_close(dv, torch.ones_like(v))
 
 
 def sdpa(q, k, v, causal):

@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from hotshoe import _saved_programs
 from hotshoe.core.errors import (
     ConformanceError,
     FallbackWarning,
@@ -65,6 +66,8 @@ _HOMES = {
     "varlen_attention": "api",
 }
 _SUBPACKAGES = ("compat", "distributed", "gate", "hub")
+
+_saved_programs.prepare()
 
 if not _TYPE_CHECKING:
 

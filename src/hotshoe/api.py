@@ -112,4 +112,4 @@ def explain(
         q, k, v, offsets, key_mask, mask, sinks,
         causal, softmax_scale, window_size, softcap, return_lse, deterministic,
     )  # fmt: skip
-    return dispatch.explain(call.request(), backend)
+    return dispatch.explain(call, backend)

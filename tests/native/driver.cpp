@@ -50,6 +50,7 @@ void serve(const std::vector<InstructionSet>& sets) {
   for (Index* side : {&problem.left, &problem.right}) {
     if ((*side = receive<Index>()) < 0) *side = kUnlimited;
   }
+  problem.has_all_keys = receive<Index>();
   std::vector<Sequence> sequences(receive<Index>());
   for (Sequence& sequence : sequences) sequence = receive<Sequence>();
   problem.scale = receive<float>(), problem.softcap = receive<float>();

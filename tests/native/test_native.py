@@ -76,14 +76,15 @@ class Driver:
 
         class Kernel:
             def forward(self, call, *rest):
-                driver.exchange(isa, False, call, *rest)
+                driver.exchange(isa, False, False, call, *rest)
 
             def backward(self, call, *rest):
-                driver.exchange(isa, True, call, *rest)
+                *arrays, has_all_keys, thread_count = rest
+                driver.exchange(isa, True, has_all_keys, call, *arrays, thread_count)
 
         return Kernel()
 
-    def exchange(self, isa, is_backward, call, *rest):
+    def exchange(self, isa, is_backward, has_all_keys, call, *rest):
         *capsules, thread_count = rest
         q, k, v, cu_q, cu_k, key_mask, mask, sinks, *results = (
             None if capsule is None else torch.from_dlpack(capsule)
@@ -98,6 +99,7 @@ class Driver:
             sequences = [(0, a, c, b - a, d - c) for (a, b), (c, d) in spans]
         sizes = (k.shape[2], q.shape[2] // k.shape[2], q.shape[3], v.shape[3])
         self.send(self.sets.index(isa), is_backward, thread_count, *sizes, left, right)
+        self.send(has_all_keys)
         self.send(len(sequences), *(number for sequence in sequences for number in sequence))
         self.process.stdin.write(struct.pack("2f", scale, softcap))
         key_mask = None if key_mask is None else key_mask[:, None, None]

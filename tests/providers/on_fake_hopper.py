@@ -32,13 +32,13 @@ for name, expected in {
     "fa4-standalone": 5,
     "torch-flash": 4,
     "torch-cudnn": 4,
-    "torch-efficient": 4,
+    "torch-efficient": 5,
 }.items():
     kernel = PROVIDERS[name].load()
     served = 0
     with FakeTensorMode():
         for call in calls():
-            reads_offsets = call.packing is not None and name in ("torch-cudnn", "torch-efficient")
+            reads_offsets = call.packing is not None and name == "torch-cudnn"
             if reads_offsets or any(kernel.capabilities.refusals(call.request(), H100)):
                 continue
             out, lse = kernel.forward(call)

@@ -1,5 +1,7 @@
 """The shared adapter, through `import:` names."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ import doubles
 import hotshoe
 import oracle
 from comparing import assert_backward_from_lse, assert_matches, codes, tensors
+from hotshoe.providers import imported
 from machines import H100, plan_on
 
 OFFSETS = [0, 3, 3, 10, 12], [0, 6, 8, 12, 12]
@@ -225,9 +228,18 @@ def test_a_backward_pass_that_would_lose_something(monkeypatch, provider, releas
     module = doubles.install_as(monkeypatch, provider, release, dense=False)
     module.flash_attn_varlen_func, module._flash_attn_varlen_backward = varlen, backward
     plan = plan_on(H100, provider, external_backward=True, **fields)
-    assert [reason.code for reason in plan.reasons] == [code]
+    assert {reason.code for reason in plan.reasons} == {code}
 
 
+@pytest.fixture(params=["traced", "in an op"])
+def either_way(request, monkeypatch):
+    """The two ways in which a module's functions get into a compiled graph."""
+    dialect = replace(imported.UNKNOWN, traceable=request.param == "traced")
+    monkeypatch.setattr(imported, "UNKNOWN", dialect)
+    torch.compiler.reset()
+
+
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("release", [doubles.FA2, "fa2-2.5.9.post1"])
 def test_packs_of_changing_lengths_under_torch_compile(monkeypatch, release):
     backend = doubles.install(monkeypatch, f"vendor{len(release)}", doubles.build(release))
@@ -242,6 +254,7 @@ def test_packs_of_changing_lengths_under_torch_compile(monkeypatch, release):
         assert_matches(backend, *inputs, *map(torch.tensor, offsets), run=run, window_size=(2, -1))
 
 
+@pytest.mark.usefixtures("either_way")
 def test_one_graph_under_torch_compile(varlen_only):
     compiled = torch.compile(hotshoe.attention, fullgraph=True, backend="aot_eager")
     key_mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 1, 0, 0]]).bool()

@@ -17,6 +17,7 @@ from hotshoe.selection import trial
 from machines import H100
 
 EVERYTHING = dict(causal=True, window_size=(512, 0), softcap=50.0, return_lse=True)
+CASES = 4  # of a plain check: tiny, on views, long, and decoding from many keys
 ON_A_RADEON = "[AOTriton] Accelerated SDPA only supports MI200/MI300X/Navi31 GPUs"
 ONLY_HALVES = "FlashAttention only support fp16 and bf16 data type"
 ONLY_AMPERE = "FlashAttention only supports Ampere GPUs or newer."
@@ -243,17 +244,123 @@ def test_a_compiler_that_fails_is_no_wrong_answer(vendor):
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (7, 1), (128, 1), (96, 8)])
 def test_a_sound_kernel_passes_with_room_to_spare(dtype, size, heads, kv_heads):
     options = dict(softmax_scale=1.0, return_lse=True, gradients=True)
-    request = trial.essence(Request("cpu", dtype, heads, kv_heads, size, size, **options))
-    for measure in trial.measures(PROVIDERS["torch-flash"].load(), request):
-        assert measure.error < measure.tolerance / 2
+    request = Request("cpu", dtype, heads, kv_heads, size, size, **options)
+    kernel = PROVIDERS["torch-flash"].load()
+    for variant in trial.variants(kernel, request) if heads < 100 else [(trial.essence(request),)]:
+        for measure in trial.measures(kernel, *variant):
+            assert measure.error < measure.tolerance / 2, variant
 
 
-def test_running_out_of_memory_is_not_remembered(vendor):
+def _longest(given, side):
+    return given.get(f"max_seqlen_{side}") or given[side].shape[1]
+
+
+def _zeroed_values(given, keys):
+    v = given["v"].clone()
+    start = 0 if v.ndim == 4 else given["cu_seqlens_k"][:-1]
+    position = torch.arange(v.shape[-3])
+    if v.ndim == 3:
+        position = position - start[torch.searchsorted(start, position, right=True) - 1]
+    v[..., keys(position), :, :] = 0
+    return {**given, "v": v}
+
+
+def _drops_keys_past_256(given):
+    return _zeroed_values(given, lambda key: key >= 256)
+
+
+def _drops_the_last_of_many_keys(given):
+    return _zeroed_values(given, lambda key: (key == _longest(given, "k") - 1) & (key > 256))
+
+
+def _loses_a_split_in_decoding(given):
+    return _zeroed_values(given, lambda key: (key >= 768) & (_longest(given, "q") == 1))
+
+
+def _ignores_the_strides_of(name):
+    def lie(given):
+        tensor = given[name]
+        return {**given, name: tensor.as_strided(tensor.shape, tensor.contiguous().stride())}
+
+    return lie
+
+
+def _reads_v_with_the_strides_of_k(given):
+    differ = given["k"].stride() != given["v"].stride()
+    return {**given, "v": given["v"].flip(-1) if differ else given["v"]}
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("options", [{}, dict(causal=True, window_size=(4096, 0))], ids=str)
+@pytest.mark.parametrize(
+    "lie",
+    [
+        *(_drops_keys_past_256, _drops_the_last_of_many_keys, _loses_a_split_in_decoding),
+        *(*map(_ignores_the_strides_of, "qkv"), _reads_v_with_the_strides_of_k),
+    ],
+)
+def test_a_fault_that_needs_many_keys_or_a_view_is_caught(vendor, lie, options, packed):
+    attend = vendor._attend
+    vendor._attend = lambda function, given: attend(function, lie(given))
+    run = hotshoe.varlen_attention if packed else hotshoe.attention
+    half = dict(size=64, dtype=torch.bfloat16)
+    inputs = [*tensors((4,), (4,), **half), [0, 4]] if packed else tensors(**half)
+    with pytest.raises(hotshoe.ConformanceError, match=r"strided views with \d+ keys"):
+        run(*inputs, backend="import:vendor", **options)
+
+
+def test_tf32_rounds_the_scores_and_so_the_lse(vendor, monkeypatch):
+    def truncated(function, given):
+        q, k = (
+            (given[it].contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for it in "qk"
+        )
+        return attend(function, {**given, "q": q, "k": k})
+
+    attend, vendor._attend = vendor._attend, truncated
+    options = dict(softmax_scale=1.0, return_lse=True, backend="import:vendor")
+    with pytest.raises(hotshoe.ConformanceError):
+        hotshoe.attention(*tensors(size=64), **options)
+    doubles.install(monkeypatch, "vendor", vendor)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert hotshoe.attention(*tensors(size=64), **options)[1].isfinite().all()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_auto_goes_on_past_a_kernel_that_raised_and_a_name_tries_it_again(monkeypatch):
     def fail(function, given):
-        raise torch.OutOfMemoryError
+        raise RuntimeError("cuDNN Frontend error: No execution plans support the graph.")
+
+    module = doubles.install_as(monkeypatch, "fa3-standalone")
+    doubles.install_as(monkeypatch, "fa2-standalone")
+    doubles.pretend(monkeypatch, H100)
+    working, module._attend = module._attend, fail
+    inputs = tensors(dtype=torch.float16)
+    with pytest.warns(hotshoe.FallbackWarning, match="fa3-standalone.*No execution plans"):
+        assert assert_matches("auto", *inputs, lse=False).provider == "fa2-standalone"
+    (reason,) = hotshoe.explain(*inputs).rejected["fa3-standalone"]
+    assert reason.code == "first-use-crash"
+    with pytest.raises(hotshoe.ConformanceError, match="No execution plans"):
+        hotshoe.attention(*inputs, backend="fa3-standalone,auto")
+    module._attend = working
+    assert assert_matches("fa3", *inputs, lse=False).provider == "fa3-standalone"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_running_out_of_memory_is_not_remembered(vendor, error):
+    def fail(function, given):
+        raise error
 
     working, vendor._attend = vendor._attend, fail
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(type(error)):
         hotshoe.attention(*tensors(), backend="import:vendor")
     vendor._attend = working
     assert_matches("import:vendor", *tensors(), lse=False)
@@ -271,12 +378,12 @@ def test_it_runs_once_for_each_feature_set_and_leaves_no_trace(vendor):
             torch.manual_seed(1)
             hotshoe.attention(*inputs, softcap=softcap, backend="import:vendor")
             states.append(torch.get_rng_state())
-    assert len(vendor.calls) == 3
+    assert len(vendor.calls) == CASES + 2
     assert torch.equal(*states)
     assert [receipt.calls for receipt in log.receipts] == [1, 1]
     hotshoe.attention(*inputs, backend="import:vendor")
     hotshoe.attention(*(tensor.half() for tensor in inputs), backend="import:vendor")
-    assert len(vendor.calls) == 7
+    assert len(vendor.calls) == 3 * CASES + 4
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,8 @@ def standalone(monkeypatch):
     [
         (V100, "torch-efficient", "torch-efficient", "torch-efficient"),
         (A100, "torch-flash", "fa2-standalone", "fa2-vllm"),
-        (H100, "torch-flash", "fa3-standalone", "fa3-vllm"),
-        (B200, "torch-flash", "fa4-standalone", "fa4-vllm"),
+        (H100, "torch-cudnn", "fa3-standalone", "fa3-vllm"),
+        (B200, "torch-cudnn", "fa4-standalone", "fa4-vllm"),
         (RTX_5090, "torch-flash", "fa2-standalone", "fa2-vllm"),
         (MI300, "torch-flash", "aiter", "aiter"),
         (APPLE, "torch-sdpa", "torch-sdpa", "torch-sdpa"),
@@ -146,12 +146,12 @@ def test_auto_passes_over_a_provider_that_might_refuse_the_mask(standalone):
     assert plan_on(H100, key_mask=True).provider == "fa3-standalone"
     assert plan_on(H100, "fa3", key_mask=True, causal=True).provider == "fa3-standalone"
     plan = plan_on(H100, key_mask=True, causal=True)
-    assert plan.provider == "torch-efficient"
+    assert plan.provider == "torch-cudnn"
     assert [reason.code for reason in plan.rejected["fa3-standalone"]] == ["unsupported-key-mask"]
 
 
 def test_auto_means_the_same_inside_a_list(standalone):
-    assert plan_on(H100, "fa3-vllm,auto", key_mask=True, causal=True).provider == "torch-efficient"
+    assert plan_on(H100, "fa3-vllm,auto", key_mask=True, causal=True).provider == "torch-cudnn"
     assert plan_on(H100, "fa3,auto", mask="bool").provider == "torch-flex"
     assert plan_on(H100, "fa3,auto", key_mask=True, causal=True).provider == "fa3-standalone"
     assert plan_on(H100, "torch-cudnn,auto", mask="bool").provider == "torch-cudnn"

@@ -9,13 +9,15 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import doubles
 import hotshoe
 import oracle
 from comparing import assert_matches, codes, tensors
+from hotshoe.core import modes
 from hotshoe.core.validation import checked_call
-from hotshoe.providers.builtin import flex, masked
+from hotshoe.providers.builtin import cudnn, flex, masked
 from hotshoe.providers.registry import PROVIDERS
 
 ON_CPU = ["torch-flash", "torch-sdpa"]
@@ -142,7 +144,7 @@ class CudaOpsOnTheCpu(TorchDispatchMode):
     """Each op's real meta kernel checks the call and shapes the results; the oracle fills them."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket not in CUDA_OPS.values():
+        if op.overloadpacket not in (*CUDA_OPS.values(), aten._efficient_attention_forward):
             return op(*args, **(kwargs or {}))
         self.launched = op.overloadpacket
         on_meta = [it.to("meta") if isinstance(it, torch.Tensor) else it for it in args]
@@ -153,6 +155,8 @@ class CudaOpsOnTheCpu(TorchDispatchMode):
             out, lse = doubles.compute(doubles.FA2, *args[:7], **given)
             assert lse.shape == lse_shape.shape
             return out, lse, *rest
+        if op.overloadpacket is aten._efficient_attention_forward:
+            return *self.efficient_pack(*args, lse=lse_shape, **kwargs), *rest
         q, k, v, bias, _, _, is_causal = (*args, 0.0, False)[:7] if len(args) == 5 else args
         if op.overloadpacket is aten._scaled_dot_product_cudnn_attention:
             assert k.shape[2] > 1
@@ -169,6 +173,19 @@ class CudaOpsOnTheCpu(TorchDispatchMode):
         out, lse = oracle.dense(*tokens_first, mask=bias, softmax_scale=kwargs["scale"])
         lse = torch.nn.functional.pad(lse, (0, lse_shape.shape[2] - q.shape[2]), value=torch.inf)
         return out.to(q.dtype).transpose(1, 2), lse.float().reshape(lse_shape.shape), *rest
+
+    def efficient_pack(self, q, k, v, bias, cu_q, cu_k, max_q, max_k, p, kind, *_, lse, scale):
+        """NaN stands for what the kernel leaves unwritten: padding, and rows that see no key."""
+        assert (len(q), k.shape[2], bias, p) == (1, q.shape[2], None, 0.0)
+        assert kind != 1 or torch.equal(cu_q, cu_k), "1 aligns the first query with the first key"
+        out, packed = oracle.packed(
+            q[0], k[0], v[0], cu_q, cu_k, causal=kind > 0, softmax_scale=scale
+        )
+        out = out.masked_fill(packed.T[..., None].isinf(), torch.nan)
+        lse = torch.full(lse.shape, torch.nan)
+        for padded, rows in zip(lse, packed.split(cu_q.diff().tolist(), 1), strict=True):
+            padded[:, : rows.shape[1]] = rows.masked_fill(rows.isinf(), torch.nan)
+        return out[None].to(q.dtype), lse
 
 
 @pytest.mark.parametrize("backend", CUDA_OPS)
@@ -187,8 +204,84 @@ def test_cuda_ops_by_their_conventions(backend, keys, options):
         expected = oracle.dense(*inputs, **options)
     with CudaOpsOnTheCpu() as mode:
         found = kernel.forward(call)
-    assert mode.launched is CUDA_OPS[backend]
+    by_offsets = (backend, keys) == ("torch-efficient", "packed") and "window_size" not in options
+    assert mode.launched is (aten._efficient_attention_forward if by_offsets else CUDA_OPS[backend])
     torch.testing.assert_close(found, (expected[0].half(), expected[1].float()))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_pack_on_the_efficient_kernel_reads_no_offsets_on_the_host(causal):
+    """Meta tensors have no values to read."""
+    inputs = [t.to("meta").requires_grad_() for t in tensors((12,), (12,), dtype=torch.float16)]
+    call = checked_call(*inputs, (hotshoe.Offsets(OFFSETS[0]), None, None, None), causal=causal)
+    out, _ = PROVIDERS["torch-efficient"].load().forward(call)
+    assert (out.shape, out.requires_grad) == (inputs[0].shape, True)
+
+
+def test_a_loop_over_a_pack_is_refused_in_a_cuda_graph(monkeypatch):
+    inputs = [*tensors((12,), (12,)), *OFFSETS]
+    assert_matches("torch-sdpa", *inputs, lse=False)
+    monkeypatch.setattr(modes, "is_capturing", lambda tensor: True)
+    with pytest.raises(hotshoe.UnsupportedError) as caught:
+        hotshoe.varlen_attention(*inputs, backend="torch-sdpa")
+    assert codes(caught) == {"unsupported-capture"}
+
+
+class Written(TorchDispatchMode):
+    """Counts the elements that ops write, and keeps the shapes that each was last given."""
+
+    def __init__(self):
+        super().__init__()
+        self.elements, self.shapes = 0, {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.shapes[op.overloadpacket] = [getattr(it, "shape", None) for it in args]
+        if not op.is_view:
+            self.elements += sum(it.numel() for it in tree_leaves(result) if torch.is_tensor(it))
+        return result
+
+
+@pytest.mark.parametrize("backend", [*ON_CPU, "reference"])
+@pytest.mark.parametrize("shape", ["pack", "window"])
+def test_backward_writes_ten_times_as_much_for_ten_times_the_tokens(monkeypatch, backend, shape):
+    if (backend, shape) == ("reference", "window"):
+        pytest.skip("it computes every score")
+    monkeypatch.setattr(masked, "_QUERIES_PER_BLOCK", 8)
+
+    def written(tokens):
+        q = torch.randn(tokens, 2, 8, requires_grad=True)
+        step = 4 if shape == "pack" else tokens
+        options = dict(window_size=(3, 0), backend=backend)
+        out = hotshoe.varlen_attention(q, q, q, range(0, tokens + 1, step), **options)
+        with Written() as mode:
+            out.sum().backward()
+        return mode.elements
+
+    assert written(400) < 12 * written(40)
+
+
+def test_cudnn_never_trains_under_a_mask_with_half_a_tile_of_keys():
+    for keys, launched in ((64, 65), (128, 128), (192, 193), (200, 200)):
+        inputs = tensors((2, 5), (2, keys), size=64, dtype=torch.float16)
+        key_mask = torch.ones(2, keys, dtype=torch.bool, device="meta")
+        call = checked_call(*(t.to("meta").requires_grad_() for t in inputs), key_mask=key_mask)
+        with Written() as mode:
+            PROVIDERS["torch-cudnn"].load().forward(call)
+        assert mode.shapes[CUDA_OPS["torch-cudnn"]][1][2] == launched
+
+
+@pytest.mark.parametrize("keys", [5, 64])
+def test_cudnn_gets_a_batch_past_its_limit_in_parts(monkeypatch, keys):
+    monkeypatch.setattr(cudnn, "_LARGEST_BATCH", 2)
+    monkeypatch.setattr(cudnn, "_needs_another_key", lambda block: block.k.shape[2] == 64)
+    inputs, key_mask = tensors((5, 3), (5, keys), dtype=torch.float16), torch.rand(5, keys) > 0.3
+    with CudaOpsOnTheCpu(), Written() as mode:
+        call = checked_call(*inputs, key_mask=key_mask, return_lse=True)
+        found = PROVIDERS["torch-cudnn"].load().forward(call)
+    assert mode.shapes[CUDA_OPS["torch-cudnn"]][0][0] == 2
+    out, lse = oracle.dense(*inputs, key_mask=key_mask)
+    torch.testing.assert_close(found, (out.half(), lse.float()))
 
 
 @pytest.mark.parametrize("options", [{}, dict(causal=True), dict(window_size=(2, 1))])

@@ -72,8 +72,9 @@ def outcome(name, call, arguments):
 
 @pytest.mark.parametrize("calls", [600, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_every_call_is_right_or_refused_with_our_own_error(calls):
+    """`calls` is for two instruction sets. A processor that has more makes more."""
     seen = Counter()
-    for seed in range(-(-calls // (2 * len(INSTRUCTION_SETS)))):
+    for seed in range(calls // 4):
         rng = random.Random(seed)
         case = random_case(seed, rng.choice(DTYPES), short_lengths)
         assert_accurate(case, INSTRUCTION_SETS)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe.core.request import NO_WINDOW, Request
+from hotshoe.core import modes
+from hotshoe.core.request import NO_WINDOW, Hints, Request
 
+_FEW_QUERIES = 16
 DTYPE_NAMES = {
     torch.bfloat16: "bfloat16",
     torch.float16: "float16",
@@ -75,13 +77,21 @@ class Call(NamedTuple):
         return left, 0 if self.causal else right
 
     def needs_gradients(self) -> bool:
-        return torch.is_grad_enabled() and (
-            self.q.requires_grad
-            or self.k.requires_grad
-            or self.v.requires_grad
-            or (self.sinks is not None and self.sinks.requires_grad)
-            or (self.mask is not None and self.mask.requires_grad)
-        )
+        if not torch.is_grad_enabled():
+            return False
+        return any(map(modes.requires_grad, (self.q, self.k, self.v, self.sinks, self.mask)))
+
+    def has_few_queries(self) -> bool:
+        """A length that torch.compile keeps symbolic counts as many, so that it needs no guard."""
+        longest = self.q.shape[1] if self.packing is None else self.packing.max_seqlen_q
+        if torch.compiler.is_compiling():
+            from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+            return statically_known_true(longest <= _FEW_QUERIES)
+        return longest <= _FEW_QUERIES
+
+    def hints(self) -> Hints:
+        return Hints(self.has_few_queries(), modes.allows_cudnn())
 
     def empty_out(self) -> Tensor:
         shape, value_dim = self.q.shape, self.v.shape[-1]
@@ -116,8 +126,10 @@ class Call(NamedTuple):
             self.return_lse,
             self.deterministic,
             gradients,
-            gradients and sinks is not None and sinks.requires_grad,
-            gradients and mask is not None and mask.requires_grad,
+            gradients and modes.requires_grad(sinks),
+            gradients and modes.requires_grad(mask),
+            False,
+            self.deterministic and modes.demands_determinism(),
         )
 
 

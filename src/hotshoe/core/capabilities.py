@@ -151,6 +151,8 @@ def _no_device(devices: tuple[str, ...], host: Host) -> Reason:
 
 
 def spelling(feature: Feature, request: Request) -> str:
+    if feature is Feature.DETERMINISTIC and request.deterministic_algorithms:
+        return "torch.use_deterministic_algorithms(True)"
     return _SPELLING[feature].format(r=request)
 
 

@@ -1,6 +1,7 @@
 """A machine as a value, so that any machine can be described and resolved on any other."""
 
 import functools
+import os
 from dataclasses import dataclass
 
 
@@ -15,6 +16,8 @@ class Host:
     cuda: str | None = None  # what torch was built for, not the driver's ceiling
     rocm: str | None = None
     amx: bool = False  # Intel's matrix tiles, in which torch's CPU kernel multiplies bfloat16
+    cudnn: int | None = None  # 91501 is 9.15.1. An unknown version counts as the newest
+    shuns_cudnn: bool = False  # TORCH_CUDNN_SDPA_DEPRIORITIZED is set
 
 
 @functools.cache
@@ -22,11 +25,24 @@ def detect_host(device: str) -> Host:
     import torch
 
     device_type = torch.device(device).type
-    name, capability = "", None
+    name, capability, cudnn = "", None, None
     if device_type == "cuda" and torch.cuda.is_available():
         name = torch.cuda.get_device_name(device)
         if torch.version.hip is None:
             capability = torch.cuda.get_device_capability(device)
+            cudnn = _cudnn_version()
     version = str(torch.__version__)
     amx = device_type == "cpu" and torch.cpu._is_amx_tile_supported()
-    return Host(device_type, name, capability, version, torch.version.cuda, torch.version.hip, amx)
+    shuns_cudnn = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
+    built_for = torch.version.cuda, torch.version.hip
+    return Host(device_type, name, capability, version, *built_for, amx, cudnn, shuns_cudnn)
+
+
+def _cudnn_version() -> int | None:
+    import torch
+
+    try:
+        version: int | None = torch.backends.cudnn.version()
+    except RuntimeError:  # it does not match torch's, so nothing may rely on it
+        return 0
+    return version

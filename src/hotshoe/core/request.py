@@ -28,6 +28,16 @@ class Feature(str, Enum):
     EXTERNAL_BACKWARD = "external_backward"
 
 
+class Hints(NamedTuple):
+    """What decides which provider is fastest, and never whether one can run."""
+
+    few_queries: bool = False  # as in decoding, where a kernel must split the keys to fill a GPU
+    allows_cudnn: bool = True  # as `torch.backends.cuda.enable_cudnn_sdp` says
+
+
+NO_HINTS = Hints()
+
+
 class Request(NamedTuple):
     """Plain constants only: it keys caches, crosses `torch.compile`, and needs no torch."""
 
@@ -51,6 +61,7 @@ class Request(NamedTuple):
     sink_gradients: bool = False
     mask_gradients: bool = False
     external_backward: bool = False  # the caller will run `Kernel.backward` itself
+    deterministic_algorithms: bool = False  # torch's global switch, which sets `deterministic` too
 
     @property
     def device_type(self) -> str:

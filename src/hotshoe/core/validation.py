@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hotshoe.core.call import Call, Packing, accumulation_dtype, may_autocast
 from hotshoe.core.errors import InputError
+from hotshoe.core.modes import demands_determinism
 from hotshoe.core.offsets import Boundaries, checked_packing
 from hotshoe.core.options import (
     checked_flag,
@@ -66,7 +67,7 @@ def checked_call(
         checked_window(window_size),
         checked_softcap(softcap),
         checked_flag("return_lse", return_lse),
-        checked_flag("deterministic", deterministic),
+        checked_flag("deterministic", deterministic) or demands_determinism(),
     )
 
 

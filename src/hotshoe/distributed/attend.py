@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotshoe.core import modes
 from hotshoe.core.call import Call
-from hotshoe.core.errors import InputError
+from hotshoe.core.errors import InputError, Reason, UnsupportedError
 from hotshoe.core.request import NO_WINDOW, Request
 from hotshoe.distributed import exchange
 from hotshoe.distributed.backward_header import with_backward_header
@@ -41,6 +42,7 @@ def attend(
     merges = team.ring.size > 1 or (as_ring and team.ulysses.size == 1)
     with Header(team, "ring_attention" if as_ring else "ulysses_attention") as header:
         job = make_job()
+        _refuse_transforms(job.call)
         team.check_serves(job.call.q.device)
         worker = _worker(job, team, merges, backend)
         header.facts |= {"the provider": worker.provider, **job.facts}
@@ -67,6 +69,21 @@ def attend(
     if job.cu_seqlens is not None:
         finished = [tensor.squeeze(0) for tensor in finished]
     return tuple(finished) if call.return_lse else finished[0]
+
+
+def _refuse_transforms(call: Call) -> None:
+    """What ranks send each other carries neither tangents nor the levels of `torch.func`."""
+    if not modes.is_transformed():
+        return
+    if any(map(modes.has_tangent, call)):
+        message = "an input carries a forward-mode tangent, which other ranks would not receive"
+        reason = Reason("unsupported-forward-gradients", message, "use reverse-mode gradients")
+    elif torch._C._are_functorch_transforms_active():
+        message = "it was called under a torch.func transform"
+        reason = Reason("unsupported-transform", message, "use backward() or torch.autograd.grad")
+    else:
+        return
+    raise UnsupportedError("hotshoe cannot distribute this call", [reason])
 
 
 def _worker(job: Job, team: Team, merges: bool, backend: Backend | None) -> Worker:

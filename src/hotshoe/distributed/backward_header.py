@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotshoe.distributed.header import Header
-from hotshoe.providers.gradients import dropped_lse_gradient, no_second_order
+from hotshoe.providers.gradients import dropped_lse_gradient, refuse_create_graph
 
 
 def with_backward_header(
@@ -36,8 +36,8 @@ class _Meeting(torch.autograd.Function):
         forward = ctx.header
         with Header(forward.team, f"the backward pass of {forward.facts['the call']}") as header:
             header.facts["the serial number of the forward call"] = forward.serial
-            if torch.is_grad_enabled():
-                raise no_second_order()
+            for gradient in gradients:
+                refuse_create_graph(gradient)
             reaches_lse = len(gradients) > 1 and gradients[1] is not None
             if reaches_lse and not ctx.lse_gradient:
                 raise dropped_lse_gradient()

@@ -19,13 +19,14 @@ from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
 
 from hotshoe.core.call import Call
+from hotshoe.core.modes import is_capturing
 from hotshoe.gate import places, profiling, receipt_folders, stock
 from hotshoe.gate.kernels import PYTHON_CALL, Sighting, Sightings
 from hotshoe.gate.places import Place, Places
 from hotshoe.gate.receipt_folders import Folder
 from hotshoe.gate.samples import Sampler
 from hotshoe.selection import receipts
-from hotshoe.selection.dispatch import is_capturing, run, watcher
+from hotshoe.selection.dispatch import run, watcher
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend
 

@@ -4,13 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from hotshoe.core import modes
 from hotshoe.core.call import Call, Gradients
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.errors import Reason, UnsupportedError
 from hotshoe.core.host import Host
-from hotshoe.core.request import Request
+from hotshoe.core.request import Hints, Request
+from hotshoe.providers.gradients import dropped_lse_gradient, refuse_if
 
 
 class Kernel(ABC):
@@ -42,11 +45,48 @@ class Kernel(ABC):
         )
         raise UnsupportedError(f"{self.build} cannot compute these gradients", [reason])
 
+    def needs_op(self, call: Call) -> bool:
+        """Whether the call has to go through hotshoe's ops, since torch cannot follow `forward`.
+
+        A trace would keep every branch that `forward` took for these lengths.
+        """
+        return modes.is_transformed() or torch.jit.is_tracing()
+
+    def forward_for_op(self, call: Call) -> tuple[Tensor, Tensor]:
+        """`out` and `lse`, contiguous. An `lse` that is not asked for may hold anything."""
+        q, k, v = (tensor.detach() for tensor in call[:3])
+        out, lse = self.forward(call._replace(q=q, k=k, v=v))
+        return out.contiguous(), call.empty_lse() if lse is None else lse.contiguous()
+
+    def backward_for_op(
+        self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor, for_mask: bool
+    ) -> Gradients:
+        """The gradients of `forward_for_op`, contiguous. By default it repeats the forward pass."""
+        if call.return_lse and not self.lse_gradient:
+            refuse_if(d_lse.any(), dropped_lse_gradient())
+        wanted = ["q", "k", "v", *["sinks"] * (call.sinks is not None), *["mask"] * for_mask]
+        with torch.inference_mode(False), torch.enable_grad():
+            tensors = {name: it for name, it in call._asdict().items() if isinstance(it, Tensor)}
+            inputs = {
+                name: it.detach().requires_grad_(name in wanted) for name, it in tensors.items()
+            }
+            out, again = self.forward(call._replace(**inputs))  # type: ignore[arg-type]
+            results, incoming = [out], [d_out]
+            if again is not None and self.lse_gradient:
+                results, incoming = [out, again], [d_out, d_lse]
+            leaves = [inputs[name] for name in wanted]
+            found = torch.autograd.grad(results, leaves, incoming, materialize_grads=True)
+        return Gradients(**{name: it.contiguous() for name, it in zip(wanted, found, strict=True)})
+
     def build_for(self, call: Call) -> str:
         """`build`, for a kernel that picks among others call by call."""
         return self.build
 
-    def is_fast(self, request: Request, host: Host) -> bool:
+    def build_now(self, traced: str) -> str:
+        """For a saved program, in which `build_for` said `traced`, perhaps on another machine."""
+        return self.build
+
+    def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
         """If not, `auto` takes it only where nothing else but `reference` is left."""
         return True
 

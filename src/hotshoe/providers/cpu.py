@@ -14,7 +14,7 @@ from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import InputError, Reason, UnavailableError
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature, Request
+from hotshoe.core.request import Feature, Hints, Request
 from hotshoe.providers.base import Provider
 from hotshoe.providers.gradients import sink_gradient
 from hotshoe.providers.opaque import OpaqueKernel
@@ -38,7 +38,7 @@ class CpuKernel(OpaqueKernel):
     capabilities = CAPABILITIES
 
     def __init__(self, isa: str) -> None:
-        super().__init__(f"cpu-{isa}")
+        super().__init__("cpu")
         self.build = isa
         extension = _extension()
         self.native = extension.Kernel(isa)
@@ -58,6 +58,22 @@ class CpuKernel(OpaqueKernel):
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
     ) -> Gradients:
+        return self._gradients(call, out, lse, d_out, d_lse, has_all_keys=False)
+
+    def backward_for_op(
+        self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor, for_mask: bool
+    ) -> Gradients:
+        return self._gradients(call, out, lse, d_out, d_lse, has_all_keys=True)
+
+    def _gradients(
+        self,
+        call: Call,
+        out: Tensor,
+        lse: Tensor,
+        d_out: Tensor,
+        d_lse: Tensor | None,
+        has_all_keys: bool,
+    ) -> Gradients:
         dtype = call.q.dtype
         dq = call.q.new_empty(call.q.shape)
         dk, dv = (t.new_zeros(t.shape, dtype=torch.float32) for t in (call.k, call.v))
@@ -70,12 +86,13 @@ class CpuKernel(OpaqueKernel):
             _array("lse", lse),
             _array("d_out", d_out.to(dtype), is_rows=True),
             *map(to_dlpack, (delta, dq, dk, dv)),
+            has_all_keys,
             torch.get_num_threads(),
         )
         d_sinks = None if call.sinks is None else sink_gradient(call.sinks, lse, delta)
         return Gradients(dq, dk.to(dtype), dv.to(dtype), d_sinks)
 
-    def is_fast(self, request: Request, host: Host) -> bool:
+    def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
         if forced_isa() is not None:
             return True
         # There torch multiplies in AMX tiles, which this kernel does not use.

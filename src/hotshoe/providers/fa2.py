@@ -1,6 +1,7 @@
 """`fa2-standalone`: the flash-attn package."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hotshoe.core.capabilities import Capabilities, lacking, not_with
 from hotshoe.core.errors import Reason
@@ -29,6 +30,7 @@ DIALECT = Dialect(
         nvidia=("8.0+",),
     ),
     zeroes_empty_rows=True,
+    traceable=True,
 )
 
 
@@ -37,7 +39,7 @@ def _load() -> Kernel:
     identity.require_functions(module, "flash-attn", "flash-attn-4 leaves it so", _INSTALL)
     identity.require_generation(module, 2)
     version = getattr(module, "__version__", None) or loading.installed_version("flash-attn")
-    dialect = DIALECT
+    dialect = replace(DIALECT, traceable=not loading.is_older(version, "2.7.0"))
     if loading.is_older(version, "2.6.2"):  # its backward pass ignores softcap
         dialect = dialect.ruled(
             not_with(Feature.GRADIENTS, Feature.SOFTCAP),

@@ -47,6 +47,12 @@ def head_sizes(request: Request, host: Host) -> Iterator[Reason]:
         yield lacking(Feature.DETERMINISTIC, request, "in a backward pass above head size 192")
 
 
+def ignores_deterministic(request: Request, host: Host) -> Iterator[Reason]:
+    """Until September 2025 its backward pass took the flag, and was compiled without it."""
+    if request.deterministic and (request.gradients or request.external_backward):
+        yield lacking(Feature.DETERMINISTIC, request, "in a backward pass: this build ignores it")
+
+
 # Upstream has no sinks. A fork whose signature has them gets them, once the first-use check agrees.
 DIALECT = Dialect(
     Capabilities(
@@ -61,6 +67,8 @@ DIALECT = Dialect(
         head_dim_step=8,
     ),
     zeroes_empty_rows=True,
+    traceable=True,
+    splits_when_asked=True,
 )
 MATE = Dialect(
     Capabilities(
@@ -80,6 +88,8 @@ MATE = Dialect(
 
 def as_built(dialect: Dialect, flags: Mapping[str, object]) -> Dialect:
     """Features can be compiled out while the signatures stay whole."""
+    if not flags:  # the list came with its fake kernels, after `deterministic` was mended
+        dialect = replace(dialect.ruled(ignores_deterministic), traceable=False)
     off = {name.partition("_DISABLE_")[2].upper() for name, value in flags.items() if value}
     removed = {
         "BACKWARD": (Feature.GRADIENTS, Feature.SINK_GRADIENTS, Feature.EXTERNAL_BACKWARD),
@@ -91,6 +101,8 @@ def as_built(dialect: Dialect, flags: Mapping[str, object]) -> Dialect:
         dialect = dialect.limited(dtypes=("bfloat16",))
     if "SM8X" in off or "SM80" in off:
         dialect = dialect.limited(nvidia=("9.0",))
+    if "SPLIT" in off:
+        dialect = replace(dialect, splits_keys=lambda host: False)
     return replace(dialect.ruled(_compiled_sizes(off)), varlen="VARLEN" not in off)
 
 

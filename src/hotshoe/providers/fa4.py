@@ -33,6 +33,8 @@ def dialect_of(version: str | None) -> Dialect:
         ),
         lse_gradient=not loading.is_older(version, "4.0.0b5"),
         zeroes_empty_rows=True,
+        splits_keys=lambda host: host.capability is not None and host.capability[0] in (10, 11),
+        splits_when_asked=True,
     )
     if loading.is_older(version, "4.0.0b26"):
         dialect = dialect.without(Feature.SINK_GRADIENTS).limited(sink_dtypes=("bfloat16",))

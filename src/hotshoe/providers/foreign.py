@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from hotshoe.core import modes
 from hotshoe.core.call import Call, accumulation_dtype
 from hotshoe.core.capabilities import lacking
 from hotshoe.core.errors import UnsupportedError
 from hotshoe.core.request import Feature
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel
-from hotshoe.providers.gradients import dropped_lse_gradient, no_second_order, refuse_tangents
+from hotshoe.providers.gradients import dropped_lse_gradient, refuse_create_graph, refuse_if
 
 # Calls with nothing to compute crash several kernels, so they never reach one.
 FOR_EMPTY_CALLS = reference.PROVIDER.load()
@@ -21,7 +21,7 @@ FOR_EMPTY_CALLS = reference.PROVIDER.load()
 
 class ForeignKernel(Kernel):
     lse_gradient = False
-    guards_own_gradients = False  # whether it raises by itself for a second derivative
+    guards_own_gradients = False  # whether `attend` sees to the derivatives that it lacks
 
     @abstractmethod
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
@@ -31,20 +31,19 @@ class ForeignKernel(Kernel):
         if is_empty(call):
             return FOR_EMPTY_CALLS.forward(call)
         compiling = torch.compiler.is_compiling()
-        if not compiling and forward_ad._current_level >= 0:
-            refuse_tangents(call)
         out, lse = self.attend(call)
         lse = lse if call.return_lse else None
         if not call.needs_gradients():
             return out, lse
-        if not out.requires_grad:
+        if not modes.requires_grad(out):
             reason = lacking(Feature.GRADIENTS, call.request())
             raise UnsupportedError(f"{self.build} has no backward pass", [reason])
         if lse is not None and not self.lse_gradient:
             guard: Any = _CompiledLseGuard if compiling else _LseGuard
             out, lse = guard.apply(out, lse.detach())
         if not compiling and not self.guards_own_gradients:
-            out.register_hook(_refuse_second_order)
+            for result in (out, lse) if self.lse_gradient and lse is not None else (out,):
+                result.register_hook(refuse_create_graph)
         return out, lse
 
 
@@ -73,11 +72,6 @@ def with_empty_rows(call: Call, lse: Tensor, empty: Tensor) -> Tensor:
     if call.sinks is None:
         return lse.masked_fill(empty, -torch.inf)
     return torch.where(empty, call.sinks.to(lse.dtype).unsqueeze(-1), lse)
-
-
-def _refuse_second_order(gradient: Tensor) -> None:
-    if torch.is_grad_enabled():  # or the second derivative would read as zero
-        raise no_second_order()
 
 
 class _LseGuard(torch.autograd.Function):
@@ -114,11 +108,3 @@ def _unless_lse_gradient(d_out: Tensor, d_lse: Tensor) -> Tensor:
 @_unless_lse_gradient.register_fake
 def _(d_out: Tensor, d_lse: Tensor) -> Tensor:
     return d_out.new_empty(d_out.shape)
-
-
-def refuse_if(condition: Tensor, error: UnsupportedError) -> None:
-    """It synchronises, except in a CUDA graph, where the device has to assert it."""
-    if condition.is_cuda and torch.cuda.is_current_stream_capturing():
-        torch._assert_async(~condition, str(error))
-    elif condition:
-        raise error

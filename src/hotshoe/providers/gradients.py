@@ -1,11 +1,19 @@
 """What the backward passes of all kernels share, and the derivatives that they refuse."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hotshoe.core.call import Call
+from hotshoe.core import modes
 from hotshoe.core.errors import Reason, UnsupportedError
+
+_USE_REFERENCE = "pass backend='reference'; under torch.compile it has none for a pack"
+_MISSING = {
+    "forward": "an input carries a forward-mode tangent, which the kernel would drop",
+    "second": "a gradient of the backward pass was asked for, and the kernel has none",
+}
 
 
 def sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
@@ -15,16 +23,62 @@ def sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     return -per_row.sum_to_size(len(sinks), 1).squeeze(-1).to(sinks.dtype)
 
 
-def refuse_tangents(call: Call) -> None:
-    inputs = (call.q, call.k, call.v, call.sinks, call.mask)
-    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in inputs):
-        message = "an input carries a forward-mode tangent, which the kernel would drop"
-        raise _refusal("forward", message, "use reverse-mode gradients")
+def no_derivative(kind: str) -> UnsupportedError:
+    """`kind` is "forward" or "second"."""
+    return _refusal(kind, _MISSING[kind], _USE_REFERENCE)
 
 
-def no_second_order() -> UnsupportedError:
-    message = "create_graph=True asks for a gradient of the backward pass, which has none"
-    return _refusal("second", message, "compute this attention in plain torch")
+@torch.library.custom_op("hotshoe::refuse_derivative", mutates_args=())
+def _refuse_derivative(like: Tensor, incoming: Tensor, kind: str) -> Tensor:
+    raise no_derivative(kind)
+
+
+@_refuse_derivative.register_fake
+def _(like: Tensor, incoming: Tensor, kind: str) -> Tensor:
+    return like.new_empty(like.shape)
+
+
+@_refuse_derivative.register_vmap
+def _(info: object, dims: object, like: Tensor, incoming: Tensor, kind: str) -> object:
+    return _refuse_derivative(like, incoming, kind), dims[0]  # type: ignore[index]
+
+
+def refused_derivative(like: Tensor, incoming: Sequence[Tensor | None], kind: str) -> Tensor:
+    """Raises at once, or in compiled code when the derivative is computed.
+
+    It depends on what is `incoming`, so that a compiler does not move it to the forward pass.
+    """
+    first = next(tensor for tensor in incoming if tensor is not None)
+    refused: Tensor = _refuse_derivative(like.detach(), first.detach(), kind)
+    return refused
+
+
+def refuse_tangent(gradient: Tensor | None) -> None:
+    """A hook for a result whose backward pass would drop the tangent of its gradient."""
+    if forward_ad._current_level >= 0 and modes.has_tangent(gradient):
+        raise no_derivative("forward")
+
+
+def refuse_create_graph(gradient: Tensor | None) -> None:
+    """A hook for a result whose gradients are outside autograd, and would read as constants."""
+    refuse_tangent(gradient)
+    if torch.is_grad_enabled():
+        raise no_derivative("second")
+
+
+def refuse_second_order(node: torch.autograd.graph.Node) -> None:
+    """For a node of torch's own, which says in its own words that it has no derivative."""
+
+    def refuse(gradient: Tensor) -> None:
+        raise no_derivative("second")
+
+    def guard(gradients: Sequence[Tensor | None], incoming: object) -> None:
+        for gradient in gradients:
+            if gradient is not None and gradient.requires_grad:
+                gradient.register_hook(refuse)
+
+    node.register_prehook(lambda incoming: refuse_tangent(incoming[0]))
+    node.register_hook(guard)
 
 
 def dropped_lse_gradient() -> UnsupportedError:
@@ -36,3 +90,11 @@ def dropped_lse_gradient() -> UnsupportedError:
 def _refusal(kind: str, message: str, fix: str) -> UnsupportedError:
     reason = Reason(f"unsupported-{kind}-gradients", message, fix)
     return UnsupportedError("hotshoe cannot differentiate this call", [reason])
+
+
+def refuse_if(condition: Tensor, error: UnsupportedError) -> None:
+    """It synchronises, except in a CUDA graph, where the device has to assert it."""
+    if modes.is_capturing(condition):
+        torch._assert_async(~condition, str(error))
+    elif condition:
+        raise error

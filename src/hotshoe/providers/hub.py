@@ -25,9 +25,17 @@ def _hopper_sinks(request: Request, host: Host) -> Iterator[Reason]:
 
 
 _FA3_OF_VLLM = (
-    fa3.DIALECT.without(Feature.SINK_GRADIENTS)
+    replace(fa3.DIALECT, traceable=False)
+    .without(Feature.SINK_GRADIENTS)
     .limited(sink_dtypes=("bfloat16",))
-    .ruled(_hopper_sinks, not_with(Feature.VALUE_DIM, Feature.SINKS))
+    .ruled(
+        _hopper_sinks,
+        fa3.ignores_deterministic,
+        not_with(Feature.VALUE_DIM, Feature.SINKS),
+        # Its backward pass wants `out` at q's head size.
+        not_with(Feature.GRADIENTS, Feature.VALUE_DIM),
+        not_with(Feature.EXTERNAL_BACKWARD, Feature.VALUE_DIM),
+    )
 )
 # Both accept softcap and ignore it. The CPU's is a packed forward pass and nothing more.
 _FA2_ON_XPU = Dialect(

@@ -1,8 +1,11 @@
-"""`reference`: the contract in plain torch, on any device, a chunk of queries at a time."""
+"""`reference`: the contract in plain torch, on any device, a chunk of queries at a time.
+
+Nothing here writes in place, and no hidden key meets a NaN. So autograd and `torch.func` can
+follow both passes, which gives this provider its forward-mode and second derivatives.
+"""
 
 import functools
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -27,19 +30,21 @@ class _Sequence(NamedTuple):
     """One sequence with heads first, widened, its hidden keys zeroed."""
 
     batch: int
-    queries: slice
-    keys: slice
+    first: int  # the place of its first query, among those of all sequences
     q: Tensor  # (Hkv, G, Lq, D)
     k: Tensor  # (Hkv, Lk, D)
     v: Tensor  # (Hkv, Lk, Dv)
 
-    def chunks(self) -> Iterator[tuple[slice, slice]]:
-        """Runs of queries, as positions in the sequence and in the whole tensor."""
+    def chunks(self) -> Iterator[slice]:
+        """Runs of queries; at least one."""
         kv_heads, group, length, _ = self.q.shape
         step = max(1, _SCORES_PER_CHUNK // max(1, kv_heads * group * self.k.shape[1]))
-        for start in range(0, length, step):
-            stop = min(start + step, length)
-            yield slice(start, stop), slice(self.queries.start + start, self.queries.start + stop)
+        for start in range(0, max(1, length), step):
+            yield slice(start, min(start + step, length))
+
+    def rows_of(self, tokens: Tensor, rows: slice) -> Tensor:
+        """(Hkv, G, rows, size), from a tensor of (all queries, H, size)."""
+        return _heads_first(tokens[self.first + rows.start : self.first + rows.stop], len(self.q))
 
 
 class ReferenceKernel(OpaqueKernel):
@@ -47,77 +52,110 @@ class ReferenceKernel(OpaqueKernel):
     capabilities = CAPABILITIES
 
     def compute(self, call: Call) -> tuple[Tensor, Tensor | None]:
-        out, lse = call.empty_out(), call.empty_lse()
-        outs, lses = _batched(call, out), _batched(call, lse)
+        outs, lses = [], []
         with without_autocast(call.q):
             for sequence in _sequences(call):
-                for rows, tokens in sequence.chunks():
+                for rows in sequence.chunks():
                     scores, _ = _scores(call, sequence, rows)
                     weights, total = _softmax(scores, call.sinks)
                     blind = (scores == -torch.inf).all(-1, keepdim=True)
                     values = _times(weights, sequence.v).masked_fill(blind, 0.0)
-                    outs[sequence.batch, tokens] = _tokens_first(values)
-                    lses[sequence.batch, :, tokens] = total.flatten(0, 1)
-        return out, lse if call.return_lse else None
+                    outs.append(_tokens_first(values).to(call.q.dtype))
+                    lses.append(_tokens_first(total))
+        if not outs:
+            return call.empty_out(), call.empty_lse() if call.return_lse else None
+        rows_shape = call.q.shape[:-1]
+        out = torch.cat(outs).reshape(*rows_shape, call.v.shape[-1]).contiguous()
+        return out, torch.cat(lses).reshape(rows_shape).mT.contiguous() if call.return_lse else None
 
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
     ) -> Gradients:
-        wide = accumulation_dtype(out.dtype)
-        delta = (out.to(wide) * d_out.to(wide)).sum(-1).mT - (0.0 if d_lse is None else d_lse)
-        inputs = (call.q, call.k, call.v)
-        dq, dk, dv = (t.new_zeros(t.shape, dtype=wide) for t in inputs)
-        d_mask = None
-        if call.mask is not None and call.mask.requires_grad:
-            d_mask = call.mask.new_zeros(call.mask.shape, dtype=wide)
+        for_mask = call.mask is not None and call.mask.requires_grad
         with torch.no_grad(), without_autocast(out):
-            for sequence in _sequences(call):
-                batch, kv_heads = sequence.batch, len(sequence.q)
-                for rows, tokens in sequence.chunks():
-                    row_lse, row_delta = (
-                        _batched(call, t)[batch, :, tokens, None].unflatten(0, (kv_heads, -1))
-                        for t in (lse, delta)
-                    )
-                    scores, slope = _scores(call, sequence, rows)
-                    hidden = scores == -torch.inf
-                    blind = hidden.all(-1, keepdim=True)
-                    q = sequence.q[:, :, rows].masked_fill(blind, 0.0)
-                    d_rows = _heads_first(_batched(call, d_out)[batch, tokens], kv_heads)
-                    d_rows = d_rows.masked_fill(blind, 0.0)
-                    weights = torch.exp(scores - row_lse).masked_fill(hidden, 0.0)
-                    d_scores = weights * (_times(d_rows, sequence.v.mT) - row_delta)
-                    if d_mask is not None:
-                        target = _mask_rows(d_mask, batch, rows)
-                        visible = d_scores.masked_fill(hidden, 0.0).flatten(0, 1)
-                        target += visible.sum_to_size(target.shape)
-                    d_raw = (d_scores * slope).masked_fill(hidden, 0.0)
-                    _batched(call, dq)[batch, tokens] = _tokens_first(_times(d_raw, sequence.k))
-                    for total, by_key, by_row in ((dk, d_raw, q), (dv, weights, d_rows)):
-                        part = by_key.flatten(1, 2).mT @ by_row.flatten(1, 2)
-                        _batched(call, total)[batch, sequence.keys] += part.transpose(0, 1)
-        return Gradients(
-            dq.to(out.dtype),
-            dk.to(out.dtype),
-            dv.to(out.dtype),
-            None if call.sinks is None else sink_gradient(call.sinks, lse, delta),
-            None if d_mask is None or call.mask is None else d_mask.to(call.mask.dtype),
-        )
+            return _gradients(call, out, lse, d_out, d_lse, for_mask, has_all_keys=False)
+
+    def backward_for_op(
+        self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor, for_mask: bool
+    ) -> Gradients:
+        with without_autocast(out):
+            return _gradients(call, out, lse, d_out, d_lse, for_mask, has_all_keys=True)
+
+
+def _gradients(
+    call: Call,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    for_mask: bool,
+    has_all_keys: bool,
+) -> Gradients:
+    """With all keys at hand it repeats the softmax: float32 cannot hold a large LSE precisely."""
+    wide = accumulation_dtype(out.dtype)
+    delta = (out.to(wide) * d_out.to(wide)).sum(-1).mT - (0.0 if d_lse is None else d_lse)
+    lses, deltas = (t.mT.flatten(0, -2).unsqueeze(-1) for t in (lse, delta))
+    d_outs = d_out.flatten(0, -3)
+    dqs, dks, dvs, d_masks = [], [], [], []
+    for sequence in _sequences(call):
+        dk, dv, d_mask_rows = torch.zeros_like(sequence.k), torch.zeros_like(sequence.v), []
+        for rows in sequence.chunks():
+            scores, slope = _scores(call, sequence, rows)
+            hidden = scores == -torch.inf
+            blind = hidden.all(-1, keepdim=True)
+            q = sequence.q[:, :, rows].masked_fill(blind, 0.0)
+            d_rows = sequence.rows_of(d_outs, rows).masked_fill(blind, 0.0)
+            if has_all_keys:
+                weights, _ = _softmax(scores, call.sinks)
+            else:
+                weights = torch.exp(scores - sequence.rows_of(lses, rows))
+            weights = weights.masked_fill(hidden, 0.0)
+            d_scores = weights * (_times(d_rows, sequence.v.mT) - sequence.rows_of(deltas, rows))
+            if for_mask and call.mask is not None:
+                shape = _mask_rows(call.mask, sequence.batch, rows).shape
+                visible = d_scores.masked_fill(hidden, 0.0).flatten(0, 1)
+                d_mask_rows.append(visible.sum_to_size(shape))
+            d_raw = (d_scores * slope).masked_fill(hidden, 0.0)
+            dqs.append(_tokens_first(_times(d_raw, sequence.k)))
+            dk = dk + d_raw.flatten(1, 2).mT @ q.flatten(1, 2)
+            dv = dv + weights.flatten(1, 2).mT @ d_rows.flatten(1, 2)
+        dks.append(dk.transpose(0, 1))
+        dvs.append(dv.transpose(0, 1))
+        d_masks += [torch.cat(d_mask_rows, 1)] if d_mask_rows else []
+    return Gradients(
+        _joined(dqs, call.q),
+        _joined(dks, call.k),
+        _joined(dvs, call.v),
+        None if call.sinks is None else sink_gradient(call.sinks, lse, delta),
+        _mask_gradient(d_masks, call.mask) if for_mask and call.mask is not None else None,
+    )
+
+
+def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
+    whole = torch.cat(parts).reshape(like.shape) if parts else like.new_zeros(like.shape)
+    return whole.to(like.dtype).contiguous()
+
+
+def _mask_gradient(by_item: list[Tensor], mask: Tensor) -> Tensor:
+    return _joined([torch.stack(by_item).sum_to_size(mask.shape)] if by_item else [], mask)
 
 
 def _sequences(call: Call) -> Iterator[_Sequence]:
-    q, k, v = (_batched(call, t) for t in (call.q, call.k, call.v))
     if call.packing is None:
-        spans = [(batch, slice(0, q.shape[1]), slice(0, k.shape[1])) for batch in range(len(q))]
+        q, k, v = (tensor.unbind() for tensor in call[:3])
     else:
-        queries, keys = (pairwise(offsets.tolist()) for offsets in call.packing[:2])
-        spans = [(0, slice(*i), slice(*j)) for i, j in zip(queries, keys, strict=True)]
-    for batch, query_span, key_span in spans:
-        tensors = [q[batch, query_span], k[batch, key_span], v[batch, key_span]]
+        queries, keys = (offsets.diff().tolist() for offsets in call.packing[:2])
+        if not queries:
+            return
+        q, k, v = call.q.split(queries), call.k.split(keys), call.v.split(keys)
+    first, kv_heads = 0, call.k.shape[-2]
+    for batch, tensors in enumerate(map(list, zip(q, k, v, strict=True))):
         if call.key_mask is not None:
             hidden = ~call.key_mask[batch, :, None, None]
             tensors[1:] = [t.masked_fill(hidden, 0.0) for t in tensors[1:]]
-        own_q, own_k, own_v = (_heads_first(t, k.shape[2]) for t in tensors)
-        yield _Sequence(batch, query_span, key_span, own_q, own_k[:, 0], own_v[:, 0])
+        own_q, own_k, own_v = (_heads_first(t, kv_heads) for t in tensors)
+        yield _Sequence(batch, first, own_q, own_k[:, 0], own_v[:, 0])
+        first += len(tensors[0])
 
 
 def _scores(call: Call, sequence: _Sequence, rows: slice) -> tuple[Tensor, Tensor | float]:
@@ -151,9 +189,12 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     """The weights of the keys, and the LSE. The sink is one more key, with no value."""
     sink = scores.new_full((*scores.shape[:-1], 1), -torch.inf)
     if sinks is not None:
-        sink[:] = sinks.reshape(*scores.shape[:2], 1, 1)
+        sink = sinks.to(scores.dtype).reshape(*scores.shape[:2], 1, 1).expand(sink.shape)
     logits = torch.cat([scores, sink], -1)
-    return logits.softmax(-1)[..., :-1], logits.logsumexp(-1)
+    empty = (logits == -torch.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(empty, 0.0)
+    total = logits.logsumexp(-1, keepdim=True).masked_fill(empty, -torch.inf)
+    return logits.softmax(-1)[..., :-1].masked_fill(empty, 0.0), total
 
 
 def _times(grouped: Tensor, shared: Tensor) -> Tensor:
@@ -163,11 +204,6 @@ def _times(grouped: Tensor, shared: Tensor) -> Tensor:
 
 def _mask_rows(mask: Tensor, batch: int, rows: slice) -> Tensor:
     return mask[batch if len(mask) > 1 else 0, :, rows if mask.shape[2] > 1 else slice(None)]
-
-
-def _batched(call: Call, tensor: Tensor) -> Tensor:
-    """A pack is a batch of one."""
-    return tensor if call.packing is None else tensor.unsqueeze(0)
 
 
 def _heads_first(tokens: Tensor, kv_heads: int) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from hotshoe.core.host import Host
 from hotshoe.providers import aiter, cpu, fa2, fa3, fa4, hub, imported, reference, vllm
 from hotshoe.providers.base import Provider
-from hotshoe.providers.builtin import flash, flex, fused, sdpa
+from hotshoe.providers.builtin import cudnn, efficient, flash, flex, sdpa
 
 PROVIDERS: dict[str, Provider] = {
     provider.name: provider
@@ -19,7 +19,8 @@ PROVIDERS: dict[str, Provider] = {
         aiter.PROVIDER,
         *hub.PROVIDERS,
         flash.PROVIDER,
-        *fused.PROVIDERS,
+        cudnn.PROVIDER,
+        efficient.PROVIDER,
         flex.PROVIDER,
         sdpa.PROVIDER,
     )
@@ -35,6 +36,7 @@ PREFIXES: dict[str, Callable[[str], Provider]] = {"import": imported.provider, "
 def auto_order(host: Host) -> tuple[str, ...]:
     """The generation written for the GPU comes first. docs/providers.md lists every order."""
     fa2, fa3, fa4 = FAMILIES.values()
+    early = ("torch-cudnn",) if cudnn.is_stocks_first_choice(host) else ()
     flash: tuple[str, ...]
     match host.device_type, host.capability:
         case "cpu", _:  # torch-flex would compile for longer than most CPU calls take
@@ -48,15 +50,14 @@ def auto_order(host: Host) -> tuple[str, ...]:
         case "cuda", (8, _):
             flash = (*fa2, "fa3-standalone", "torch-flash", "fa4-standalone")
         case "cuda", (9, _):
-            flash = (*fa3, *fa4, *fa2, "torch-flash")
+            flash = (*fa3, *fa4, *early, *fa2, "torch-flash")
         case "cuda", (10 | 11, _):
-            flash = (*fa4, *fa2, "torch-flash")
+            flash = (*fa4, *early, *fa2, "torch-flash")
         case "cuda", (major, _) if major >= 12:
             flash = (*fa2, "torch-flash", "fa4-standalone")
         case "cuda", _:
             flash = ()
         case _:
             return ("torch-sdpa", "reference")
-    # cuDNN comes second: it builds a plan for every new length, so at each step of decoding.
-    cudnn = ("torch-cudnn",) if flash and host.rocm is None else ()
-    return (*flash, "torch-efficient", *cudnn, "torch-flex", "torch-sdpa", "reference")
+    late = ("torch-cudnn",) if flash and host.rocm is None and not early else ()
+    return (*flash, "torch-efficient", *late, "torch-flex", "torch-sdpa", "reference")

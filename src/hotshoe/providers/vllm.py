@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
 
-from hotshoe.core.capabilities import lacking, not_with
+from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking, not_with
 from hotshoe.core.causes import known_cause
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
@@ -21,11 +21,31 @@ def _few_heads(request: Request, host: Host) -> Iterator[Reason]:
         yield lacking(Feature.SINKS, request, f"for {request.heads} heads; its limit is 64")
 
 
+def _beyond_256(request: Request, host: Host) -> Iterator[Reason]:
+    sizes = request.head_dim, request.value_dim
+    if max(sizes) > 256 and (sizes != (512, 512) or (host.capability or (9, 0))[0] != 9):
+        message = (
+            f"q and v have head sizes {sizes[0]} and {sizes[1]}, and it takes up to 256, "
+            f"or 512 and 512 on compute capability 9.0"
+        )
+        yield Reason("unsupported-head-dim", message, ANOTHER_PROVIDER)
+
+
 def _bundled(generation: int, dialect: Dialect) -> Dialect:
-    """Without `fa_version` it runs FlashAttention 2 on every GPU. None has a backward pass."""
+    """Without `fa_version` it runs FlashAttention 2 on every GPU. None has a backward pass.
+
+    Its ops have no fake kernels, and it splits keys unasked.
+    """
     dialect = dialect.without(Feature.GRADIENTS, Feature.SINK_GRADIENTS, Feature.EXTERNAL_BACKWARD)
     dialect = dialect.limited(rocm=False, head_dim_step=8)
-    return replace(dialect, fixed=(("fa_version", generation),), dense=False)
+    return replace(
+        dialect,
+        fixed=(("fa_version", generation),),
+        dense=False,
+        traceable=False,
+        splits_keys=lambda host: True,
+        splits_when_asked=False,
+    )
 
 
 _DIALECTS = {
@@ -34,7 +54,9 @@ _DIALECTS = {
         _few_heads, not_with(Feature.VALUE_DIM, Feature.SINKS)
     ),
     # It carries a copy of its own, which may be one that takes only bfloat16 sinks.
-    4: fa4.dialect_of(None).limited(nvidia=("9.x", "10.x", "11.x"), sink_dtypes=("bfloat16",)),
+    4: fa4.dialect_of(None)
+    .limited(nvidia=("9.x", "10.x", "11.x"), sink_dtypes=("bfloat16",), max_head_dim=512)
+    .ruled(_beyond_256),
 }
 
 

@@ -5,10 +5,11 @@ import logging
 import warnings
 from typing import NamedTuple
 
+from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import FallbackWarning
 from hotshoe.core.host import detect_host
 from hotshoe.core.plan import Plan
-from hotshoe.core.request import Request
+from hotshoe.core.request import NO_HINTS, Hints, Request
 from hotshoe.providers import loading
 from hotshoe.providers.base import Kernel
 from hotshoe.selection import first_use, names
@@ -27,17 +28,17 @@ class Choice(NamedTuple):
 
 
 def plan_for(
-    backend: str, request: Request, check: Check = first_use.recall
+    backend: str, request: Request, check: Check = first_use.recall, hints: Hints = NO_HINTS
 ) -> tuple[Plan, Kernel | None]:
     """By default nothing runs: only the first-use checks that have already run count."""
     host = detect_host(request.device)
-    return resolve(backend, request, host, names.candidates(backend, host), check)
+    return resolve(backend, request, host, names.candidates(backend, host), check, hints)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(backend: str, request: Request, forced_isa: str | None) -> Choice:
-    """`forced_isa` only keys the cache: the `cpu` provider reads it as it loads."""
-    plan, kernel = plan_for(backend, request, first_use.check)
+def choose(backend: str, request: Request, isa: str | None, hints: Hints = NO_HINTS) -> Choice:
+    """`isa`, the forced instruction set, only keys the cache: `cpu` reads it as it loads."""
+    plan, kernel = plan_for(backend, request, first_use.check, hints)
     if plan.provider is None or kernel is None:
         raise plan.error()
     _logger.info("%s -> %s (%s) for %s", backend, plan.provider, plan.build, request)
@@ -46,9 +47,23 @@ def choose(backend: str, request: Request, forced_isa: str | None) -> Choice:
     return Choice(plan.provider, kernel)
 
 
+def kernel_for(provider: str, request: Request) -> Kernel:
+    """For an op, which may run in another process than the one that chose its provider."""
+    return _admitted(provider, request, forced_isa())
+
+
+@functools.lru_cache(maxsize=4096)
+def _admitted(provider: str, request: Request, isa: str | None) -> Kernel:
+    plan, kernel = plan_for(provider, request, first_use.check)
+    if kernel is None:
+        raise plan.error()
+    return kernel
+
+
 def forget() -> None:
     """Drop every cached choice, after the set of installed providers has changed."""
     choose.cache_clear()
+    _admitted.cache_clear()
     first_use.forget()
     loading.forget()
     _warned.clear()

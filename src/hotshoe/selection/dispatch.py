@@ -8,8 +8,9 @@ from torch import Tensor
 
 from hotshoe.core.call import Call, Gradients
 from hotshoe.core.environment import forced_isa
+from hotshoe.core.modes import is_capturing
 from hotshoe.core.plan import Plan
-from hotshoe.core.request import Request
+from hotshoe.providers import ops
 from hotshoe.selection import receipts, scope
 from hotshoe.selection.choice import choose, plan_for
 from hotshoe.selection.module_paths import ModulePath
@@ -32,8 +33,8 @@ def run(
     if (watch := watcher.get()) is not None:
         return watch(call, backend, module)
     request = call.request()
-    provider, kernel = choose(scope.current_backend(backend), request, forced_isa())
-    result = kernel.forward(call)
+    provider, kernel = choose(scope.current_backend(backend), request, forced_isa(), call.hints())
+    result = ops.attention(call, provider) if kernel.needs_op(call) else kernel.forward(call)
     if receipts.are_wanted():
         captured = is_capturing(call.q)
         path = None if module is None else module.text
@@ -70,12 +71,5 @@ def run_backward(
     return gradients
 
 
-def explain(request: Request, backend: Backend | None) -> Plan:
-    return plan_for(scope.current_backend(backend), request)[0]
-
-
-def is_capturing(tensor: Tensor) -> bool:
-    """Whether the work goes into a CUDA graph, whose replays no Python code sees."""
-    return (
-        tensor.is_cuda and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    )
+def explain(call: Call, backend: Backend | None) -> Plan:
+    return plan_for(scope.current_backend(backend), call.request(), hints=call.hints())[0]

@@ -1,6 +1,7 @@
-"""A signature is not proof: a kernel that we did not write first computes a tiny case."""
+"""A signature is not proof: a kernel that we did not write first computes a few small cases."""
 
 import copy
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -41,6 +42,9 @@ _WITHOUT: Mapping[str, Mapping[str, Any]] = {
     "packed": dict(packed=False),
 }
 
+# Only torch's own GPU allocator has an exception for this. Drivers and libraries have words.
+_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory", re.I)
+
 _verdicts: dict[tuple[Kernel, Request, Lengths], RefusalError | None] = {}
 
 
@@ -50,7 +54,7 @@ def check(provider: Provider, kernel: Kernel, request: Request) -> RefusalError 
         return None
     for variant in trial.variants(kernel, request):
         key = kernel, *variant
-        if key not in _verdicts:
+        if key not in _verdicts or is_crash(_verdicts[key]):  # the cause may have passed
             _refuse_during_capture(provider, request)
             _verdicts[key] = _verdict(provider, *key)
         verdict = _verdicts[key]
@@ -65,6 +69,13 @@ def recall(provider: Provider, kernel: Kernel, request: Request) -> RefusalError
     """What an earlier `check` found. Nothing runs."""
     verdicts = (_verdicts.get((kernel, *variant)) for variant in trial.variants(kernel, request))
     return next(filter(None, verdicts), None)
+
+
+def is_crash(verdict: RefusalError | None) -> bool:
+    """Whether the kernel raised an unknown error, and so gave no answer, right or wrong."""
+    if not isinstance(verdict, ConformanceError):
+        return False
+    return verdict.__cause__ is not None and not isinstance(verdict.__cause__, ConformanceError)
 
 
 def forget() -> None:
@@ -96,7 +107,7 @@ def _verdict(
         verdict = UnavailableError(f"{provider.name} cannot run here", [obstacle])
     else:
         request, failure = _narrowed(kernel, request, lengths, failure)
-        verdict = _blame(provider, kernel, request, failure)
+        verdict = _blame(provider, kernel, request, lengths, failure)
     verdict.__cause__ = failure if isinstance(failure, Exception) else None
     return verdict
 
@@ -118,9 +129,10 @@ def _failure(kernel: Kernel, request: Request, lengths: Lengths) -> Exception | 
         with stand_in.barred():
             measures = trial.measures(kernel, request, lengths)
             return next((it for it in measures if not it.holds), None)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise  # says nothing about the kernel, so it must not be remembered
     except Exception as error:
+        is_typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+        if is_typed or _OUT_OF_MEMORY.search(str(error)):
+            raise  # says nothing about the kernel, so it must not be remembered
         return error
 
 
@@ -142,12 +154,18 @@ def _nature(failure: Exception | Measure) -> tuple[type, bool]:
 
 
 def _blame(
-    provider: Provider, kernel: Kernel, request: Request, failure: Exception | Measure
+    provider: Provider,
+    kernel: Kernel,
+    request: Request,
+    lengths: Lengths,
+    failure: Exception | Measure,
 ) -> RefusalError:
     culprits = {it.value: spelling(it, request) for it in sorted(request.features)}
     if request.softmax_scale is not None and Feature.NONPOSITIVE_SCALE not in request.features:
         culprits["softmax_scale"] = "softmax_scale"
     subject = " together with ".join(culprits.values()) or f"plain {request.dtype} attention"
+    if lengths.has_views:  # the tiny cases passed, so this is part of the cause
+        subject += f" on strided views with {max(lengths.keys)} keys"
     kind: type[RefusalError]
     if trial.is_honest_refusal(failure):
         kind, prefix, fix = UnsupportedError, "unsupported", ANOTHER_PROVIDER

@@ -2,31 +2,29 @@
 
 One compiled function often serves every block of a model. A string would be a guarded constant
 and compile once for each block, so the path travels as a tensor, which is an input of the graph.
+The tensor holds the text itself, so it means the same in a program that another process loads.
 """
-
-import threading
 
 import torch
 from torch import Tensor
 
-_numbers: dict[str, int] = {}
-_texts: list[str] = []
-_lock = threading.Lock()
+_BYTES = 256  # paths are padded to a multiple of this, so that their tensors have one shape
 
 
 class ModulePath:
     def __init__(self, text: str) -> None:
-        with _lock:
-            if text not in _numbers:
-                _numbers[text] = len(_texts)
-                _texts.append(text)
         self.text = text
+        encoded = text.encode()
+        padded = encoded.ljust((len(encoded) // _BYTES + 1) * _BYTES, b"\0")
         with torch.inference_mode(False):
-            self.number = torch.tensor([_numbers[text]], device="cpu")
+            self.encoded = torch.tensor(list(padded), dtype=torch.uint8, device="cpu")
 
     def __reduce__(self) -> tuple[type["ModulePath"], tuple[str]]:
-        return ModulePath, (self.text,)  # another process numbers its paths differently
+        return ModulePath, (self.text,)
 
 
-def text_of(number: Tensor) -> str:
-    return _texts[int(number)]
+def text_of(encoded: Tensor) -> str | None:
+    """None for an older saved program, which holds a number that only its own process knew."""
+    if encoded.dtype != torch.uint8:
+        return None
+    return bytes(encoded.tolist()).rstrip(b"\0").decode()

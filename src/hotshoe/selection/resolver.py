@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from hotshoe.core.errors import Reason, RefusalError, UnavailableError
+from hotshoe.core.errors import ConformanceError, Reason, RefusalError, UnavailableError
 from hotshoe.core.host import Host
 from hotshoe.core.plan import Plan
-from hotshoe.core.request import Request
+from hotshoe.core.request import NO_HINTS, Hints, Request
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.selection import names
+from hotshoe.selection.first_use import is_crash
 
 # No later provider may hide these: an instruction set asked for by name, and a wrong answer.
 _FINAL_CODES = ("cpu-isa-unsupported", "wrong-")
@@ -23,6 +24,7 @@ def resolve(
     host: Host,
     providers: Sequence[Provider],
     check: Check = lambda *_: None,
+    hints: Hints = NO_HINTS,
 ) -> tuple[Plan, Kernel | None]:
     """The first of `providers` that computes this exact call.
 
@@ -36,11 +38,10 @@ def resolve(
         automatic = provider.name in left_to_auto
         try:
             kernel = _admitted(provider, request, host, automatic)
-            if automatic and provider not in reserve and not kernel.is_fast(request, host):
+            if automatic and provider not in reserve and not kernel.is_fast(request, host, hints):
                 reserve.append(provider)
                 raise _Rejection(_slower(provider, kernel))
-            if refusal := check(provider, kernel, request):
-                raise _Rejection(*refusal.reasons) from refusal.__cause__
+            _reject_if_it_fails(check, provider, kernel, request, automatic)
         except _Rejection as rejection:
             cause = cause or rejection.__cause__
             rejected[provider.name] = signed(provider, rejection.reasons)
@@ -77,6 +78,24 @@ def _admitted(provider: Provider, request: Request, host: Host, automatic: bool)
     if automatic:
         _reject_for(kernel.reservations(request))
     return kernel
+
+
+def _reject_if_it_fails(
+    check: Check, provider: Provider, kernel: Kernel, request: Request, automatic: bool
+) -> None:
+    """A kernel that raised gave no wrong answer, so `auto` goes on to the next."""
+    try:
+        refusal = check(provider, kernel, request)
+    except ConformanceError as error:
+        if not (automatic and is_crash(error)):
+            raise
+        refusal = error
+    if refusal is None:
+        return
+    reasons = refusal.reasons
+    if automatic and is_crash(refusal):
+        reasons = (replace(reasons[0], code="first-use-crash"),)
+    raise _Rejection(*reasons) from refusal.__cause__
 
 
 def _reject_for(reasons: Iterable[Reason]) -> None:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,10 +24,12 @@ from hotshoe.providers.base import Kernel
 # Output, LSE, gradients. v lies in [-1, 1]; a gradient's error is relative to its largest entry.
 _TOLERANCES = {
     "bfloat16": (2e-2, 3e-3, 4e-2),
+    "tf32": (2e-2, 1e-2, 4e-2),  # the operands of the scores are truncated too
     "float16": (4e-3, 3e-3, 1e-2),
     "float32": (1e-4, 1e-4, 5e-4),
     "float64": (1e-5, 1e-5, 1e-5),  # kernels keep the scale in float32
 }
+_MUSA_RELATIVE_LSE = 3e-3  # what vLLM-Omni allows MATE, on top of the absolute tolerance
 _FORWARD_ONLY: dict[str, Any] = dict.fromkeys(
     ("gradients", "sink_gradients", "mask_gradients", "external_backward"), False
 )
@@ -36,18 +38,33 @@ _LIMIT = re.compile(r"\bonly\b.{0,40}\bsupport|\bmust be b?float|^v must have sh
 _INPUTS = ("q", "k", "v", "sinks", "mask")
 
 
+# How a tensor lies in memory. Hosts pass slices of a fused projection, and of a cache that has its
+# heads first.
+Layout = Literal["contiguous", "fused", "cache"]
+
+
 class Lengths(NamedTuple):
     """Of each sequence of a pack. A dense case is a batch of two like the first."""
 
     queries: Sequence[int]
     keys: Sequence[int]
+    layouts: tuple[Layout, Layout, Layout] = ("contiguous",) * 3  # of q, k and v
+
+    @property
+    def has_views(self) -> bool:
+        return set(self.layouts) != {"contiguous"}
 
 
 # Lq != Lk shows the alignment, and the second sequence has rows that see no key under a band.
 TINY = Lengths((7, 9, 3), (12, 5, 3))
+_VIEWS = TINY._replace(layouts=("fused", "cache", "fused"))
 _SQUARE = Lengths((17,), (17,))
 _MORE_QUERIES = Lengths((12,), (5,))
 _DECODING = Lengths((1,) * 9, (12, 5, 3) * 3)  # no essence has 9 heads
+# Several tiles with a ragged end, and enough queries that no kernel takes the call for decoding.
+_LONG = Lengths((137, 20), (331, 40), ("cache", "fused", "cache"))
+_LONG_DECODING = Lengths((1, 1, 1), (1100, 20, 300), ("fused", "cache", "cache"))  # keys are split
+_LONG_WINDOW = 150
 SOFTCAP = 1.5  # at 1, a kernel that leaves out either of its two factors would pass
 
 
@@ -96,8 +113,20 @@ def essence(request: Request) -> Request:
 
 
 def variants(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Lengths]]:
-    """The request's essence, and a case for each other path that a call's lengths can pick."""
+    """The cases of the first-use check: tiny ones, views, and enough keys for several tiles."""
     request = essence(request)
+    yield from _tiny_variants(kernel, request)
+    yield request, _VIEWS
+    left, right = request.window_size
+    long = request._replace(window_size=(_LONG_WINDOW if left > 0 else left, right))
+    is_wide = request.heads > 4  # the reference would be slow, and a group's sum blurred
+    group = min(request.heads // request.kv_heads, 4)
+    yield long._replace(heads=group, kv_heads=1) if is_wide else long, _LONG
+    yield long._replace(**_FORWARD_ONLY), _LONG_DECODING
+
+
+def _tiny_variants(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Lengths]]:
+    """A case for each path that a call's lengths can pick."""
     if not kernel.routes_by_length:
         yield request, TINY
         return
@@ -150,12 +179,37 @@ def case(request: Request, lengths: Lengths = TINY) -> Call:
     q = normal(*q_rows, request.heads, request.head_dim)
     k = normal(*k_rows, request.kv_heads, request.head_dim)
     v = normal(*k_rows, request.kv_heads, request.value_dim).tanh()
-    q, k, v = (placed(values, request.dtype, request.gradients) for values in (q, k, v))
+    if max(keys) > _LONG_WINDOW:  # or the mean of many values would hide a fault in a few
+        _single_out_keys(q, k, packing)
+    q, k, v = (
+        _laid_out(placed(values, request.dtype), layout).requires_grad_(request.gradients)
+        for values, layout in zip((q, k, v), lengths.layouts, strict=True)
+    )
     return Call(
         q, k, v, packing, key_mask, mask, sinks,
         request.causal, request.softmax_scale, request.window_size, request.softcap,
         request.return_lse, request.deterministic,
     )  # fmt: skip
+
+
+def _single_out_keys(q: Tensor, k: Tensor, packing: Packing | None) -> None:
+    """Give a few keys, the last among them, a good share of the first sequence's weight."""
+    keys = k.shape[-3] if packing is None else int(packing.cu_seqlens_k[1])
+    lift = math.sqrt(math.log(keys) * math.sqrt(q.shape[-1]) / 2)  # adds ln(keys) / 2 to a score
+    q[..., 0], k[..., 0] = lift, 0.0
+    k[..., keys - 1 : keys, :, 0] = k[..., keys // 5 : keys : keys // 5, :, 0] = lift
+
+
+def _laid_out(values: Tensor, layout: Layout) -> Tensor:
+    """The same values as a view of a larger tensor, whose other elements differ from them."""
+    if layout == "contiguous":
+        return values
+    *batch, length, heads, size = values.shape
+    if layout == "fused":
+        view = values.new_ones(*batch, length, 3, heads, size).select(-3, 1)
+    else:
+        view = values.new_ones(*batch, heads, length + 8, size)[..., :length, :].transpose(-2, -3)
+    return view.copy_(values).detach()
 
 
 def _key_mask(request: Request, keys: int) -> Tensor:
@@ -178,6 +232,8 @@ def measured(kernel: Kernel, request: Request, call: Call) -> list[Measure]:
     expected = results(reference.PROVIDER.load(), request, exact, kernel)
     found = results(kernel, request, call, kernel)
     for_out, for_lse, for_gradients = _TOLERANCES[_precision(request)]
+    if request.device_type == "musa" and "lse" in expected:
+        for_lse += _MUSA_RELATIVE_LSE * expected["lse"].nan_to_num(0, 0, 0).abs().max().item()
     findings = []
     for name, truth in expected.items():
         error = distance(found[name], truth)
@@ -198,7 +254,7 @@ def results(kernel: Kernel, request: Request, call: Call, tried: Kernel) -> dict
     """Outputs and gradients by name. LSE gets a gradient only if the `tried` kernel takes one."""
     out, lse = kernel.forward(call._replace(return_lse=True) if request.external_backward else call)
     tensors = {"out": out} if lse is None else {"out": out, "lse": lse}
-    d_out = _pattern(out)
+    d_out = _laid_out(_pattern(out), "contiguous" if call.q.is_contiguous() else "cache")
     if request.external_backward:
         assert lse is not None
         # As if other keys held half of every row's weight.
@@ -259,9 +315,7 @@ def _precision(request: Request) -> str:
     """A caller who lets float32 products run in TF32 or bfloat16 gets that precision."""
     backend = torch.backends.mkldnn if request.device_type == "cpu" else torch.backends.cuda
     allowed = backend.matmul.fp32_precision  # type: ignore[attr-defined, unused-ignore]
-    return (
-        "bfloat16" if request.dtype == "float32" and allowed in ("tf32", "bf16") else request.dtype
-    )
+    return "tf32" if request.dtype == "float32" and allowed in ("tf32", "bf16") else request.dtype
 
 
 @contextlib.contextmanager
@@ -276,14 +330,21 @@ def _isolated(device: torch.device) -> Iterator[None]:
         torch.enable_grad(),
         torch._C._DisableAutocast(),
         _own_saved_tensors(),
+        _untraced(),
         torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
     ):
-        tracing = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-        try:
-            yield
-        finally:
-            torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+        yield
+
+
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    """Pauses `torch.jit.trace`. Inside an op it is paused already, and may not be touched."""
+    tracing = torch._C._get_tracing_state()
+    with contextlib.ExitStack() as stack:
+        if tracing is not None:
+            stack.callback(torch._C._set_tracing_state, tracing)  # type: ignore[attr-defined]
+            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        yield
 
 
 @contextlib.contextmanager

@@ -20,6 +20,13 @@ _USUAL = Lengths((150, 67, 1, 0, 5), (200, 40, 77, 9, 0))
 _MORE_QUERIES = Lengths((200,), (70,))
 _DECODING = Lengths((1, 1, 1), (1100, 20, 1))  # enough keys for a kernel to split them
 _DECODING_WITH_A_GAP = Lengths((1, 0, 1), (300, 20, 1))
+_VIEWS = _USUAL._replace(layouts=("fused", "cache", "fused"))
+_OTHER_VIEWS = _USUAL._replace(layouts=("cache", "fused", "cache"))
+_CACHED_DECODING = _DECODING._replace(layouts=("fused", "cache", "cache"))
+_HALF_TILE = Lengths((192,), (320,))  # cuDNN's backward pass has had faults at 64 past a tile
+# Two atomic additions commute, so the order of a sum shows only over many tiles of keys.
+_MANY_TILES = Lengths((260,), (2200,))
+_REPEATS = 5
 _GQA = dict(heads=8, kv_heads=2)
 _HIDDEN_NAN, _VISIBLE_NAN = "hidden NaN", "visible NaN"
 
@@ -50,7 +57,12 @@ _FEATURES: dict[str, tuple[dict[str, Any], Lengths]] = {
     "LSE": (dict(return_lse=True), _USUAL),
     "LSE of empty rows": (dict(return_lse=True, causal=True), _MORE_QUERIES),
     "LSE with sinks": (dict(return_lse=True, causal=True, sinks="bfloat16"), _MORE_QUERIES),
-    "deterministic": (dict(deterministic=True, causal=True), _USUAL),
+    "deterministic": (dict(deterministic=True, causal=True), _MANY_TILES),
+    "strided views": (dict(causal=True, **_GQA), _VIEWS),
+    "strided views, heads first": ({}, _OTHER_VIEWS),
+    "packed strided views": (dict(packed=True, causal=True, **_GQA), _VIEWS),
+    "decoding from a cache's view": (dict(causal=True, **_GQA), _CACHED_DECODING),
+    "key_mask, half a tile": (dict(key_mask=True), _HALF_TILE),
     "packed": (dict(packed=True), _USUAL),
     "packed GQA, LSE": (dict(packed=True, return_lse=True, **_GQA), _USUAL),
     "packed causal GQA, LSE": (dict(packed=True, causal=True, return_lse=True, **_GQA), _USUAL),
@@ -161,7 +173,11 @@ def _measures(kernel: Kernel, case: Case, request: Request) -> list[Measure]:
             call.k[hidden] = call.v[hidden] = torch.nan
     measures = trial.measured(kernel, request, call)
     if request.deterministic:
-        first, second = (trial.results(kernel, request, call, kernel) for _ in range(2))
-        change = max(trial.distance(first[name], second[name].cpu().double()) for name in first)
+        first, *repeats = (trial.results(kernel, request, call, kernel) for _ in range(_REPEATS))
+        change = max(
+            trial.distance(first[name], repeat[name].cpu().double())
+            for repeat in repeats
+            for name in first
+        )
         measures.append(Measure("a repeat", change, 0.0))
     return measures

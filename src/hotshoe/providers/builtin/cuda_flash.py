@@ -1,4 +1,8 @@
-"""torch's copy of FlashAttention 2, as a FlashAttention-shaped module for the shared adapter."""
+"""torch's copy of FlashAttention 2, as a FlashAttention-shaped module for the shared adapter.
+
+`deterministic` has no place in the ops. They obey `torch.use_deterministic_algorithms`, and the
+provider admits deterministic gradients only while that is on.
+"""
 
 import torch
 from torch import Tensor
@@ -15,6 +19,7 @@ def flash_attn_func(
     softmax_scale: float,
     causal: bool,
     window_size: Window = NO_WINDOW,
+    deterministic: bool = False,
 ) -> tuple[Tensor, Tensor]:
     lengths = q.shape[1], k.shape[1]
     return flash_attn_varlen_func(q, k, v, None, None, *lengths, softmax_scale, causal, window_size)
@@ -31,6 +36,7 @@ def flash_attn_varlen_func(
     softmax_scale: float,
     causal: bool,
     window_size: Window = NO_WINDOW,
+    deterministic: bool = False,
 ) -> tuple[Tensor, Tensor]:
     out, lse, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, causal, False,
@@ -56,6 +62,7 @@ def _flash_attn_varlen_backward(
     softmax_scale: float,
     causal: bool,
     window_size: Window,
+    deterministic: bool = False,
 ) -> None:
     rng_state = q.new_empty(2, dtype=torch.uint64)  # only dropout reads it
     found = torch.ops.aten._flash_attention_backward(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.attention
 from torch import Tensor
 
+from hotshoe.core import modes
 from hotshoe.core.call import Call, Gradients
 from hotshoe.core.capabilities import Capabilities, lacking
 from hotshoe.core.errors import Reason, UnavailableError
@@ -38,6 +39,7 @@ class _CpuKernel(masked.MaskedKernel):
         return out, lse
 
 
+@modes.constant
 def replacement() -> str | None:
     """What `activate_flash_attention_impl` has put behind torch's CUDA flash ops, if anything."""
     current = getattr(torch.nn.attention, "current_flash_attention_impl", None)
@@ -90,7 +92,7 @@ class TorchFlashKernel(Kernel):
     lse_gradient = False
 
     def __init__(self) -> None:
-        self._cpu = _CpuKernel("torch-flash")
+        self._cpu = _CpuKernel()
         self._gpu = FlashKernel(cuda_flash, _GPU, _BUILD)
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
@@ -101,6 +103,9 @@ class TorchFlashKernel(Kernel):
     ) -> Gradients:
         return self._for(call).backward(call, out, lse, d_out, d_lse)
 
+    def needs_op(self, call: Call) -> bool:
+        return self._cpu.needs_op(call) if call.q.is_cpu else super().needs_op(call)
+
     def bare(self, call: Call) -> Callable[[], object] | None:
         return self._for(call).bare(call)
 
@@ -110,13 +115,7 @@ class TorchFlashKernel(Kernel):
     def _for(self, call: Call) -> Kernel:
         if call.q.is_cpu:
             return self._cpu
-        if torch.compiler.is_compiling():
-            from hotshoe.providers.builtin import traced  # it imports torch's compiler
-
-            name = traced.flash_replacement()
-        else:
-            name = replacement()  # it can change after the choice was cached
-        if name:
+        if name := replacement():  # it can change after the choice was cached
             raise UnavailableError("torch-flash cannot run here", [_replaced(name)])
         return self._gpu
 

@@ -62,7 +62,6 @@ class FlexKernel(foreign.ForeignKernel):
     capabilities = CAPABILITIES.ruled(_has_triton)
     lse_gradient = True
     routes_by_length = False
-    guards_own_gradients = True
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
         q, k, v = (foreign.aligned(t if call.packing is None else t[None]) for t in call[:3])

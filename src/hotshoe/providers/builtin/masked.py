@@ -2,21 +2,22 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, Gradients, without_autocast
+from hotshoe.core import modes
+from hotshoe.core.call import Call, without_autocast
 from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking
-from hotshoe.core.errors import Reason
+from hotshoe.core.errors import Reason, UnsupportedError
 from hotshoe.core.host import Host
 from hotshoe.core.request import NO_WINDOW, Feature, Request
 from hotshoe.providers import foreign
 from hotshoe.providers.flash import packs
-from hotshoe.providers.opaque import OpaqueKernel
+from hotshoe.providers.gradients import refuse_second_order
 
 FEATURES = frozenset(Feature) - {
     Feature.SOFTCAP,
@@ -28,6 +29,11 @@ FEATURES = frozenset(Feature) - {
 # A band that has to be written out as a mask covers this many queries at a time.
 _QUERIES_PER_BLOCK = 1024
 _WIDEST_VECTOR = 16  # float32 lanes
+_READS_OFFSETS = Reason(
+    "unsupported-capture",
+    "this kernel takes one sequence at a time, so it reads the offsets on the host",
+    "name a provider that takes packs: torch-flash, torch-flex, a FlashAttention",
+)
 
 
 def exact_mask(request: Request, host: Host) -> Iterator[Reason]:
@@ -42,14 +48,22 @@ def exact_mask(request: Request, host: Host) -> Iterator[Reason]:
 def repeatable_backward(request: Request, host: Host) -> Iterator[Reason]:
     """On an accelerator torch decides that for the whole process, and never for one call."""
     trains = request.gradients or request.external_backward
-    if request.deterministic and trains and request.device_type != "cpu":
-        yield lacking(Feature.DETERMINISTIC, request, f"with gradients on {request.device_type}")
+    on_request_alone = request.deterministic and not request.deterministic_algorithms
+    if on_request_alone and trains and request.device_type != "cpu":
+        reason = lacking(Feature.DETERMINISTIC, request, f"with gradients on {request.device_type}")
+        fix = f"call torch.use_deterministic_algorithms(True), or {ANOTHER_PROVIDER}"
+        yield replace(reason, fix=fix)
 
 
 def bfloat16_from_ampere(request: Request, host: Host) -> Iterator[Reason]:
     if request.dtype == "bfloat16" and host.capability is not None and host.capability < (8, 0):
         message = "q is bfloat16, which it takes from compute capability 8.0"
         yield Reason("unsupported-dtype", message, "cast q, k and v to float16")
+
+
+def reads_hidden_scores(request: Request) -> bool:
+    """These kernels read the mask of every score, where `torch-flex` skips hidden blocks."""
+    return request.mask is not None or request.window_size != NO_WINDOW
 
 
 class Block(NamedTuple):
@@ -67,17 +81,13 @@ class Block(NamedTuple):
 class MaskedKernel(foreign.ForeignKernel):
     guards_own_gradients = True
 
-    def __init__(self, name: str) -> None:
-        self._opaque_packs = _OpaquePacks(name, self)
-
     @abstractmethod
     def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
         """`out` (B, H, Lq, Dv), and `lse` (B, H, Lq)."""
 
-    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
-        if call.packing is not None and not has_readable_offsets(call):
-            return self._opaque_packs.forward(call)
-        return self.attend_in_parts(call)
+    def needs_op(self, call: Call) -> bool:
+        """The loop over a pack's sequences reads its offsets, which cannot be traced."""
+        return super().needs_op(call) or (call.packing is not None and not modes.has_values(call.q))
 
     def bare(self, call: Call) -> Callable[[], object] | None:
         if call.packing is not None or foreign.is_empty(call):
@@ -85,7 +95,7 @@ class MaskedKernel(foreign.ForeignKernel):
         part, *others = parts(call)
         return None if others else functools.partial(self.launch, block_of(part), False)
 
-    def attend_in_parts(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
         outs, lses = [], []
         for part in parts(call):
             out, lse = self._attend_part(part)
@@ -104,16 +114,21 @@ class MaskedKernel(foreign.ForeignKernel):
         block = block_of(part)
         with without_autocast(call.q):
             out, lse = self.launch(block, call.return_lse or call.needs_gradients())
+        guard_derivatives(out)
         if block.empty is not None:
             out = out.masked_fill(block.empty.unsqueeze(-1), 0.0)
             lse = None if lse is None else foreign.with_empty_rows(call, lse, block.empty)
         return out.transpose(1, 2).contiguous(), lse
 
 
-def has_readable_offsets(call: Call) -> bool:
-    """Not while tracing, nor on fake or meta tensors."""
-    plain = type(call.q) is Tensor and not call.q.is_meta
-    return plain and not torch.compiler.is_dynamo_compiling()
+def guard_derivatives(out: Tensor) -> None:
+    """torch's fused kernels have first derivatives only. Its `math` kernel has them all."""
+    if torch.compiler.is_compiling() or (node := out.grad_fn) is None:
+        return
+    if node.name().startswith("Slice"):  # SDPA pads the head size for some
+        node = node.next_functions[0][0] or node
+    if "Attention" in node.name():
+        refuse_second_order(node)
 
 
 class Part(NamedTuple):
@@ -128,10 +143,13 @@ def parts(call: Call) -> Iterator[Part]:
     if call.packing is None:
         yield from _runs(call)
         return
-    queries, keys = (pairwise(offsets.tolist()) for offsets in call.packing[:2])
-    for (first, end), (first_key, end_key) in zip(queries, keys, strict=True):
-        k, v = (tensor[None, first_key:end_key] for tensor in (call.k, call.v))
-        yield from _runs(call._replace(q=call.q[None, first:end], k=k, v=v, packing=None))
+    if modes.is_capturing(call.q):
+        raise UnsupportedError("this pack cannot go into a CUDA graph", [_READS_OFFSETS])
+    # One split has one backward step. A slice for each sequence would fill a whole pack each.
+    queries, keys = (offsets.diff().tolist() for offsets in call.packing[:2])
+    tensors = ((call.q, queries), (call.k, keys), (call.v, keys))
+    for q, k, v in zip(*(t[None].split(lengths, 1) for t, lengths in tensors), strict=True):
+        yield from _runs(call._replace(q=q, k=k, v=v, packing=None))
 
 
 def _runs(call: Call) -> Iterator[Part]:
@@ -142,21 +160,31 @@ def _runs(call: Call) -> Iterator[Part]:
         yield whole
         return
     left, right = call.band()
-    for first in range(0, queries, _QUERIES_PER_BLOCK):
-        rows = slice(first, min(first + _QUERIES_PER_BLOCK, queries))
+    q_runs, k_runs, v_runs = (tensor.split(_QUERIES_PER_BLOCK, 1) for tensor in call[:3])
+    for first, q in zip(range(0, queries, _QUERIES_PER_BLOCK), q_runs, strict=True):
+        rows = slice(first, first + q.shape[1])
         start = 0 if left < 0 else max(0, whole.offset + first - left)
         columns = slice(start, keys if right < 0 else max(0, whole.offset + rows.stop + right))
         mask = call.mask
         if mask is not None:
             mask = mask.expand(-1, -1, queries, keys)[:, :, rows, columns]
         run = call._replace(
-            q=call.q[:, rows],
-            k=call.k[:, columns],
-            v=call.v[:, columns],
+            q=q,
+            k=_tokens(call.k, k_runs, columns),
+            v=_tokens(call.v, v_runs, columns),
             key_mask=None if call.key_mask is None else call.key_mask[:, columns],
             mask=mask,
         )
         yield Part(run, whole.offset + first - start)
+
+
+def _tokens(whole: Tensor, runs: Sequence[Tensor], span: slice) -> Tensor:
+    """`whole[:, span]`. With gradients it is cut from `runs`, to keep the backward pass linear."""
+    if not (whole.requires_grad and torch.is_grad_enabled()) or span.start == 0:
+        return whole[:, span]
+    first, skipped = divmod(span.start, _QUERIES_PER_BLOCK)
+    covering = runs[first : span.stop // _QUERIES_PER_BLOCK + 1]
+    return torch.cat(tuple(covering), 1)[:, skipped : skipped + span.stop - span.start]
 
 
 def _writes_band(part: Part) -> bool:
@@ -238,26 +266,3 @@ def padded_bias(block: Block) -> Tensor | None:
     keys = block.k.shape[2]
     rows = torch.nn.functional.pad(block.bias.expand(-1, -1, -1, keys), (0, 16 - keys % 16))
     return rows[..., :keys].expand(*block.q.shape[:3], keys)
-
-
-class _OpaquePacks(OpaqueKernel):
-    """The loop over a pack's sequences reads its offsets, which torch.compile cannot trace."""
-
-    def __init__(self, name: str, kernel: MaskedKernel) -> None:
-        super().__init__(name)
-        self._kernel = kernel
-
-    def compute(self, call: Call) -> tuple[Tensor, Tensor | None]:
-        has_lse = Feature.LSE in self._kernel.capabilities.features
-        q, k, v = (tensor.detach() for tensor in call[:3])
-        out, lse = self._kernel.attend_in_parts(call._replace(q=q, k=k, v=v, return_lse=has_lse))
-        return out.contiguous(), call.empty_lse().zero_() if lse is None else lse.contiguous()
-
-    def backward(
-        self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
-    ) -> Gradients:
-        with torch.inference_mode(False), torch.enable_grad():
-            q, k, v = (tensor.detach().requires_grad_() for tensor in call[:3])
-            again, _ = self._kernel.attend_in_parts(call._replace(q=q, k=k, v=v, return_lse=False))
-            dq, dk, dv = torch.autograd.grad(again, (q, k, v), d_out)
-        return Gradients(dq.contiguous(), dk.contiguous(), dv.contiguous())

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.attention import SDPBackend
 
+from hotshoe.core import modes
 from hotshoe.core.call import Call, without_autocast
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.request import NO_WINDOW, Feature
@@ -16,6 +18,8 @@ from hotshoe.providers.base import Provider
 from hotshoe.providers.builtin import masked
 from hotshoe.providers.builtin.flash import replacement
 from hotshoe.providers.builtin.masked import Block
+
+_USUAL_LENGTH = 128
 
 
 class SdpaKernel(masked.MaskedKernel):
@@ -32,21 +36,67 @@ class SdpaKernel(masked.MaskedKernel):
         with torch._C.DisableTorchFunction():  # or an attached module would take this call too
             return torch.ops.aten.scaled_dot_product_attention.default(*tensors, **options), None
 
-    def build_for(self, call: Call) -> str:
-        unread = call.packing is not None and not masked.has_readable_offsets(call)
-        if unread or torch.compiler.is_compiling():
-            from hotshoe.providers.builtin import traced  # it imports torch's compiler
+    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        return _MATH.attend(call) if _transforms_math(call) else super().attend(call)
 
-            sizes = [index(n) for t in (call.q, call.k, call.v) for n in t.shape[-2:]]
-            trains_mask = (
-                call.needs_gradients() and call.mask is not None and call.mask.requires_grad
-            )
-            facts = (_has_bias(call), call.needs_gradients(), trains_mask)
-            choice = traced.sdpa_choice(call.q.device, call.q.dtype, *facts, *sizes)
-            return f"{self.build}, {choice}"
+    def needs_op(self, call: Call) -> bool:
+        return not _transforms_math(call) and super().needs_op(call)
+
+    def build_for(self, call: Call) -> str:
+        unread = call.packing is not None and not modes.has_values(call.q)
+        if unread or torch.compiler.is_compiling() or modes.is_transformed():
+            return f"{self.build}, {_likely_choice(call)}"
         parts = (part for part in masked.parts(call) if not foreign.is_empty(part.call))
         chosen = sorted({choice_for(masked.block_of(part)) for part in parts})
         return f"{self.build}, {' and '.join(chosen) or 'no kernel'}"
+
+    def build_now(self, traced: str) -> str:
+        return f"{self.build}, {traced.partition(', ')[2]}"
+
+
+class _MathKernel(masked.MaskedKernel):
+    """SDPA's own choice goes wrong under `vmap`, where a mask hides that it needs a gradient."""
+
+    def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+        tensors, options = _arguments(block)
+        return torch.ops.aten._scaled_dot_product_attention_math(*tensors, **options)[0], None
+
+
+_MATH = _MathKernel()
+
+
+def _transforms_math(call: Call) -> bool:
+    """Whether a transform is over SDPA's `math` kernel, which is plain torch and needs no op."""
+    return call.packing is None and modes.is_transformed() and _likely_choice(call) == "math"
+
+
+def _likely_choice(call: Call) -> str:
+    """For a call whose own tensors cannot be shown to torch."""
+    sizes = [index(n) for t in (call.q, call.k, call.v) for n in t.shape[-2:]]
+    gradients = call.needs_gradients()
+    facts = (_has_bias(call), gradients, gradients and modes.requires_grad(call.mask))
+    return _choice_for_blanks(call.q.device, call.q.dtype, *facts, *sizes)
+
+
+@modes.constant
+def _choice_for_blanks(
+    device: torch.device,
+    dtype: torch.dtype,
+    has_bias: bool,
+    gradients: bool,
+    mask_gradients: bool,
+    *sizes: int,
+) -> str:
+    """`sizes` are the number of heads and the head size of q, of k and of v."""
+
+    def blank(heads: int, size: int, trained: bool) -> Tensor:
+        shape = (1, heads, _USUAL_LENGTH, size)
+        return torch.empty(shape, device=device, dtype=dtype, requires_grad=trained)
+
+    with temporarily_clear_interpreter_stack():
+        q, k, v = (blank(sizes[n], sizes[n + 1], gradients) for n in (0, 2, 4))
+        bias = blank(1, _USUAL_LENGTH, mask_gradients) if has_bias else None
+        return choice_for(Block(q, k, v, bias, False, 1.0, None))
 
 
 def _has_bias(call: Call) -> bool:
@@ -79,6 +129,4 @@ def choice_for(block: Block) -> str:
     return name
 
 
-PROVIDER = Provider(
-    "torch-sdpa", SdpaKernel.capabilities, functools.cache(lambda: SdpaKernel("torch-sdpa"))
-)
+PROVIDER = Provider("torch-sdpa", SdpaKernel.capabilities, functools.cache(SdpaKernel))

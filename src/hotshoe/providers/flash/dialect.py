@@ -1,9 +1,11 @@
 """What a FlashAttention-shaped module's signatures cannot tell, as data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hotshoe.core.capabilities import Capabilities, Rule
+from hotshoe.core.host import Host
 from hotshoe.core.request import Feature
 
 HALVES = ("bfloat16", "float16")
@@ -28,6 +30,9 @@ class Dialect:
     dense_backward: bool = True  # if not, calls with gradients go through the packed function
     lse_gradient: bool = False  # whether its backward pass takes in the gradient of LSE
     zeroes_empty_rows: bool = False  # whether a row that sees no key is known to give zeros
+    traceable: bool = False  # whether its kernels are ops that torch.compile can follow
+    splits_keys: Callable[[Host], bool] = lambda host: True  # where it can, as decoding needs
+    splits_when_asked: bool = False  # whether it splits keys only if it is given `num_splits=0`
 
     def without(self, *features: Feature) -> "Dialect":
         return self.limited(features=self.capabilities.features - set(features))

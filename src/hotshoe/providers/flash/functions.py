@@ -105,7 +105,7 @@ class Function:
             and (self.takes_deterministic or not (call.deterministic and call.needs_gradients()))
         )
 
-    def keywords(self, call: Call) -> dict[str, Any]:
+    def keywords(self, call: Call, asks_for_splits: bool) -> dict[str, Any]:
         """For a call that it `serves`."""
         keywords: dict[str, Any] = dict(self.fixed)
         if call.packing is not None:
@@ -128,8 +128,8 @@ class Function:
             keywords[self.sinks] = call.sinks.contiguous()
         if self.takes_deterministic:
             keywords["deterministic"] = call.deterministic
-        if self.takes_splits and call.deterministic:
-            keywords["num_splits"] = 1
+        if self.takes_splits and (call.deterministic or asks_for_splits):
+            keywords["num_splits"] = 1 if call.deterministic else 0  # 0 lets it choose
         # aiter asserts `return_lse` wherever an input requires a gradient.
         insists = self.lse == "return_lse" and call.needs_gradients()
         if self.lse is not None and (call.return_lse or insists):

@@ -1,6 +1,7 @@
 """A FlashAttention-shaped module as a kernel."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -8,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hotshoe.core import stand_in
+from hotshoe.core import modes, stand_in
 from hotshoe.core.call import Call, Gradients, accumulation_dtype, without_autocast
 from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking, not_with
 from hotshoe.core.errors import ConformanceError, Reason, UnsupportedError
-from hotshoe.core.host import Host
+from hotshoe.core.host import Host, detect_host
 from hotshoe.core.options import shown
-from hotshoe.core.request import NO_WINDOW, Feature, Request
+from hotshoe.core.request import NO_WINDOW, Feature, Hints, Request
 from hotshoe.providers import foreign
 from hotshoe.providers.flash import backward, key_masks, packs
 from hotshoe.providers.flash.dialect import Dialect
@@ -65,6 +66,8 @@ class FlashKernel(foreign.ForeignKernel):
         )
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        if not torch.compiler.is_compiling() and modes.warns_of_nondeterminism():
+            self._warn_if_nondeterministic(call)
         call = packs.simplified(call)
         if call.key_mask is not None:
             return key_masks.attend(call, self._run)
@@ -81,7 +84,29 @@ class FlashKernel(foreign.ForeignKernel):
         if call.packing is None and not self._stays_dense(call):
             call = packs.packed(call)
         call, function = self._prepared(call)
-        return functools.partial(function.run, call.q, call.k, call.v, **function.keywords(call))
+        keywords = function.keywords(call, self._asks_for_splits(call))
+        return functools.partial(function.run, call.q, call.k, call.v, **keywords)
+
+    def needs_op(self, call: Call) -> bool:
+        if super().needs_op(call):
+            return True
+        if modes.has_values(call.q):
+            return False
+        # A saved program loads its provider through the op. FlashAttention 3 splits no keys in
+        # traced code.
+        would_split = self.dialect.splits_when_asked and call.has_few_queries()
+        return not self.dialect.traceable or modes.is_exporting() or would_split
+
+    def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
+        """With few queries, a kernel that does not split the keys leaves most of a GPU idle."""
+        function = self._varlen or self._dense
+        assert function is not None
+        if function.takes_splits and request.deterministic:
+            splits = False
+        else:
+            can_be_asked = function.takes_splits or not self.dialect.splits_when_asked
+            splits = can_be_asked and self.dialect.splits_keys(host)
+        return splits or not hints.few_queries or request.gradients
 
     def reservations(self, request: Request) -> tuple[Reason, ...]:
         return (key_masks.UNPACKABLE,) if _masked_under_a_band(request) else ()
@@ -118,6 +143,23 @@ class FlashKernel(foreign.ForeignKernel):
                 dk, dv = dk.take_along_dim(back, 1), dv.take_along_dim(back, 1)
         return Gradients(dq, dk, dv, d_sinks)
 
+    def _asks_for_splits(self, call: Call) -> bool:
+        return (
+            self.dialect.splits_when_asked
+            and modes.has_values(call.q)
+            and not call.needs_gradients()
+            and self.dialect.splits_keys(detect_host(str(call.q.device)))
+        )
+
+    def _warn_if_nondeterministic(self, call: Call) -> None:
+        """As torch's own kernels do under `use_deterministic_algorithms(True, warn_only=True)`."""
+        if call.needs_gradients() and not call.deterministic:
+            message = (
+                f"hotshoe: the backward pass of {self.build} may not be deterministic. "
+                f"Pass deterministic=True, or warn_only=False to torch.use_deterministic_algorithms"
+            )
+            warnings.warn(message, stacklevel=1)
+
     def _stays_dense(self, call: Call) -> bool:
         if self._dense is None or not self._dense.serves(call):
             return False
@@ -153,8 +195,9 @@ class FlashKernel(foreign.ForeignKernel):
 
     def _run(self, call: Call) -> tuple[Tensor, Tensor | None]:
         call, function = self._prepared(call)
+        keywords = function.keywords(call, self._asks_for_splits(call))
         with without_autocast(call.q):
-            result = function.run(call.q, call.k, call.v, **function.keywords(call))
+            result = function.run(call.q, call.k, call.v, **keywords)
         out, lse = self._read(call, result)
         if lse is None and self.dialect.zeroes_empty_rows:
             return out, None
@@ -181,8 +224,7 @@ class FlashKernel(foreign.ForeignKernel):
         if call.packing is not None and lse.ndim == 3:
             offsets, _, longest, _ = call.packing
             if lse.shape[:2] == (offsets.shape[0] - 1, heads) and lse.shape[2] >= longest:
-                sequence, position = packs.places(call)  # padded: (sequences, H, longest)
-                lse = lse[sequence, :, position].T.contiguous()
+                lse = packs.unpadded_lse(call, lse)
         if lse.shape != (*batch, heads, length):
             raise self._misshapen("lse", lse, f"{(*batch, heads, length)}")
         return out, lse.to(accumulation_dtype(out.dtype))

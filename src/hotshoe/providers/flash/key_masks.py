@@ -13,11 +13,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hotshoe.core import modes
 from hotshoe.core.call import Call
 from hotshoe.core.errors import Reason, UnsupportedError
 from hotshoe.core.request import NO_WINDOW
 from hotshoe.providers.flash import packs
-from hotshoe.providers.foreign import refuse_if
+from hotshoe.providers.gradients import refuse_if
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -81,9 +82,7 @@ def _offsets(lengths: list[Tensor]) -> Tensor:
 
 
 def _known_to_be_zero(counts: Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(counts) is not Tensor or counts.is_meta:
-        return False
-    return not (counts.is_cuda and torch.cuda.is_current_stream_capturing()) and not counts.any()
+    return modes.has_values(counts) and not modes.is_capturing(counts) and not counts.any()
 
 
 @torch.library.custom_op("hotshoe::queries_beyond", mutates_args=())

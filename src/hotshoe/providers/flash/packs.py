@@ -81,6 +81,12 @@ def places(call: Call) -> tuple[Tensor, Tensor]:
     return sequence, tokens - offsets[sequence]
 
 
+def unpadded_lse(call: Call, lse: Tensor) -> Tensor:
+    """(H, Tq), from a pack's LSE that is padded to (sequences, H, longest)."""
+    sequence, position = places(call)
+    return lse[sequence, :, position].T.contiguous()
+
+
 def empty_rows(call: Call) -> Tensor | None:
     """Which queries of a pack see no key, or None where it is plain that there are none."""
     if call.packing is None:
