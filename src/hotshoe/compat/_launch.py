@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hotshoe.compat._importing import python_path
-from hotshoe.core.environment import receipts_folder
+from hotshoe.core.environment import expanded, receipts_folder
 from hotshoe.selection.receipts import Receipt
 
 _FILES = "receipts-*.json"
@@ -34,7 +34,7 @@ def run(arguments: Sequence[str], backend: str | None, only: str | None) -> Outc
         environment["HOTSHOE_BACKEND"] = backend
     with tempfile.TemporaryDirectory(prefix="hotshoe-run-", ignore_cleanup_errors=True) as scratch:
         # The caller's folder stays in force: something may be watching it.
-        folder = Path(receipts_folder() or scratch).expanduser().absolute()
+        folder = expanded(receipts_folder() or scratch).absolute()
         environment["HOTSHOE_RECEIPTS"] = str(folder)
         earlier = set(folder.glob(_FILES))
         # Inherited descriptors stay open, for an argument such as the shell's <(...).

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 
 def _reader(name: str) -> Callable[[], str | None]:
@@ -15,3 +16,8 @@ def _reader(name: str) -> Callable[[], str | None]:
 default_backend = _reader("HOTSHOE_BACKEND")
 forced_isa = _reader("HOTSHOE_CPU_ISA")
 receipts_folder = _reader("HOTSHOE_RECEIPTS")
+
+
+def expanded(path: str) -> Path:
+    """A user's path with its `~` expanded. Unlike Path.expanduser, a `~name` of no user stays."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

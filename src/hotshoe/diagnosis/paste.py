@@ -9,9 +9,9 @@ import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
+from hotshoe.core.environment import expanded
 from hotshoe.core.errors import InputError
 
 LIMIT = 50_000_000
@@ -68,7 +68,7 @@ def read(source: str) -> str:
         if source == "-":
             data = _within_limit(sys.stdin.buffer, name) if sys.stdin else b""
         else:
-            with Path(os.path.expanduser(source)).open("rb") as file:  # noqa: PTH111  never raises
+            with expanded(source).open("rb") as file:
                 data = _within_limit(file, name)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from error

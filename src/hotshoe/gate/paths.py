@@ -5,6 +5,7 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
+from hotshoe.core.environment import expanded
 from hotshoe.core.errors import InputError
 
 _APPLE_DOUBLE = b"\x00\x05\x16\x07"
@@ -21,7 +22,7 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     if not isinstance(text, str) or not text:
         raise InputError(f"expected the path of a file or folder, got {given!r:.80}")
     try:
-        path = Path(os.path.expanduser(text))  # noqa: PTH111  Path.expanduser can raise
+        path = expanded(text)
         path.stat()
     except (FileNotFoundError, NotADirectoryError):
         pass

@@ -147,7 +147,11 @@ def _total(parts: Iterable[Sightings]) -> Sightings:
 def _awaited(file: Path, deadline: float) -> _File:
     """Counts that arrived late would be put down to the next run."""
     while True:
-        parsed = _parsed(file)
+        try:
+            parsed = _parsed(file)
+        except InputError:  # its process may have been appending a receipt just then
+            time.sleep(0.02)
+            parsed = _parsed(file)
         is_late = time.monotonic() > deadline or time.time() > _written(file) + _PATIENCE
         if parsed.is_settled or is_late:
             return parsed

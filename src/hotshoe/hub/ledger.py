@@ -14,6 +14,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from hotshoe.core.environment import expanded
 from hotshoe.hub.integrity import Hashes
 from hotshoe.hub.rules import choose
 from hotshoe.hub.sources import Listings, Source
@@ -103,7 +104,7 @@ def cache_setting() -> str:
     from huggingface_hub import constants
 
     setting = os.environ.get("KERNELS_CACHE") or constants.HF_HUB_CACHE
-    return os.path.expanduser(setting)  # noqa: PTH111  Path.expanduser can raise
+    return str(expanded(setting))
 
 
 def cache_of(repository: str) -> Path:

@@ -7,8 +7,8 @@ import os
 import threading
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 
+from hotshoe.core.environment import expanded
 from hotshoe.core.errors import InputError
 
 FORMAT_VERSION = 1
@@ -30,8 +30,7 @@ class ReceiptFile:
     def __init__(self, folder: str) -> None:
         # Containers that share a folder can share process ids too.
         name = f"receipts-{os.getpid()}-{uuid.uuid4().hex[:8]}.json"
-        # Unlike Path's, this expanduser leaves "~name" alone if there is no such user.
-        self.path = Path(os.path.expanduser(folder)).absolute() / name  # noqa: PTH111
+        self.path = expanded(folder).absolute() / name
         self._lock = threading.Lock()
         self._unsettled: Contents | None = None
         # Unlike atexit, this also runs when a multiprocessing worker ends.
