@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 
 from hotshoe.selection import dispatch
@@ -196,6 +197,13 @@ def decoder(family="llama", implementation="eager", **overrides):
     batch = padded("left")
     visible = batch["attention_mask"].bool()
     return Fixture(model, lambda model: model(**batch).logits[visible], config.num_hidden_layers)
+
+
+def skip_where_t5_attends_by_hand():
+    from transformers.models.t5 import modeling_t5
+
+    if not hasattr(modeling_t5, "ALL_ATTENTION_FUNCTIONS"):
+        pytest.skip("T5 is off the attention interface in this transformers, so attach refuses it")
 
 
 def padded(side, length=11):

@@ -73,6 +73,9 @@ def test_a_valid_prefix_of_the_keys():
     served(omni_host.layer(), (q, k, v), AttentionMetadata(extra={"valid_kv_length": 6}), expected)
 
 
+@pytest.mark.skipif(
+    not hasattr(AttentionMetadata, "for_cross_kv_mask"), reason="0.30.0 has no such fallback"
+)
 def test_cross_attention_never_takes_the_hosts_sdpa_fallback():
     layer = omni_host.layer(computation="cross", qkv_layout="BSND", cross_mask_kind="kv")
     expected, _ = oracle.dense(*(inputs := tensors()), key_mask=HOLE, softmax_scale=0.4)

@@ -17,6 +17,9 @@ class _MockClass(type):
             raise AttributeError(name)
         return name  # an enum's member
 
+    def __call__(cls, *args, **kwargs):
+        return super().__call__()
+
 
 class _Mock(ModuleType):
     def __getattr__(self, name):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from diffusers.models.attention import BasicTransformerBlock
+from packaging.version import Version
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, StaticCache, masking_utils
 
@@ -140,7 +141,7 @@ def test_a_compiled_forward_never_takes_blocks_for_a_causal_mask():
         return seen.mask if seen.offsets is None else seen.offsets[0]
 
     inputs = torch.zeros(1, 4, 8), torch.arange(4)[None], torch.tensor([[-1, 0, 0, -1]])
-    if transformers.__version__.startswith("5.17."):  # its mask function shows the blocks
+    if Version(transformers.__version__) < Version("5.18"):  # its mask function shows the blocks
         rows = [[1, 0, 0, 0], [1, 1, 1, 0], [1, 1, 1, 0], [1, 1, 1, 1]]
         assert compiled(mask)(*inputs).int().tolist() == [[rows]]
         return

@@ -43,6 +43,7 @@ def minilm():
 
 
 def t5():
+    models.skip_where_t5_attends_by_hand()
     targets = torch.tensor([[0, 644, 4598, 229], [0, 1122, 3, 60]])
     return text_model("google-t5/t5-small", AutoModel, 18, decoder_input_ids=targets)
 

@@ -206,6 +206,8 @@ def test_an_encoder_with_a_window_on_both_sides(side, flash, monkeypatch):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_encoder_decoder_generation(family, cache):
+    if family == "t5":
+        models.skip_where_t5_attends_by_hand()
     sizes = {
         "t5": dict(d_kv=8, d_ff=32, num_layers=2, num_heads=4),
         "bart": dict(

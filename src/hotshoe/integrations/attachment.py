@@ -1,13 +1,13 @@
 """`attach`: put every attention module of a model on hotshoe, or raise and change nothing."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from torch import nn
 
 from hotshoe.core.errors import InputError
-from hotshoe.integrations import coverage, function_mode, reading, survey
-from hotshoe.integrations.sites import Changes, Site
+from hotshoe.core.options import checked_flag
+from hotshoe.integrations import coverage, drift, function_mode, reading, survey
+from hotshoe.integrations.sites import SITE, Changes, Documents, Site
 from hotshoe.integrations.survey import Found, Route
 from hotshoe.selection import scope
 from hotshoe.selection.names import Backend
@@ -60,15 +60,26 @@ def attach(
     backend: Backend | Mapping[str, Backend] | None = None,
     *,
     skip: Iterable[str] = (),
+    separate_documents: bool = True,
 ) -> Attachment:
     """Run all the attention of a torch model, or of a pipeline's models, on `backend`.
 
     The default is the backend in force now. A mapping gives a backend to each component or module
     path that it names, and "" names the whole. `skip` lists paths to leave as they are.
     If any other attention module cannot be served, this raises and changes nothing.
+
+    In a causal model of transformers, `position_ids` that restart and `cu_seq_lens_q` separate
+    packed documents. With `separate_documents=False` they do so only where stock attention does.
     """
-    components = _components(model)
+    documents = Documents(checked_flag("separate_documents", separate_documents))
+    components = survey.components(model)
+    if not components:
+        raise InputError(
+            f"attach takes a torch.nn.Module or a pipeline that holds some, "
+            f"got {type(model).__name__}"
+        )
     modules = _modules(components)
+    reading.names_in_class.cache_clear()  # a class may have been patched since it was read
     found = [one for one in (survey.examine(*entry) for entry in modules.items()) if one]
     choices = coverage.Choices(backend, skip, modules)
     backends = {one.path: choices.backend(one.path) for one in found if choices.serves(one.path)}
@@ -77,30 +88,19 @@ def attach(
     coverage.check(type(model).__name__, found, backends, choices)
     changes = Changes()
     try:
-        _connect(modules, found, backends, choices, changes)
+        _release(found, backends, changes)
+        _connect(modules, found, backends, choices, documents, changes)
         for path, component in components.items():
             if choices.serves(path):
                 _enclose(component, path, found, backends, choices, changes)
+        attention = {one.module for one in found}
+        served = {modules[path] for path in backends}
+        covered = {module for path, module in modules.items() if choices.serves(path)}
+        drift.watch_modules(model, attention, served, covered, changes)
         return Attachment(found, backends, changes)
     except BaseException:
         changes.undo()
         raise
-
-
-def _components(model: Any) -> dict[str, nn.Module]:
-    """The models in `model`, by the first part of their modules' paths."""
-    if isinstance(model, nn.Module):
-        return {"": model}
-    parts = getattr(model, "components", None)  # a diffusers pipeline
-    if not isinstance(parts, Mapping):
-        parts = getattr(model, "__dict__", {})
-    components = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
-    if not components:
-        raise InputError(
-            f"attach takes a torch.nn.Module or a pipeline that holds some, "
-            f"got {type(model).__name__}"
-        )
-    return components
 
 
 def _modules(components: dict[str, nn.Module]) -> dict[str, nn.Module]:
@@ -112,14 +112,27 @@ def _modules(components: dict[str, nn.Module]) -> dict[str, nn.Module]:
     return {path: module for module, path in paths.items()}
 
 
+def _release(found: list[Found], backends: dict[str, str], changes: Changes) -> None:
+    """Take an earlier attachment off the modules that this one serves or that it has lost."""
+    for path, module, route, _ in found:
+        if vars(module).get(SITE) is None:
+            continue
+        if path in backends or route is Route.NONE or drift.fails_its_check(module):
+            drift.unwatch_attention(module, changes)
+            function_mode.disconnect(module, changes)
+
+
 def _connect(
     modules: dict[str, nn.Module],
     found: list[Found],
     backends: dict[str, str],
     choices: coverage.Choices,
+    documents: Documents,
     changes: Changes,
 ) -> None:
     sites = {modules[path]: Site(backend, path) for path, backend in backends.items()}
+    for one in sites.values():
+        one.documents = documents
     on_interface = [one.module for one in found if one.route is Route.TRANSFORMERS]
     if any(module in sites for module in on_interface):
         from hotshoe.integrations import transformers

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hotshoe.core.errors import InputError
 from hotshoe.core.options import checked_flag
 from hotshoe.core.validation import checked_call
+from hotshoe.integrations import drift
 from hotshoe.integrations.context_parallel import across_ranks, splits_tokens
 from hotshoe.integrations.enums import add_member
 from hotshoe.integrations.reading import DISPATCH
@@ -21,7 +22,7 @@ from hotshoe.integrations.refusals import (
     unsupported,
 )
 from hotshoe.integrations.sdpa import run_top_left, split_mask
-from hotshoe.integrations.sites import UNATTACHED, Changes, Site
+from hotshoe.integrations.sites import SITE, UNATTACHED, Changes, Site, refuse_skipped_scores
 from hotshoe.selection import dispatch
 
 with private_interface("diffusers"):
@@ -51,6 +52,8 @@ def _attention(
     _parallel_config: object = None,
 ) -> Any:
     """(B, L, H, D) tensors, with SDPA's meaning. diffusers drops any argument not named here."""
+    site.note_call()
+    refuse_skipped_scores()
     if splits_tokens(_parallel_config):
         options = (attn_mask, dropout_p, is_causal, scale, return_lse)
         return across_ranks(site, _parallel_config, query, key, value, *options)
@@ -148,11 +151,12 @@ def connect(module: nn.Module, site: Site | None, changes: Changes) -> None:
         files = [b.__module__ for b in type(processor).__mro__ if b.__module__ in sys.modules]
         native = attention_dispatch.AttentionBackendName.NATIVE
         backend = native if site is None else _AttachedBackend(site, list(dict.fromkeys(files)))
-        processor = changes.private_copy(processor, _attention_backend=backend)
+        processor = changes.private_copy(processor, _attention_backend=backend).copy
         holder: Any = module._modules if isinstance(processor, nn.Module) else vars(module)
         changes.put(holder, "processor", processor)
-    if _PROCESSOR not in vars(module):
-        changes.on_undo(module.register_forward_pre_hook(_check_processor).remove)
+    if site is not None:
+        changes.put(vars(module), SITE, site)
+    drift.watch_attention(module, _check_processor, changes)
     changes.put(vars(module), _PROCESSOR, (type(processor), _backend_of(processor)))
 
 
@@ -163,12 +167,8 @@ def _backend_of(processor: object) -> object:
 def _check_processor(module: Any, args: object) -> None:
     kind, backend = getattr(module, _PROCESSOR)
     if type(module.processor) is not kind or _backend_of(module.processor) is not backend:
-        raise unsupported(
-            "module",
-            f"the processor or the attention backend of {type(module).__name__} "
-            f"was changed after hotshoe.attach",
-            "call hotshoe.attach again, or detach first",
-        )
+        name = type(module).__name__
+        drift.refuse_change(f"the processor or the attention backend of {name} was changed")
 
 
 def _check_interface() -> None:

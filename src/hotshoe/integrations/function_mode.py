@@ -11,14 +11,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hotshoe.integrations import reading, survey
-from hotshoe.integrations.refusals import unsupported
+from hotshoe.integrations.refusals import refuse
 from hotshoe.integrations.sdpa import sdpa_at
-from hotshoe.integrations.sites import SITE, Changes, Site, SiteMode, innermost_site_mode
+from hotshoe.integrations.sites import (
+    SITE,
+    Changes,
+    Site,
+    SiteMode,
+    innermost_site_mode,
+    refuse_skipped_scores,
+)
 
 _DEMAND = "_hotshoe_demand"
 _ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention
-_SDPAS = (functional.scaled_dot_product_attention, _ATEN_SDPA, _ATEN_SDPA.default)
+_TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+_SDPAS = (_TORCH_SDPA, _ATEN_SDPA, _ATEN_SDPA.default)
 _SOFTMAXES = (torch.softmax, Tensor.softmax, functional.softmax)
+_PROJECTIONS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
+_CALLS = ("_call_impl", "_compiled_call_impl")  # what `module(...)` runs, around `forward`
 _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 
 # What a method must do for its run to count as served.
@@ -38,45 +48,81 @@ def demand_on(module: nn.Module) -> str:
 def connect(module: nn.Module, site: Site | None, demand: str, changes: Changes) -> None:
     """A `site` of None keeps the module on torch's SDPA inside an enclosing mode."""
     state = vars(module)
-    if site is None and _DEMAND in state:
+    if site is None and state.get(_DEMAND) is not None:
         return  # an earlier attachment goes on serving it
-    if _DEMAND not in state:  # otherwise an earlier attachment's wrappers serve
-        # A parent may call the other methods directly, without going through `forward`.
-        others = reading.methods_using(type(module), reading.SDPA | {reading.DISPATCH})
-        for name in dict.fromkeys(["forward", *others]):
-            is_absent = getattr(type(module), name) is nn.Module.forward  # as in a container
-            if not is_absent and not name.startswith("__"):
-                changes.put(state, name, _RoutedMethod(module, name).bound)
+    # A parent may call the other methods directly, without going through `forward`.
+    names = reading.methods_using(type(module), reading.SDPA | {reading.DISPATCH})
+    if type(module).forward is not nn.Module.forward:  # a container has none
+        names += ["forward", *(name for name in _CALLS if getattr(module, name) is not None)]
+    for name in dict.fromkeys(names):
+        if not name.startswith("__") and not _is_routed(module, name):
+            changes.put(state, name, _RoutedMethod(module, name).bound)
+    if site is not None:
+        site.takes_sdpa = True
     changes.put(state, SITE, site)
     changes.put(state, _DEMAND, demand)
 
 
+def disconnect(module: nn.Module, changes: Changes) -> None:
+    """Make the wrappers of an earlier attachment pass their calls on."""
+    changes.put(vars(module), _DEMAND, None)
+
+
+def _is_routed(module: nn.Module, name: str) -> bool:
+    method = module.__dict__.get(name)
+    return isinstance(method, MethodType) and isinstance(method.__self__, _RoutedMethod)
+
+
 class _RoutedMethod:
-    """Stands in for one method of one module."""
+    """Stands in for one method of one module.
+
+    Other libraries replace `forward` and later restore what they found, which can drop this
+    wrapper. So the module's call is wrapped too, and takes over whenever `forward` is not ours.
+    """
+
+    may_skip_attention = False  # pickles of earlier releases lack it
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module = module
         self.name = name
         self.method = getattr(module, name)  # the class's, or another library's wrapper
+        self.may_skip_attention = name in _CALLS or name in vars(module)  # as a cache does
 
     @property
     def bound(self) -> MethodType:
         """The one form that survives deepcopy and pickle, and compiles once for many blocks."""
-        return MethodType(_with_signature_of(getattr(type(self.module), self.name)), self)
+        name = "forward" if self.name in _CALLS else self.name
+        return MethodType(_with_signature_of(getattr(type(self.module), name)), self)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        demand = getattr(self.module, _DEMAND, None)
-        if demand is None:  # detached, beneath a wrapper that came later
+        module, demand = self.module, getattr(self.module, _DEMAND, None)
+        # Without a demand it is detached, beneath a wrapper that came later.
+        if demand is None or (self.name in _CALLS and _is_routed(module, "forward")):
             return self.method(*args, **kwargs)
-        if self.name != "forward" and getattr(innermost_site_mode(), "module", None) is self.module:
-            return self.method(*args, **kwargs)  # the calling method must see that it was served
-        router = _Router(self.module)
+        outer = innermost_site_mode()
+        if outer is not None and outer.module is module:
+            if self.name != "forward":  # the calling method must see that it was served
+                return self.method(*args, **kwargs)
+            outer.served = True  # this wrapper judges in its place
+        router = _Router(module)
         with router:
             result = self.method(*args, **kwargs)
-        by_hand = demand != ANYTHING and router.saw_softmax
-        if not router.served and (by_hand or (demand == A_CALL and self.name == "forward")):
-            raise _bypassed(self.module)
+        if not router.served and demand != ANYTHING:
+            self._refuse_bypass(router, demand)
         return result
+
+    def _refuse_bypass(self, router: "_Router", demand: str) -> None:
+        is_whole = self.name == "forward" or self.name in _CALLS
+        has_run = is_whole and (router.saw_projection or not self.may_skip_attention)
+        is_replaced = functional.scaled_dot_product_attention is not _TORCH_SDPA
+        if router.saw_softmax or (has_run and (demand == A_CALL or is_replaced)):
+            path = getattr(self.module, SITE).path.text
+            name = f"{path or 'the model'} ({type(self.module).__name__})"
+            fix = "switch the module to its SDPA path"
+            if is_replaced:
+                fix = "restore torch.nn.functional.scaled_dot_product_attention"
+            message = f"{name} ran without calling torch's SDPA"
+            refuse("module", message, f"{fix}, or attach with skip=['{path}']")
 
 
 @functools.lru_cache(maxsize=256)
@@ -89,7 +135,7 @@ def _with_signature_of(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Router(SiteMode):
-    saw_softmax = False
+    saw_softmax = saw_projection = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -102,7 +148,11 @@ class _Router(SiteMode):
         else:
             if func in _SOFTMAXES:
                 self.saw_softmax = True
+            elif func in _PROJECTIONS:
+                self.saw_projection = True
             return func(*args, **kwargs)
+        if self.site is not None:
+            refuse_skipped_scores()
         with self.serving():
             return func(*args, **kwargs) if self.site is None else serve(self.site, *args, **kwargs)
 
@@ -136,12 +186,3 @@ def _padding_alone(given: dict[str, Any]) -> Tensor | None:
     if padding.is_floating_point() and not (visible | padding.isneginf()).all():
         return None
     return visible[..., None, None, :]
-
-
-def _bypassed(module: nn.Module) -> Exception:
-    path = getattr(module, SITE).path.text
-    return unsupported(
-        "module",
-        f"{path or 'the model'} ({type(module).__name__}) ran without calling torch's SDPA",
-        f"switch the module to its SDPA path, or attach with skip=[{path!r}]",
-    )

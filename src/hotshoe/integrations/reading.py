@@ -53,6 +53,16 @@ def names_in_module(module: nn.Module) -> frozenset[str]:
     return names_in_class(kind).union(*(_names_of(value, _CALL_DEPTH) for value in held))
 
 
+def names_in_callable(function: object) -> frozenset[str]:
+    """Those that a function, a method, a partial or a callable object uses."""
+    if isinstance(function, functools.partial):
+        function = function.func
+    function = getattr(function, "__func__", function)
+    if isinstance(function, FunctionType):
+        return _names_in(function, _CALL_DEPTH)
+    return _names_of(function, _CALL_DEPTH)
+
+
 def other_kernels(names: frozenset[str]) -> list[str]:
     return sorted(filter(_OTHER_KERNEL.match, names))
 

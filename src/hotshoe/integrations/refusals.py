@@ -8,14 +8,25 @@ from hotshoe.core.errors import Reason, UnavailableError, UnsupportedError
 
 KNOWN_TO_WORK = {
     "diffusers": ("0.40.0", "0.43.0"),
-    "transformers": ("5.17.0", "5.27.1"),
-    "vllm-omni": ("0.32.0rc1",),
+    "transformers": ("5.13.0", "5.14.1", "5.17.0", "5.27.1"),
+    "vllm-omni": ("0.30.0", "0.32.0rc1"),
 }
 
 
 def unsupported(code: str, message: str, fix: str) -> UnsupportedError:
     reason = Reason(f"unsupported-{code}", message, fix)
     return UnsupportedError("hotshoe cannot serve this attention call", [reason])
+
+
+def refuse(code: str, message: str, fix: str) -> None:
+    """Raise `unsupported`. Under torch.compile this returns, and the compiled code raises."""
+    import torch  # vLLM-Omni's plugin imports this module, and loads little
+
+    if not torch.compiler.is_compiling():
+        raise unsupported(code, message, fix)
+    from hotshoe.integrations import compiled
+
+    compiled.refuse(code, message, fix)
 
 
 def refuse_dropout(probability: float | None) -> None:
@@ -35,7 +46,7 @@ def changed_interface(host: str, change: str) -> UnavailableError:
     versions = KNOWN_TO_WORK[host]
     reason = Reason(
         "host-interface-changed",
-        f"{change}; known to work: {host} {' and '.join(versions)}",
+        f"{change}; known to work: {host} {', '.join(versions[:-1])} and {versions[-1]}",
         f"pip install {host}=={versions[-1]}",
     )
     return UnavailableError(f"hotshoe cannot plug into {installed}", [reason])

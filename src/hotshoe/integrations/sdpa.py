@@ -67,6 +67,8 @@ def sdpa_at(
         bottom_right = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
         attn_mask, is_causal = None, not bottom_right
     if attn_mask is not None:
+        if type(attn_mask).__name__ == "Visibility":  # from a model on transformers' interface
+            attn_mask = attn_mask.as_tensor()  # type: ignore[attr-defined]
         check_tensor("attn_mask", attn_mask, q.device)
         if len(batch) > 1 and attn_mask.ndim > 3:
             attn_mask = _folded(attn_mask, batch, "attn_mask")

@@ -12,23 +12,32 @@ from torch import Tensor, nn
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
 from hotshoe.core.options import shown
 from hotshoe.core.validation import checked_call
+from hotshoe.integrations import drift
 from hotshoe.integrations.refusals import (
     changed_interface,
     private_interface,
+    refuse,
     refuse_dropout,
     unsupported,
 )
 from hotshoe.integrations.sdpa import run_top_left, split_mask
-from hotshoe.integrations.sites import SITE, UNATTACHED, Changes, Site
+from hotshoe.integrations.sites import SITE, UNATTACHED, Changes, PrivateCopy, Site
 
 with private_interface("transformers"):
     from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel, masking_utils
+    from transformers.utils.output_capturing import _active_collector
 
-    from hotshoe.integrations.transformers_masks import Visibility, describe_mask
+    from hotshoe.integrations import transformers_documents as documents
+    from hotshoe.integrations.transformers_masks import (
+        BOOL_MASK_NAME,
+        NAME,
+        NAMES,
+        Visibility,
+        describe_mask,
+    )
 
 __all__: list[str] = []
 
-_NAME = "hotshoe"  # a name with "flash", "sdpa" or "/" in it would be treated specially
 _IMPLEMENTATION = "_attn_implementation_internal"
 
 # Models hand all their keyword arguments down to the attention function. These are for others.
@@ -68,17 +77,33 @@ def _attention(
     for name, given in others.items():
         if name not in _HARMLESS and given is not None:
             _refuse_argument(name, given)
-    site: Site = module.__dict__.get(SITE, UNATTACHED)
+    if not torch.compiler.is_compiling() and _is_collecting_weights():
+        _refuse_weights()
+    site: Site = module.__dict__.get(SITE) or UNATTACHED
+    site.note_call()
+    if not site.documents.separate:
+        position_ids = cu_seq_lens_q = None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] == 1 and k.shape[0] != 1:  # learned queries, which a whole batch shares
         q = q.expand(k.shape[0], -1, -1, -1)
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     key_mask = mask = window = offsets = None
     causal = top_left = False
+    is_bidirectional = not (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if (
+        is_bidirectional
+        and isinstance(attention_mask, Visibility)
+        and attention_mask.was_left_out()
+    ):
+        attention_mask = sliding_window = None  # as in PaliGemma without token_type_ids
     if isinstance(attention_mask, Visibility):
         seen = attention_mask
         if cu_seq_lens_q is None:
+            if seen.follows_documents:
+                documents.refuse_step()
             seen = seen.for_layer(queries, keys, position_ids, position_bias is not None)
+            if seen.has_separated:
+                documents.note_separation(site.documents, seen.cache)
         key_mask, mask, causal, window = seen.key_mask, seen.mask, seen.causal, seen.window
         offsets = seen.offsets
         if seen.written is not None:
@@ -109,6 +134,9 @@ def _attention(
                 "cu_seq_lens_q comes with an attention mask or a position bias",
                 "leave attention_mask out of a packed batch, or pad the batch instead",
             )
+        if offsets is None and len(cu_seq_lens_q) > batch + 1:
+            cache = attention_mask.cache if isinstance(attention_mask, Visibility) else None
+            documents.note_separation(site.documents, cache)
         offsets = (cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k)
     if offsets is not None:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
@@ -144,11 +172,29 @@ def _refuse_argument(name: str, given: object) -> None:
             "leave it out of the model's call, or attach with skip=[...] for these modules",
         )
     if given:
-        raise unsupported(
-            "attention-weights",
-            "output_attentions=True asks for weights, which no provider keeps",
-            'detach, and run that call with attn_implementation="eager"',
-        )
+        _refuse_weights()
+
+
+def _is_collecting_weights() -> bool:
+    """Most models gather weights with hooks, and tell the attention function nothing."""
+    return any(name.endswith("attentions") for name in _active_collector.get() or ())
+
+
+@drift.never_compiled_alone
+def _check_outputs(model: Any, args: object, kwargs: dict[str, Any]) -> None:
+    """For compiled models, and for those that gather their weights without hooks."""
+    asked = kwargs.get("output_attentions")
+    asked = model.config.output_attentions if asked is None else asked
+    if asked and model.config._attn_implementation in NAMES:
+        _refuse_weights()
+
+
+def _refuse_weights() -> None:
+    refuse(
+        "attention-weights",
+        "output_attentions=True, in the call or a config, asks for weights that no provider keeps",
+        'set it to False, or detach and run that call with attn_implementation="eager"',
+    )
 
 
 def connect(
@@ -159,32 +205,33 @@ def connect(
 ) -> None:
     """Switch the `covered` modules over. Those of `attention` without a site stay as they are."""
     _check_interface()
-    copies: dict[int, PreTrainedConfig] = {}
+    copies: dict[int, PrivateCopy[PreTrainedConfig]] = {}
 
     def switched(config: PreTrainedConfig) -> PreTrainedConfig:
         """Models that were built from one config share it, so the switch is made on a copy."""
         if id(config) not in copies:
             nested = {name: switched(inner) for name, inner in _configs_of(config).items()}
-            own = {_IMPLEMENTATION: _NAME, **nested}
+            has_bool_masks = config._attn_implementation in ("sdpa", BOOL_MASK_NAME)
+            own = {_IMPLEMENTATION: BOOL_MASK_NAME if has_bool_masks else NAME, **nested}
             copies[id(config)] = changes.private_copy(config, **own)
-            if copies[id(config)]._attn_implementation != _NAME:
+            if copies[id(config)].copy._attn_implementation not in NAMES:
                 raise changed_interface("transformers", f"configs no longer read {_IMPLEMENTATION}")
-        return copies[id(config)]
+        return copies[id(config)].copy
 
     served = {module for module in attention if module in sites}
-    watched: set[int] = set()
-    for module in covered:
-        # A model whose attention takes another route must go on building its own masks.
-        if not any(inner in served for inner in module.modules()):
-            continue
+    # A model whose attention takes another route must go on building its own masks.
+    holders = [module for module in covered if any(inner in served for inner in module.modules())]
+    for module in holders:
         for name, config in _configs_of(module).items():
             changes.put(vars(module), name, switched(config))
-        # One check a forward pass is enough, so a layer has its own only if no model shares it.
-        is_model = isinstance(module, PreTrainedModel)
-        if is_model:
-            watched.add(id(module.config))
-        if is_model or (module in served and id(vars(module).get("config")) not in watched):
-            changes.on_undo(module.register_forward_pre_hook(_check_implementation).remove)
+    follow = functools.partial(_follow_configs, list(copies.values()))
+    for model in holders:
+        if isinstance(model, PreTrainedModel):
+            hooks = [model.register_forward_pre_hook(it) for it in (follow, _check_implementation)]
+            if _owns_any(model, served):
+                hooks.append(model.register_forward_pre_hook(_check_outputs, with_kwargs=True))
+            for hook in hooks:
+                changes.on_undo(hook.remove)
     for module in attention:
         if module not in served:
             hook = module.register_forward_pre_hook(_with_stock_masks, with_kwargs=True)
@@ -193,21 +240,35 @@ def connect(
             raise changed_interface("transformers", f"{type(module).__name__} holds no config")
         else:
             changes.put(vars(module), SITE, sites[module])
+            drift.watch_attention(module, _check_implementation, changes)
+
+
+def _owns_any(module: nn.Module, served: set[nn.Module]) -> bool:
+    """Whether one of `served` is in it, and not just in a model that it holds."""
+    parts = (child for child in module.children() if not isinstance(child, PreTrainedModel))
+    return module in served or any(_owns_any(part, served) for part in parts)
+
+
+@drift.never_compiled_alone
+def _follow_configs(
+    copies: list[PrivateCopy[PreTrainedConfig]], model: object, args: object
+) -> None:
+    """The caller may still hold the config that the model was built from, and change it."""
+    if not torch.compiler.is_compiling():
+        for private in copies:
+            private.follow()
 
 
 def _configs_of(owner: object) -> dict[str, PreTrainedConfig]:
     return {name: held for name, held in vars(owner).items() if isinstance(held, PreTrainedConfig)}
 
 
+@drift.never_compiled_alone
 def _check_implementation(module: Any, args: object) -> None:
     """`set_attn_implementation` changes it, and so does Whisper when asked for token timestamps."""
-    if module.config._attn_implementation != _NAME:
-        raise unsupported(
-            "module",
-            f"the attention implementation of {type(module).__name__} was changed to "
-            f"{module.config._attn_implementation!r} after hotshoe.attach",
-            "call hotshoe.attach again, or detach first",
-        )
+    if (name := module.config._attn_implementation) not in NAMES:
+        kind = type(module).__name__
+        drift.refuse_change(f"the attention implementation of {kind} was changed to '{name}'")
 
 
 def _with_stock_masks(
@@ -216,7 +277,7 @@ def _with_stock_masks(
     """A skipped layer gets the mask that its own implementation expects."""
 
     def stock(given: Any) -> Any:
-        if not isinstance(given, Visibility) or module.config._attn_implementation == _NAME:
+        if not isinstance(given, Visibility) or module.config._attn_implementation in NAMES:
             return given
         return given.built_for(module.config._attn_implementation)
 
@@ -232,7 +293,7 @@ def _check_interface() -> None:
         raise changed_interface("transformers", change)
 
 
-def _refuse_models_out_of_reach() -> None:
+def _check_models_that_select_us() -> None:
     """Older architectures accept any registered name, and then never call its function."""
     stock = PreTrainedModel.get_correct_attn_implementation
     follows_interface = PreTrainedModel._can_set_attn_implementation.__func__  # type: ignore[attr-defined]
@@ -240,13 +301,15 @@ def _refuse_models_out_of_reach() -> None:
     @functools.wraps(stock)
     def checked(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
         name = stock(model, *args, **kwargs)
-        if name == _NAME and not follows_interface(type(model)):
+        if name in NAMES and not follows_interface(type(model)):
             reason = Reason(
                 "unsupported-module",
                 "its attention does not go through transformers' attention interface",
                 'load it with attn_implementation="eager"',
             )
             raise UnsupportedError(f"hotshoe cannot serve {type(model).__name__}", [reason])
+        if name == NAME and _check_outputs not in model._forward_pre_hooks.values():
+            model.register_forward_pre_hook(_check_outputs, with_kwargs=True)
         return name
 
     PreTrainedModel.get_correct_attn_implementation = checked  # type: ignore[method-assign, assignment]
@@ -254,6 +317,8 @@ def _refuse_models_out_of_reach() -> None:
 
 _check_interface()
 with private_interface("transformers"):
-    _refuse_models_out_of_reach()
-    masking_utils.AttentionMaskInterface.register(_NAME, describe_mask)
-    AttentionInterface.register(_NAME, _attention)
+    _check_models_that_select_us()
+    documents.hand_caches_to_masks(NAMES)
+    for _name in NAMES:
+        masking_utils.AttentionMaskInterface.register(_name, describe_mask)
+        AttentionInterface.register(_name, _attention)

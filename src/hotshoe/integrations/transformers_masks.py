@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers import masking_utils
+from transformers import Cache, masking_utils
 from transformers.masking_utils import (
     bidirectional_mask_function,
     causal_mask_function,
@@ -22,8 +22,17 @@ from transformers.masking_utils import (
 
 from hotshoe.core.offsets import Offsets
 from hotshoe.core.validation import RawPacking
+from hotshoe.integrations import transformers_documents as documents
 from hotshoe.integrations.refusals import unsupported
 from hotshoe.selection.tracing import keep_in_graph
+
+# The attention implementations that are registered. A name with "flash", "sdpa" or "/" in it
+# would be treated specially. `attach` gives the second to a model that was on `sdpa`.
+NAME = "hotshoe"
+BOOL_MASK_NAME = "hotshoe:bool-mask"
+NAMES = (NAME, BOOL_MASK_NAME)
+
+_NEVER_NONE = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 class _Pattern(NamedTuple):
@@ -37,8 +46,8 @@ class _Pattern(NamedTuple):
 class Visibility:
     """Passes through a model in place of the mask tensor.
 
-    A model that computes with its mask gets the additive tensor of eager attention, which every
-    model understands.
+    A model that computes with its mask gets the tensor that it got before it was attached: the
+    bool one of `sdpa`, or else the additive one of `eager`.
     """
 
     ndim = 4
@@ -54,41 +63,60 @@ class Visibility:
         self.mask: Tensor | None = None
         self.offsets: RawPacking | None = None
         self.as_documents: Visibility | None = None
+        self.later_tokens: Tensor | None = None  # None if `position_ids` cannot mark documents
+        self.cache: Cache | None = None
+        self.follows_documents = False  # whether its keys hold documents that were separated
+        self.has_separated = False  # whether `position_ids` made it separate more than stock does
+        self.has_checked_positions = False
 
     def for_layer(
         self, queries: int, keys: int, position_ids: Tensor | None, has_bias: bool
     ) -> "Visibility":
+        """`position_ids` that restart separate documents, or are refused where they cannot."""
         if queries != self.queries or keys != self.keys or (has_bias and self.offsets is not None):
             return _as_matrix(self.arguments)
-        whole = queries > 1 and queries == (keys if self.written is None else self.written)
-        if not whole or has_bias or self.offsets is not None:
+        if has_bias or self.offsets is not None:
             return self
-        if not self.causal or position_ids is None or position_ids.shape[1:] != (queries,):
+        later = self.later_tokens
+        if later is None or position_ids is None or position_ids.shape[1:] != (queries,):
             position_ids = None
-        if torch.compiler.is_compiling():
-            if position_ids is not None:
-                _refuse_restarts(position_ids, self.key_mask)
+        whole = queries > 1 and queries == (keys if self.written is None else self.written)
+        if not whole or self.mask is not None or torch.compiler.is_compiling():
+            if later is not None and position_ids is not None and not self.has_checked_positions:
+                documents.refuse_restarts(position_ids, later)
+                if not whole:  # a compiled activation checkpoint allows no such side effect
+                    self.has_checked_positions = True
             return self
         if self.as_documents is None:
+            restarts = self._restarts(position_ids)
+            starts = self._document_starts(restarts)
+            self.has_separated = restarts is not None
             self.as_documents = copy.copy(self)
-            starts = self._document_starts(position_ids)
             if starts is not None:
                 self.as_documents.offsets, self.as_documents.key_mask = _offsets(starts), None
         return self.as_documents
 
-    def _document_starts(self, position_ids: Tensor | None) -> Tensor | None:
-        # transformers looks for documents only when there is neither a cache nor a mask.
-        real, restarts = self.key_mask, None
-        if position_ids is not None:
-            restarts = _restarts(position_ids, real)
-            restarts = restarts.expand(self.shape[0], -1) if restarts.any() else None
+    def _restarts(self, position_ids: Tensor | None) -> Tensor | None:
+        """Where a row's later documents begin. The positions of padding mean nothing.
+
+        transformers itself looks for documents only when there is neither a cache nor a mask.
+        """
+        if position_ids is None:
+            return None
+        zeros = position_ids == 0
+        real = torch.ones_like(zeros) if self.key_mask is None else self.key_mask
+        restarts = zeros.to(real.device) & documents.real_but_the_first(real)
+        return restarts.expand(self.shape[0], -1) if restarts.any() else None
+
+    def _document_starts(self, restarts: Tensor | None) -> Tensor | None:
+        real = self.key_mask
         if real is None:
             return restarts
         # FlashAttention cannot drop right padding under a window, but can set it apart.
         if restarts is None and (self.window is None or real[:, -1].all()):
             return None
         edges = real.diff(prepend=torch.zeros_like(real[:, :1]))
-        after_holes = edges & _real_but_the_first(real)
+        after_holes = edges & documents.real_but_the_first(real)
         if restarts is None:
             return None if after_holes.any() else edges
         if (after_holes & ~restarts).any():
@@ -112,12 +140,22 @@ class Visibility:
     def to(self, *args: Any, **kwargs: Any) -> "Visibility | Tensor":
         """Each layer moves what it needs, so a change of device alone changes nothing."""
         if any(isinstance(given, (torch.dtype, Tensor)) for given in (*args, *kwargs.values())):
-            return self.additive().to(*args, **kwargs)
+            return self.as_tensor().to(*args, **kwargs)
         return self
 
-    def additive(self) -> Tensor:
-        additive: Tensor = eager_mask(**{**self.arguments, "allow_is_bidirectional_skip": False})
-        return additive
+    def as_tensor(self) -> Tensor:
+        build = sdpa_mask if self._was_on_sdpa() else eager_mask
+        mask: Tensor = build(**{**self.arguments, **_NEVER_NONE})
+        return mask
+
+    def was_left_out(self) -> bool:
+        """Whether the model had no mask here before it was attached, and went by `is_causal`."""
+        is_plain = self.key_mask is None and self.mask is None and self.offsets is None
+        return self.causal and is_plain and self._was_on_sdpa() and self.built_for("sdpa") is None
+
+    def _was_on_sdpa(self) -> bool:
+        config = self.arguments.get("config")
+        return config is not None and config._attn_implementation == BOOL_MASK_NAME
 
     def __getitem__(self, index: Any) -> "Visibility | Tensor | None":
         """Gemma 4 keeps only the last queries, which see what they saw before."""
@@ -128,15 +166,18 @@ class Visibility:
                 return self
             if is_tail and start < 0 and self.offsets is None:
                 first = self.arguments["q_offset"] + self.queries + start
-                return describe_mask(**{**self.arguments, "q_length": -start, "q_offset": first})
-        return self.additive()[index]
+                tail = _described({**self.arguments, "q_length": -start, "q_offset": first})
+                if tail is not None:
+                    tail.follows_documents = self.follows_documents or self.has_separated
+                return tail
+        return self.as_tensor()[index]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
         if name.endswith("_"):
             self._refuse_edits()
-        return getattr(self.additive(), name)
+        return getattr(self.as_tensor(), name)
 
     def _refuse_edits(self, *args: object) -> None:
         raise unsupported(
@@ -151,32 +192,50 @@ class Visibility:
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, cls.additive, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def _on_additive(name: str) -> Callable[..., Any]:
-    return lambda self, *others: getattr(self.additive(), name)(*others)
+def _on_tensor(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(self.as_tensor(), name)(*others)
 
 
-for _name in "add radd sub rsub mul rmul neg eq ne lt le gt ge".split():  # noqa: SIM905
-    setattr(Visibility, f"__{_name}__", _on_additive(f"__{_name}__"))
+_OPERATORS = "add radd sub rsub mul rmul neg eq ne lt le gt ge invert and rand or ror xor rxor"
+for _name in _OPERATORS.split():
+    setattr(Visibility, f"__{_name}__", _on_tensor(f"__{_name}__"))
 
 
 def describe_mask(**arguments: Any) -> Visibility | None:
     """The mask function that transformers calls."""
-    padding = arguments.get("attention_mask")
-    if isinstance(padding, Visibility):  # `generate` has asked already
-        return padding
+    cache, given = documents.take_cache(), arguments.get("attention_mask")
+    if isinstance(given, Visibility):  # `generate` has asked already
+        return given
     arguments = {"q_offset": 0, "kv_offset": 0, "mask_function": causal_mask_function, **arguments}
+    seen = _described(arguments)
+    if seen is not None:
+        seen.cache = cache
+        seen.follows_documents = documents.holds_documents(cache, arguments["q_offset"])
+    return seen
+
+
+def _described(arguments: dict[str, Any]) -> Visibility | None:
+    if isinstance(arguments["q_offset"], Tensor):  # a static cache's counter, which steps overwrite
+        arguments["q_offset"] = arguments["q_offset"].clone()
     tracing = torch.compiler.is_compiling()
-    queries, keys = arguments["q_length"], arguments["kv_length"]
-    first_query, first_key = arguments["q_offset"], arguments["kv_offset"]
-    if isinstance(first_query, Tensor):  # a static cache's counter, which each step overwrites
-        arguments["q_offset"] = first_query.clone()
     pattern = _guessed(arguments) if tracing else _recognised(arguments["mask_function"])
     if pattern is None:
         return _as_matrix(arguments)
+    seen = _as_pattern(arguments, pattern)
+    if seen is not None and pattern.right == 0 and pattern.starts is None:
+        seen.later_tokens = documents.later_tokens(arguments)
+    return seen
+
+
+def _as_pattern(arguments: dict[str, Any], pattern: _Pattern) -> Visibility | None:
+    padding = arguments.get("attention_mask")
+    tracing = torch.compiler.is_compiling()
+    queries, keys = arguments["q_length"], arguments["kv_length"]
+    first_query, first_key = arguments["q_offset"], arguments["kv_offset"]
     seen = Visibility(arguments)
     banded = pattern.left is not None or pattern.right is not None
     if banded:
@@ -210,8 +269,7 @@ def describe_mask(**arguments: Any) -> Visibility | None:
 
 def _as_matrix(arguments: dict[str, Any]) -> Visibility:
     seen = Visibility(arguments)
-    never_none = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    matrix = sdpa_mask(**{**arguments, **never_none})
+    matrix = sdpa_mask(**{**arguments, **_NEVER_NONE})
     assert matrix is not None
     if seen.queries == 1:
         seen.key_mask = matrix[:, 0, 0]
@@ -235,8 +293,8 @@ def _recognised(function: Any) -> _Pattern | None:
     if maker == "sliding_window_bidirectional_overlay":
         return _Pattern(held["sliding_window"], held["sliding_window"])
     if maker == "packed_sequence_mask_function":
-        documents = held["packed_sequence_mask"]
-        return _Pattern(starts=documents != documents.roll(1, -1))
+        numbers = held["packed_sequence_mask"]
+        return _Pattern(starts=numbers != numbers.roll(1, -1))
     if maker == "remap_positions_for_packed_sequence":
         return _recognised(held["mask_function"])  # within a document, distances are the same
     if maker == "and_masks":
@@ -246,12 +304,12 @@ def _recognised(function: Any) -> _Pattern | None:
 
 def _all_of(parts: list[_Pattern | None]) -> _Pattern | None:
     known = [part for part in parts if part is not None]
-    documents = [part.starts for part in known if part.starts is not None]
-    if len(known) < len(parts) or len(documents) > 1:
+    starts = [part.starts for part in known if part.starts is not None]
+    if len(known) < len(parts) or len(starts) > 1:
         return None
     left = min((part.left for part in known if part.left is not None), default=None)
     right = min((part.right for part in known if part.right is not None), default=None)
-    return _Pattern(left, right, *documents)
+    return _Pattern(left, right, *starts)
 
 
 def _guessed(arguments: dict[str, Any]) -> _Pattern | None:
@@ -283,17 +341,6 @@ def _guessed(arguments: dict[str, Any]) -> _Pattern | None:
     return _Pattern(band.left, band.right, starts)
 
 
-def _restarts(position_ids: Tensor, key_mask: Tensor | None) -> Tensor:
-    """Where a row's later documents begin. The positions of padding mean nothing."""
-    zeros = position_ids == 0
-    real = torch.ones_like(zeros) if key_mask is None else key_mask
-    return zeros.to(real.device) & _real_but_the_first(real)
-
-
-def _real_but_the_first(real: Tensor) -> Tensor:
-    return real & (real.cumsum(1) > 1)
-
-
 def _offsets(starts: Tensor) -> RawPacking:
     """The batch's rows laid end to end, and cut where a document starts."""
     batch, length = starts.shape
@@ -306,27 +353,18 @@ def _offsets(starts: Tensor) -> RawPacking:
 
 @torch.library.custom_op("hotshoe::refuse_restarts", mutates_args=())
 def _refuse_restarts(position_ids: Tensor, key_mask: Tensor | None) -> None:
-    _refuse_if(
-        _restarts(position_ids, key_mask).any(),
-        "position_ids describe packed documents, which this compiled forward cannot separate",
-        "pass use_cache=False and no attention_mask, or pass cu_seq_lens_q",
-    )
+    """Only programs that an earlier release exported call this."""
+    real = torch.ones_like(position_ids, dtype=torch.bool) if key_mask is None else key_mask
+    documents.refuse_restarts(position_ids, documents.real_but_the_first(real))
 
 
 @torch.library.custom_op("hotshoe::refuse_looking_ahead", mutates_args=())
 def _refuse_looking_ahead(sees_next: Tensor) -> None:
-    _refuse_if(
+    documents.refuse_if(
         sees_next.any(),
         "blocks of tokens see each other, which this compiled forward took for a causal mask",
         "pass attention_mask, even if it is all ones",
     )
-
-
-def _refuse_if(condition: Tensor, message: str, fix: str) -> None:
-    if not condition.is_cpu:
-        torch._assert_async(~condition, f"{message}: {fix}")
-    elif condition:
-        raise unsupported("compiled-mask", message, fix)
 
 
 keep_in_graph(_refuse_restarts)

@@ -1,0 +1,213 @@
+"""Checks that raise when an attached model has changed so that stock attention would run.
+
+All their state is plain attributes and hooks on the modules, so copies and pickles keep them.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch._C._dynamo import eval_frame
+
+from hotshoe.core.errors import UnsupportedError
+from hotshoe.integrations import survey
+from hotshoe.integrations.refusals import refuse
+from hotshoe.integrations.sites import SITE, Changes, awaited
+
+Check = Callable[[Any, object], None]  # a forward pre-hook
+_Hook = TypeVar("_Hook", bound=Callable[..., object])
+
+_IS_ATTENTION = "_hotshoe_is_attention"  # on every module that `attach` has examined
+_SKIPPED = "_hotshoe_skipped"  # the names of the children that `skip` leaves alone
+_CHECK = "_hotshoe_check"
+_FORWARD_FILE = "_hotshoe_forward_file"
+_PIPELINE = "_hotshoe_pipeline"
+
+# Later arrivals without attention, such as LoRA layers, and the id of their replaced `forward`.
+_harmless: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+
+def never_compiled_alone(hook: _Hook) -> _Hook:
+    """torch.compile traces the hook inside a larger graph, and otherwise runs it as it is.
+
+    Compiled alone, a hook that all models share would use up torch's limit of recompilations.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(hook.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return hook
+
+
+def refuse_change(change: str) -> None:
+    refuse("module", f"{change} after hotshoe.attach", "call hotshoe.attach again, or detach first")
+
+
+def watch_attention(module: nn.Module, check: Check, changes: Changes) -> None:
+    """Run `check` before each call, and demand that a replaced `forward` still reaches hotshoe."""
+    changes.put(vars(module), _CHECK, check)
+    changes.put(vars(module), _FORWARD_FILE, _forward_file(module))
+    if _before_attention not in module._forward_pre_hooks.values():
+        changes.on_undo(module.register_forward_pre_hook(_before_attention).remove)
+        changes.on_undo(module.register_forward_hook(_after_attention).remove)
+
+
+def unwatch_attention(module: nn.Module, changes: Changes) -> None:
+    changes.put(vars(module), _CHECK, None)
+
+
+def fails_its_check(module: nn.Module) -> bool:
+    try:
+        if (check := vars(module).get(_CHECK)) is not None:
+            check(module, ())
+    except UnsupportedError:
+        return True
+    return False
+
+
+@never_compiled_alone
+def _before_attention(module: nn.Module, args: object) -> None:
+    if (check := module.__dict__.get(_CHECK)) is not None:
+        check(module, args)
+    if _has_new_forward(module):
+        module.__dict__[SITE].is_awaited = awaited.call = True
+
+
+@never_compiled_alone
+def _after_attention(module: nn.Module, args: object, output: object) -> None:
+    if _has_new_forward(module) and awaited.call:
+        refuse_change(f"{type(module).__name__} ran without hotshoe: its forward was replaced")
+
+
+def _has_new_forward(module: nn.Module) -> bool:
+    state = module.__dict__
+    if state.get(_CHECK) is None or state[SITE].takes_sdpa:
+        return False
+    is_patched = _forward_file(module) != state[_FORWARD_FILE]
+    return is_patched or survey.replaced_forward(module) is not None
+
+
+def _forward_file(module: nn.Module) -> str:
+    """Stands for the class's `forward`, which may not pickle."""
+    code = getattr(type(module).forward, "__code__", None)
+    return "" if code is None else str(code.co_filename)
+
+
+def watch_modules(
+    model: object,
+    attention: Collection[nn.Module],
+    served: Collection[nn.Module],
+    covered: Collection[nn.Module],
+    changes: Changes,
+) -> None:
+    """Raise at the next call of `model` if it has gained attention that is not attached.
+
+    `covered` are the modules that `skip` does not name, and `served` is the attention among them.
+    """
+
+    def skipped(children: Mapping[str, nn.Module | None]) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name, child in children.items()
+            if child is not None and not any(inner in covered for inner in child.modules())
+        )
+
+    components = survey.components(model)
+    for component in components.values():
+        for _, module in survey.walk(component, ""):
+            changes.put(vars(module), _IS_ATTENTION, module in attention)
+            if module._modules:
+                changes.put(vars(module), _SKIPPED, skipped(module._modules))
+        for module in _entry_points(component, served):
+            if _check_modules not in module._forward_pre_hooks.values():
+                changes.on_undo(module.register_forward_pre_hook(_check_modules).remove)
+    if callable(model) and not isinstance(model, nn.Module):
+        changes.put(vars(model), _PIPELINE, _WatchedPipeline(type(model), skipped(components)))
+
+
+def _entry_points(
+    module: nn.Module, served: Collection[nn.Module], is_checked: bool = False
+) -> Iterator[nn.Module]:
+    """The modules that programs call, such as a VAE's decoder. Repeated blocks are left out."""
+    if (is_checked and module in served) or not any(inner in served for inner in module.modules()):
+        return
+    if type(module).forward is not nn.Module.forward and not survey.is_compiled_wrapper(module):
+        yield module
+        is_checked = True
+    if not (is_checked and isinstance(module, (nn.ModuleList, nn.Sequential))):
+        for child in module.children():
+            yield from _entry_points(child, served, is_checked)
+
+
+@never_compiled_alone
+def _check_modules(module: nn.Module, args: object) -> None:
+    _refuse_unattached(module, type(module).__name__)
+
+
+def _refuse_unattached(module: nn.Module, name: str) -> None:
+    if (path := _find_unattached(module)) is not None:
+        refuse_change(f"{name}{path} computes attention, and was added or replaced")
+
+
+def _find_unattached(module: nn.Module) -> str | None:
+    """Its path below `module`. This runs over the whole model in each forward pass."""
+    state = module.__dict__
+    was_attention = state.get(_IS_ATTENTION)
+    is_suspect = was_attention is None or (not was_attention and "forward" in state)
+    if is_suspect and _computes_attention(module):
+        return ""
+    for name, child in module._modules.items():
+        if child is None or name in state.get(_SKIPPED, ()):
+            continue
+        if (path := _find_unattached(child)) is not None:
+            return f".{name}{path}"
+    return None
+
+
+def _computes_attention(module: nn.Module) -> bool:
+    is_known = _IS_ATTENTION in module.__dict__
+    if survey.is_compiled_wrapper(module):
+        return False
+    if torch.compiler.is_compiling():
+        from hotshoe.integrations.compiled import class_computes_attention
+
+        return not is_known and (
+            survey.has_processor(module) or class_computes_attention(type(module), *module._modules)
+        )
+    forward = survey.replaced_forward(module)
+    if (is_known and forward is None) or _harmless.get(module) == id(forward):
+        return False
+    if survey.examine("", module) is not None:
+        return True
+    _harmless[module] = id(forward)
+    return False
+
+
+class _WatchedPipeline:
+    """Marks an attached pipeline, whose components are checked at each call.
+
+    Python looks `__call__` up on the class, so that is wrapped. It passes on unmarked pipelines.
+    """
+
+    def __init__(self, kind: Any, skipped: tuple[str, ...]) -> None:
+        self.kind = kind
+        self.skipped = skipped
+        if not hasattr(kind.__call__, _PIPELINE):
+            kind.__call__ = _checking_components(kind.__call__)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return _WatchedPipeline, (self.kind, self.skipped)
+
+
+def _checking_components(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def call(pipeline: object, /, *args: Any, **kwargs: Any) -> Any:
+        if (watched := vars(pipeline).get(_PIPELINE)) is not None:
+            for name, component in survey.components(pipeline).items():
+                if name not in watched.skipped:
+                    _refuse_unattached(component, name)
+        return stock(pipeline, *args, **kwargs)
+
+    setattr(call, _PIPELINE, True)
+    return call
