@@ -225,3 +225,38 @@ def test_compiled_gradients_of_trainable_weights_are_not_refused_until_different
     assert_close(found, grad(loss(exact))(x))
     with pytest.raises(hotshoe.UnsupportedError, match="unsupported-second-gradients"):
         found.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["softmax_scale", "softcap"])
+def test_a_number_that_a_transform_varies_is_refused(name):
+    inputs, number = tensors(), torch.tensor(0.5)
+
+    def f(number):
+        return hotshoe.attention(*inputs, backend="reference", **{name: number})
+
+    def inner_jvp(outer):
+        return jvp(lambda scale: f(outer) * scale, (number,), (number,))[1]
+
+    for run in (
+        lambda: dual_input(f, number),
+        lambda: jvp(f, (number,), (number,)),
+        lambda: jvp(inner_jvp, (number,), (number,)),
+        lambda: grad(loss(f))(number),
+        lambda: vmap(f)(stacked(number)),
+    ):
+        with pytest.raises(hotshoe.InputError, match=name):
+            run()
+    assert_close(inner_jvp(number), oracle.dense(*inputs, **{name: 0.5})[0] * 0.5)
+
+
+@pytest.mark.parametrize("backend", PROVIDERS)
+def test_offsets_and_key_masks_can_be_mapped_too(backend, capfd):
+    x, offsets = torch.randn(2, 5, 2, 4), torch.tensor([[0, 2, 5], [0, 4, 5]])
+    key_masks = torch.tensor([[[0, 1, 1, 1, 1]] * 2, [[1, 1, 0, 1, 0]] * 2])
+    with hotshoe.use(backend):
+        packs = vmap(lambda x, offsets: hotshoe.varlen_attention(x, x, x, offsets))(x, offsets)
+        masked = vmap(lambda key_mask: hotshoe.attention(x, x, x, key_mask=key_mask))(key_masks)
+        none = vmap(lambda x: hotshoe.varlen_attention(x, x, x, [0, 5]))(x[:0])
+    assert_close(list(packs), [oracle.packed(*[x[n]] * 3, offsets[n])[0] for n in range(2)])
+    assert_close(list(masked), [oracle.dense(x, x, x, key_mask=it)[0] for it in key_masks])
+    assert (none.shape, capfd.readouterr().err) == ((0, 5, 2, 4), "")

@@ -146,6 +146,18 @@ def test_a_provider_that_cannot_be_traced_compiles_to_one_graph(monkeypatch, pro
     assert (receipt.provider, receipt.calls) == (provider, 1)
 
 
+def test_auto_does_not_repeat_a_forward_pass_that_stock_would_compile(monkeypatch):
+    doubles.install_as(monkeypatch, "fa4-standalone")
+    compiled = Hints(is_compiled=True)
+    assert plan_on(B200, hints=compiled, gradients=True, causal=True).provider == "torch-cudnn"
+    for others in (
+        dict(hints=compiled),
+        dict(gradients=True),
+        dict(hints=compiled, gradients=True, packed=True),
+    ):
+        assert plan_on(B200, **others).provider == "fa4-standalone"
+
+
 def test_builds_of_fa3_that_ignore_deterministic_refuse_it(monkeypatch):
     asked = dict(deterministic=True, gradients=True)
     doubles.install_as(monkeypatch, "fa3-standalone")

@@ -91,7 +91,7 @@ class Call(NamedTuple):
         return longest <= _FEW_QUERIES
 
     def hints(self) -> Hints:
-        return Hints(self.has_few_queries(), modes.allows_cudnn())
+        return Hints(self.has_few_queries(), modes.allows_cudnn(), torch.compiler.is_compiling())
 
     def empty_out(self) -> Tensor:
         shape, value_dim = self.q.shape, self.v.shape[-1]

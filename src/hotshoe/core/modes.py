@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -54,6 +55,23 @@ def requires_grad(tensor: Tensor | None) -> bool:
     if torch.compiler.is_dynamo_compiling() or not _functorch.is_functorch_wrapped_tensor(tensor):
         return False
     return requires_grad(_functorch.get_unwrapped(tensor))
+
+
+def varies(tensor: Tensor) -> bool:
+    """Whether, at any level, it has a tangent or is mapped by `vmap`. A number would lose that."""
+    if not is_transformed():
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True  # which cannot be seen here
+    if _functorch.is_batchedtensor(tensor) or has_tangent(tensor):
+        return True
+    if not torch._C._are_functorch_transforms_active():
+        return False
+    innermost = retrieve_current_functorch_interpreter()
+    if _functorch.maybe_get_level(tensor) == innermost.level():
+        tensor = _functorch.get_unwrapped(tensor)
+    with innermost.lower():
+        return varies(tensor)
 
 
 def has_tangent(tensor: object) -> bool:

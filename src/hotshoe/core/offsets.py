@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hotshoe.core import modes
 from hotshoe.core.call import Packing
 from hotshoe.core.errors import InputError
 from hotshoe.core.options import checked_integer, shown
@@ -103,7 +104,7 @@ def _checked_side(
     if not values.is_cpu and values.device != device:
         raise InputError(f"cu_seqlens_{side} is on {values.device}, and {side} is on {device}")
     readable = type(values) is Tensor and not values.is_meta and not torch.compiler.is_compiling()
-    if readable and (values.is_cpu or limit is None):
+    if readable and not modes.varies(values) and (values.is_cpu or limit is None):
         return values.to(device, torch.int32), _read(side, values, tokens, limit)
     bound = tokens if limit is None else min(limit, tokens)
     return _check_when_run(values, side, tokens, bound).to(device), bound
@@ -127,6 +128,11 @@ def _check_when_run(values: Tensor, side: str, tokens: int, limit: int) -> Tenso
 @_check_when_run.register_fake
 def _(values: Tensor, side: str, tokens: int, limit: int) -> Tensor:
     return values.new_empty(values.shape, dtype=torch.int32)
+
+
+@_check_when_run.register_vmap
+def _(info: object, dims: tuple[int, ...], values: Tensor, *bounds: object) -> tuple[Tensor, int]:
+    return torch.stack([_check_when_run(row, *bounds) for row in values.unbind(dims[0])]), 0
 
 
 def _as_tensor(name: str, given: object) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hotshoe.core import modes
 from hotshoe.core.errors import InputError
 from hotshoe.core.request import NO_WINDOW
 
@@ -71,8 +72,10 @@ def _window_side(side: object, window: object) -> int:
 def _finite(name: str, value: Any) -> float:
     if isinstance(value, bool) or not _is_scalar(value):
         raise InputError(f"{name} must be a number, got {shown(value)}")
-    if isinstance(value, torch.Tensor) and value.requires_grad:
+    if isinstance(value, torch.Tensor) and modes.requires_grad(value):
         raise InputError(f"{name} gets no gradient, yet it has requires_grad=True: scale q instead")
+    if isinstance(value, torch.Tensor) and modes.varies(value):
+        raise InputError(f"{name} must be constant under jvp and vmap: scale q instead")
     number = value if isinstance(value, int) else float(value)  # a huge int overflows float()
     if torch.compiler.is_compiling():
         from torch.fx.experimental.symbolic_shapes import guard_scalar

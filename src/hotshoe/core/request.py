@@ -33,6 +33,7 @@ class Hints(NamedTuple):
 
     few_queries: bool = False  # as in decoding, where a kernel must split the keys to fill a GPU
     allows_cudnn: bool = True  # as `torch.backends.cuda.enable_cudnn_sdp` says
+    is_compiled: bool = False
 
 
 NO_HINTS = Hints()

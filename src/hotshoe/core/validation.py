@@ -179,6 +179,11 @@ def _(key_mask: Tensor) -> Tensor:
     return key_mask.new_empty(key_mask.shape, dtype=torch.bool)
 
 
+@_zeros_and_ones_as_bool.register_vmap
+def _(info: object, dims: tuple[int], key_mask: Tensor) -> tuple[Tensor, int]:
+    return _zeros_and_ones_as_bool(key_mask), dims[0]
+
+
 def _checked_mask(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     if mask.dtype != torch.bool and mask.dtype not in FLOATS:
         raise InputError(f"mask must be bool (True is visible) or float (added), got {mask.dtype}")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from hotshoe.core import modes
@@ -48,6 +49,8 @@ def refused_derivative(like: Tensor, incoming: Sequence[Tensor | None], kind: st
 
     It depends on what is `incoming`, so that a compiler does not move it to the forward pass.
     """
+    if not is_fake(like):
+        raise no_derivative(kind)
     first = next(tensor for tensor in incoming if tensor is not None)
     refused: Tensor = _refuse_derivative(like.detach(), first.detach(), kind)
     return refused

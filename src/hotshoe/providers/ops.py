@@ -209,7 +209,7 @@ def _backward_with_autograd(keys: Any, *arguments: Any) -> Any:
     return _at_this_level(_AttentionBackward, op, keys, arguments, joins)
 
 
-def _mapped(op: Any, first: int) -> Callable[..., Any]:
+def _mapped(op: Any, fake: Any, first: int) -> Callable[..., Any]:
     """The `vmap` rule of an op whose call begins at argument `first`."""
 
     def rule(info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
@@ -228,6 +228,9 @@ def _mapped(op: Any, first: int) -> Callable[..., Any]:
             batch = call.q.shape[1]
             found = op(*each(lambda stack: stack.flatten(0, 1)))
             results = [it.unflatten(0, (size, batch if it.ndim > 1 else 0)) for it in found]
+        elif size == 0:
+            found = fake(*each(lambda stack: stack.new_empty(stack.shape[1:])))
+            results = [it.new_empty((0, *it.shape)) for it in found]
         else:
             calls = [op(*each(lambda stack, n=n: stack[n])) for n in range(size)]  # type: ignore[misc]
             results = [torch.stack(found) for found in zip(*calls, strict=True)]
@@ -240,9 +243,9 @@ def _define(name: str, schema: str, first: int, real: Any, fake: Any, autograd: 
     _library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
     op = getattr(torch.ops.hotshoe, name).default
     _library.impl(name, torch._disable_dynamo(real), "CompositeExplicitAutograd")
-    _library.impl(name, autograd, "Autograd", with_keyset=True)
+    _library.impl(name, torch._disable_dynamo(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
-    torch.library.register_vmap(op, _mapped(op, first), lib=_library)
+    torch.library.register_vmap(op, _mapped(op, fake, first), lib=_library)
 
 
 _define(

@@ -24,6 +24,7 @@ from hotshoe.providers.gradients import dropped_lse_gradient, sink_gradient
 from hotshoe.providers.loading import unavailable
 
 DENSE, VARLEN = "flash_attn_func", "flash_attn_varlen_func"
+_NATIVE_TO_SDPA = {Feature.GQA, Feature.CAUSAL, Feature.GRADIENTS}
 
 
 def has_functions(module: object) -> bool:
@@ -98,15 +99,18 @@ class FlashKernel(foreign.ForeignKernel):
         return not self.dialect.traceable or modes.is_exporting() or would_split
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
-        """With few queries, a kernel that does not split the keys leaves most of a GPU idle."""
-        function = self._varlen or self._dense
-        assert function is not None
-        if function.takes_splits and request.deterministic:
-            splits = False
-        else:
-            can_be_asked = function.takes_splits or not self.dialect.splits_when_asked
-            splits = can_be_asked and self.dialect.splits_keys(host)
-        return splits or not hints.few_queries or request.gradients
+        if request.gradients:  # inside an op, backward repeats the forward pass
+            repeats = hints.is_compiled and not self.dialect.traceable
+            return not (repeats and request.features <= _NATIVE_TO_SDPA)
+        # With few queries, a kernel that does not split the keys leaves most of a GPU idle.
+        return not hints.few_queries or self._splits_keys(request, host)
+
+    def _splits_keys(self, request: Request, host: Host) -> bool:
+        takes_splits = any(it is not None and it.takes_splits for it in (self._dense, self._varlen))
+        if takes_splits and request.deterministic:
+            return False
+        can_be_asked = takes_splits or not self.dialect.splits_when_asked
+        return can_be_asked and self.dialect.splits_keys(host)
 
     def reservations(self, request: Request) -> tuple[Reason, ...]:
         return (key_masks.UNPACKABLE,) if _masked_under_a_band(request) else ()
