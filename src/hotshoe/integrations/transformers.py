@@ -177,7 +177,8 @@ def _refuse_argument(name: str, given: object) -> None:
 
 def _is_collecting_weights() -> bool:
     """Most models gather weights with hooks, and tell the attention function nothing."""
-    return any(name.endswith("attentions") for name in _active_collector.get() or ())
+    collected = _active_collector.get()  # type: ignore[no-untyped-call]
+    return any(name.endswith("attentions") for name in collected or ())
 
 
 @drift.never_compiled_alone

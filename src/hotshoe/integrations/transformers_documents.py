@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from transformers import Cache, masking_utils
 
+from hotshoe.core.modes import is_capturing
 from hotshoe.integrations.refusals import refuse, unsupported
 from hotshoe.integrations.sites import Documents
-from hotshoe.selection.dispatch import is_capturing
 from hotshoe.selection.tracing import keep_in_graph
 
 _MARK = "_hotshoe_holds_documents"

@@ -145,7 +145,8 @@ class Visibility:
 
     def as_tensor(self) -> Tensor:
         build = sdpa_mask if self._was_on_sdpa() else eager_mask
-        mask: Tensor = build(**{**self.arguments, **_NEVER_NONE})
+        mask = build(**{**self.arguments, **_NEVER_NONE})
+        assert mask is not None
         return mask
 
     def was_left_out(self) -> bool:
