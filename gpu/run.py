@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from gpu import plan
 from gpu.summary import summary
 from hotshoe.checks import workers
 from hotshoe.checks.devices import checked_device
-from hotshoe.checks.provenance import describe_setup, digest
+from hotshoe.checks.provenance import code_files, describe_setup, digest
 from hotshoe.checks.results import Result, ResultFile, read_runs
 from hotshoe.checks.verify.runner import providers_of
 from hotshoe.core.errors import InputError
@@ -26,6 +26,7 @@ from hotshoe.selection import names
 
 RESULTS = Path(__file__).with_name("results")
 
+_SOURCE = Path(__file__).parent
 _MOST_PROCESSES = 16
 _BYTES_A_PROCESS = 2 * 2**30  # of the device's memory: a context, the libraries and small cases
 
@@ -40,7 +41,8 @@ def run(options: argparse.Namespace, sets: Mapping[str, str], deadline: float) -
         )
     stages = plan.filtered(plan.stages(device), options.case)
     backends = _named(options.backend, device) if options.backend else plan.backends(device)
-    setup = {**describe_setup(device, Path(__file__).parent), "kit": sets}
+    require_same_code = _watch(code_files(_SOURCE))
+    setup = {**describe_setup(device, _SOURCE), "kit": sets}
     path = _path_for(setup, options.results or RESULTS)
     with _held(path):
         earlier = [result for it in read_runs(path) for result in it.results]
@@ -48,6 +50,7 @@ def run(options: argparse.Namespace, sets: Mapping[str, str], deadline: float) -
         _say(f"{setup['name']}, torch {setup['torch']}: {len(earlier)} earlier results in {path}")
 
         def record(result: Result) -> None:
+            require_same_code()
             file.add(result)
             _say(f"[{deadline - time.monotonic():3.0f} s, {work.cases_left()} left] {result}"[:240])
 
@@ -82,6 +85,18 @@ def _path_for(setup: Mapping[str, Any], folder: Path) -> Path:
     if not path.exists() and (RESULTS / path.name).exists():
         shutil.copyfile(RESULTS / path.name, path)
     return path
+
+
+def _watch(files: list[Path]) -> Callable[[], None]:
+    """Each new process reads the code again, so an edit during a run would mix two versions."""
+    times = {path: path.stat().st_mtime_ns for path in files}
+
+    def require_unchanged() -> None:
+        for path, time_before in times.items():
+            if not path.exists() or path.stat().st_mtime_ns != time_before:
+                raise InputError(f"{path} has changed during the run: start it again")
+
+    return require_unchanged
 
 
 @contextlib.contextmanager

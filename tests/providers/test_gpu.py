@@ -166,6 +166,15 @@ def test_other_code_kit_or_hardware_gets_another_file(tmp_path):
     assert len({run._path_for(it, tmp_path) for it in [setup, *others]}) == 4
 
 
+def test_an_edit_during_a_run_stops_it(tmp_path):
+    (source := tmp_path / "step.py").touch()
+    require_unchanged = run._watch([source])
+    require_unchanged()
+    os.utime(source, (0, 0))
+    with pytest.raises(hotshoe.InputError, match="has changed during the run"):
+        require_unchanged()
+
+
 def test_a_torn_line_costs_only_itself_and_no_folder_is_written(tmp_path):
     path, finding = tmp_path / "results.jsonl", Finding("crashed", "/home/me/lib/_C.so: 8/2 heads")
     ResultFile(path, {}).add(Result("verify", "a", "plain", finding))

@@ -16,8 +16,6 @@ from hotshoe.core.host import detect_host
 def describe_setup(device: str, *more_code: Path) -> dict[str, Any]:
     """`more_code` are folders whose source counts as the code too."""
     host = detect_host(device)
-    folders = [*sorted(map(Path, hotshoe.__path__)), *more_code]
-    code = (it for folder in folders for it in sorted(folder.rglob("*")) if _is_code(it))
     packages = {f"{it.name} {it.version}" for it in importlib.metadata.distributions()}
     return {
         "device": host.device_type,
@@ -29,7 +27,7 @@ def describe_setup(device: str, *more_code: Path) -> dict[str, Any]:
         "torch": host.torch,
         "packages": digest(package.encode() for package in sorted(packages)),
         "hotshoe": hotshoe.__version__,
-        "code": digest(path.read_bytes() for path in code),
+        "code": digest(path.read_bytes() for path in code_files(*more_code)),
     }
 
 
@@ -37,5 +35,7 @@ def digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:12]
 
 
-def _is_code(path: Path) -> bool:
-    return path.suffix in (".py", ".so", ".pyd")
+def code_files(*more_code: Path) -> list[Path]:
+    folders = [*sorted(map(Path, hotshoe.__path__)), *more_code]
+    files = (path for folder in folders for path in sorted(folder.rglob("*")))
+    return [path for path in files if path.suffix in (".py", ".so", ".pyd")]
