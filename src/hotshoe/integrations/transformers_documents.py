@@ -39,14 +39,18 @@ def hand_caches_to_masks(implementations: tuple[str, ...]) -> None:
         is_finished = result[0]  # then no mask function is called
         if config._attn_implementation in implementations and not is_finished:
             caches = [given for given in (*args, *kwargs.values()) if isinstance(given, Cache)]
-            _pending.cache = caches[0] if caches else None
+            take_cache()
+            if caches:
+                _pending.cache = caches[0]
         return result
 
     masking_utils._preprocess_mask_arguments = noting
 
 
 def take_cache() -> Cache | None:
-    cache, _pending.cache = _pending.cache, None
+    """Without a cache nothing is written, since a compiled checkpoint allows no side effect."""
+    if (cache := _pending.cache) is not None:
+        _pending.cache = None
     return cache
 
 
