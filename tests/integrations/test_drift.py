@@ -207,6 +207,15 @@ def test_a_restored_forward_is_still_served(case):
     assert_served(case.fixture, case.stock)
 
 
+def test_a_call_that_passes_over_both_wrappers_raises():
+    """As compiled code does in torch 2.9, once `forward` has been restored."""
+    module, x = nn.MultiheadAttention(8, 2), torch.randn(5, 1, 8)
+    hotshoe.attach(module, "cpu")
+    del module.forward
+    with pytest.raises(hotshoe.UnsupportedError, match="was replaced"):
+        nn.Module._call_impl(module, x, x, x)
+
+
 @pytest.mark.parametrize("name", ["transformers", "diffusers", "legacy processor"])
 def test_a_wrapper_around_forward_is_served_and_compiles_whole(name):
     build, block, attention = ROUTES[name]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hotshoe.integrations import reading, survey
+from hotshoe.integrations import drift, reading, survey
 from hotshoe.integrations.refusals import refuse
 from hotshoe.integrations.sdpa import sdpa_at
 from hotshoe.integrations.sites import (
@@ -57,6 +57,8 @@ def connect(module: nn.Module, site: Site | None, demand: str, changes: Changes)
     for name in dict.fromkeys(names):
         if not name.startswith("__") and not _is_routed(module, name):
             changes.put(state, name, _RoutedMethod(module, name).bound)
+    if demand != ANYTHING and _check_routing not in module._forward_pre_hooks.values():
+        changes.on_undo(module.register_forward_pre_hook(_check_routing).remove)
     if site is not None:
         site.takes_sdpa = True
     changes.put(state, SITE, site)
@@ -71,6 +73,15 @@ def disconnect(module: nn.Module, changes: Changes) -> None:
 def _is_routed(module: nn.Module, name: str) -> bool:
     method = module.__dict__.get(name)
     return isinstance(method, MethodType) and isinstance(method.__self__, _RoutedMethod)
+
+
+@drift.never_compiled_alone
+def _check_routing(module: nn.Module, args: object) -> None:
+    """torch.compile in torch 2.9 passes over the wrapper around a module's call."""
+    if module.__dict__.get(_DEMAND) is None or _is_routed(module, "forward"):
+        return
+    if (mode := innermost_site_mode()) is None or mode.module is not module:
+        drift.refuse_change(f"the forward of {type(module).__name__} was replaced")
 
 
 class _RoutedMethod:
