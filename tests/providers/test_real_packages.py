@@ -208,11 +208,20 @@ def test_fa3_fwds_python_layer_and_build_flags(fa3_fwd, monkeypatch):
         "unsupported-gradients",
     }
 
-    # Without its flags it is the current FlashAttention 3, whose Python layer is the same.
-    config = types.ModuleType("fa3_fwd_config")
+    # With no flag set it is the current FlashAttention 3, whose Python layer is the same.
+    config = doubles.module_of(CONFIG={"build_flags": {"FLASHATTENTION_DISABLE_SPLIT": False}})
     doubles.install(monkeypatch, "fa3_fwd_config", config)
     monkeypatch.setattr(matrix, "detect_host", lambda device: H100)
     assert refused_in_the_matrix("fa3-standalone") == NO_FLASH_ATTENTION_HAS
+
+    # Its fake kernel rejects the `num_splits=0` that decoding needs.
+    splits = []
+    interface.fa3_fwd_cuda.fwd = lambda *a: (splits.append(a[-3]), ops.fwd(*a))[1]
+    run = torch.compile(hotshoe.attention, fullgraph=True, backend="aot_eager", dynamic=False)
+    for queries, expected in ((1, 0), (40, 1)):
+        assert_matches("fa3", *tensors((2, queries), (2, 50), dtype=torch.bfloat16), run=run)
+        assert splits[-1] == expected
+    torch.compiler.reset()
 
 
 @pytest.fixture
@@ -266,6 +275,14 @@ def test_vllms_python_layer_passes_the_matrix(vllm, generation):
     if generation == 2:
         lacks |= {"sinks", "LSE with sinks", "head sizes 192 and 128"}
     assert (refused, vllm) == (lacks, {generation})
+
+
+@pytest.mark.parametrize("generation", [2, 3, 4])
+def test_vllms_python_layer_compiles_to_one_graph(vllm, generation):
+    run = torch.compile(hotshoe.attention, fullgraph=True)
+    assert_matches(f"fa{generation}-vllm", *tensors(dtype=torch.bfloat16), run=run, causal=True)
+    assert vllm == {generation}
+    torch.compiler.reset()
 
 
 def test_fa4_and_torchs_cuda_ops_on_fake_tensors():
