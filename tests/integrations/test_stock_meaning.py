@@ -192,3 +192,13 @@ def test_a_layer_that_denies_being_causal_does_as_it_did_before(implementation, 
     with hotshoe.attach(model, "cpu"), hotshoe.record() as log:
         close(model(**batch).logits, stock)
     assert [receipt.calls for receipt in log.receipts] == [1, 1]
+
+
+def test_a_layer_that_derives_is_causal_from_its_mask_stays_causal():
+    config = transformers.MoonshineConfig(**dict(SIZES, hidden_size=64), initializer_range=0.2)
+    model = AutoModel.from_config(config, attn_implementation="sdpa").eval()
+    inputs = dict(input_values=torch.randn(1, 2000), decoder_input_ids=TOKENS)
+    stock = model(**inputs).last_hidden_state
+    with hotshoe.attach(model, "cpu"), hotshoe.record() as log:
+        close(model(**inputs).last_hidden_state, stock)
+    assert "causal" in {name for receipt in log.receipts for name in receipt.options}

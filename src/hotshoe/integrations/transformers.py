@@ -89,7 +89,8 @@ def _attention(
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     key_mask = mask = window = offsets = None
     causal = top_left = False
-    is_bidirectional = not (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    # A model that passes `is_causal` may have derived it from having a mask (Moonshine).
+    is_bidirectional = is_causal is None and not getattr(module, "is_causal", True)
     if (
         is_bidirectional
         and isinstance(attention_mask, Visibility)
