@@ -223,3 +223,15 @@ def assert_accurate_gradients(case, engines=ENGINES):
                 assert_close(ours / scale, wanted / scale, 2e-5, label)
             else:
                 assert_within_twice_plain(ours.to(dtype), wanted, theirs, label)
+
+
+def assert_weights_sum_to_one(case, engines=ENGINES):
+    """With d_out all ones and no sinks, dv summed over the keys counts the rows that see a key."""
+    case.options.pop("sinks", None)
+    rows = (case.expected()[1] != oracle.NEVER).sum().double()
+    case.v.requires_grad_()
+    for name in engines:
+        with engine(name):
+            (dv,) = torch.autograd.grad(case.run()[0].sum(), case.v)
+        tolerance = 2e-5 if dv.dtype == torch.float32 else 8e-3
+        assert_close(dv.double().sum() / dv.shape[-1], rows, tolerance, f"{name}, {case}")

@@ -9,6 +9,7 @@ from cases import (
     Case,
     assert_accurate_gradients,
     assert_close,
+    assert_weights_sum_to_one,
     engine,
     gradients,
     random_case,
@@ -93,29 +94,8 @@ def test_backward_from_a_result_is_refused_by_a_provider_without_one():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_weights_sum_to_one_in_random_calls_with_large_scores(dtype):
-    """With d_out all ones, a head's dv summed over keys counts the rows that see a key."""
     for seed in range(9000, 9060):
-        case = with_large_scores(random_case(seed, dtype), seed)
-        case.options.pop("sinks", None)
-        rows = (case.expected()[1] != oracle.NEVER).sum()
-        for name in ENGINES:
-            with engine(name):
-                (dv,) = torch.autograd.grad(
-                    Case(
-                        case.q,
-                        case.k,
-                        v := case.v.detach().requires_grad_(),
-                        case.offsets,
-                        case.options,
-                    )
-                    .run()[0]
-                    .sum(),
-                    v,
-                )
-            total = dv.double().sum() / v.shape[-1]
-            assert_close(
-                total, rows.double(), 2e-5 if dtype == torch.float32 else 8e-3, f"{name}, {case}"
-            )
+        assert_weights_sum_to_one(with_large_scores(random_case(seed, dtype), seed))
 
 
 def test_random_calls_with_large_scores_that_float32_holds_exactly():

@@ -16,7 +16,16 @@ import pytest
 import torch
 
 import lanes
-from cases import DTYPES, Case, assert_accurate, assert_accurate_gradients, random_case, threads
+from cases import (
+    DTYPES,
+    Case,
+    assert_accurate,
+    assert_accurate_gradients,
+    assert_weights_sum_to_one,
+    random_case,
+    threads,
+    with_large_scores,
+)
 from hotshoe.providers import cpu
 from hotshoe.selection import choice
 
@@ -149,6 +158,7 @@ def assert_all_accurate(cases, sets):
         for seed in range(cases):
             assert_accurate(random_case(seed, dtype), sets)
             assert_accurate_gradients(random_case(seed, dtype), sets)
+            assert_weights_sum_to_one(with_large_scores(random_case(seed, dtype), seed), sets)
         # Decoding has its own code for each number of rows.
         for rows, size in zip(range(1, 18), cycle((17, 31, 64, 72, 33)), strict=False):
             inputs = (torch.randn(1, length, 2, size).to(dtype) for length in (rows, 211, 211))
