@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -137,6 +138,18 @@ def test_a_programs_provider_is_loaded_and_checked_where_it_runs(monkeypatch, ve
     assert codes(caught) == {"not-installed"}
 
 
+def test_every_op_is_defined_for_torchs_loader_with_no_host_library():
+    sources = "".join(path.read_text() for path in Path(hotshoe.__file__).parent.rglob("*.py"))
+    names = set(re.findall(r'custom_op\("hotshoe::(\w+)"', sources))
+    assert {"note", "refuse_restarts", "queries_beyond"} <= names
+    code = (
+        "import sys, hotshoe; sys.modules.update(transformers=None, diffusers=None)\n"
+        "import torch._export.serde.serialize\n"
+        "[getattr(torch.ops.hotshoe, name) for name in sys.argv[1:]]"
+    )
+    subprocess.run([sys.executable, "-c", code, *names], check=True)
+
+
 def test_a_refused_call_is_not_exported():
     module = Function(lambda q: hotshoe.attention(q, q, q, backend="cpu"))
     with pytest.raises(hotshoe.UnsupportedError, match="unsupported-dtype"):
@@ -173,3 +186,17 @@ def test_nor_the_offsets_of_a_pack(vendor, backend):
     fixed = hotshoe.Offsets([0, 3, 6])
     with pytest.raises(RuntimeError, match="must end at q's 11 tokens"):
         torch.jit.trace(lambda q: attend(q, fixed), torch.randn(6, 2, 8))(q)
+
+
+@tracing
+def test_nor_does_a_trace_of_sdpa():
+    def attend(function):
+        return lambda q, k, mask: (function(q, k, k, is_causal=True), function(q, k, k, mask))
+
+    ours = attend(hotshoe.scaled_dot_product_attention)
+    stock = attend(torch.nn.functional.scaled_dot_product_attention)
+    traced = torch.jit.trace(ours, (*torch.randn(2, 2, 2, 5, 8), torch.ones(2, 1, 1, 5).bool()))
+    for queries, keys in ((1, 5), (9, 4), (6, 6)):
+        mask = torch.rand(2, 1, queries, keys) > 0.3
+        inputs = torch.randn(2, 2, queries, 8), torch.randn(2, 2, keys, 8), mask
+        assert_close(traced(*inputs), stock(*inputs))

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _LOADER = "torch._export.serde.serialize"
-_MODULES_WITH_OPS = ("hotshoe.api", "hotshoe.selection.tracing")
+_MODULES_WITH_OPS = ("hotshoe.api", "hotshoe.selection.tracing", "hotshoe.integrations.compiled")
 
 
 def _define_ops() -> None:

@@ -202,3 +202,23 @@ def test_a_layer_that_derives_is_causal_from_its_mask_stays_causal():
     with hotshoe.attach(model, "cpu"), hotshoe.record() as log:
         close(model(**inputs).last_hidden_state, stock)
     assert "causal" in {name for receipt in log.receipts for name in receipt.options}
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, real):
+        return self.model(input_ids=tokens, attention_mask=real, use_cache=False).logits
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_keeps_neither_the_padding_nor_the_length_of_its_example():
+    model = Logits(models.decoder("gemma2"))
+    real = torch.arange(9)[None] >= 3
+    expected = model(TOKENS, real)
+    with hotshoe.attach(model, "cpu"), hotshoe.record() as log:
+        traced = torch.jit.trace(model, (TOKENS[:, :3], real[:, -3:]), check_trace=False)
+    assert {receipt.provider for receipt in log.receipts} == {"cpu"}
+    close(traced(TOKENS, real)[real], expected[real])

@@ -97,6 +97,8 @@ def split_mask(mask: Tensor | None, batch: int, keys: int) -> tuple[Tensor | Non
     """`key_mask` and `mask`. A mask is a key mask if its layout proves all its rows equal."""
     if mask is None or mask.dtype != torch.bool or mask.ndim > 4 or mask.numel() == 0:
         return None, mask
+    if torch.jit.is_tracing():  # the next call's mask may have another layout
+        return None, mask
     full = mask[(None,) * (4 - mask.ndim)]
     repeated = all(full.shape[axis] == 1 or full.stride(axis) == 0 for axis in (1, 2))
     if repeated and (full.shape[0] == 1 or full.shape[0] == batch) and full.shape[3] == keys:
@@ -107,11 +109,12 @@ def split_mask(mask: Tensor | None, batch: int, keys: int) -> tuple[Tensor | Non
 def run_top_left(site: Site, call: Call) -> Tensor:
     """A causal call in which query i sees keys 0 to i, whatever the two lengths."""
     queries, keys = call.q.shape[1], call.k.shape[1]
-    if queries == keys:
+    is_traced = torch.jit.is_tracing()  # lengths are then tensors, and no branch may read them
+    if not is_traced and queries == keys:
         return site.run(call._replace(causal=True))
-    shared = min(queries, keys)
+    shared = torch.minimum(queries, keys) if is_traced else min(queries, keys)  # type: ignore[arg-type]
     square = site.run(_corner(call, slice(shared), slice(shared))._replace(causal=True))
-    if queries < keys:
+    if not is_traced and queries < keys:
         return square
     return torch.cat([square, site.run(_corner(call, slice(shared, None), slice(None)))], 1)
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from transformers import Cache, masking_utils
 
 from hotshoe.core.modes import is_capturing
+from hotshoe.integrations import compiled
+from hotshoe.integrations.compiled import KEEP_STOCK, real_but_the_first
 from hotshoe.integrations.refusals import refuse, unsupported
 from hotshoe.integrations.sites import Documents
-from hotshoe.selection.tracing import keep_in_graph
 
 _MARK = "_hotshoe_holds_documents"
-_KEEP_STOCK = "attach with separate_documents=False to let them see each other, as stock does"
 
 
 class _Pending(threading.local):
@@ -96,7 +96,7 @@ def refuse_step() -> None:
     refuse(
         "packed-cache",
         "the cached keys belong to packed documents, which this step cannot keep apart",
-        f"give each document a row of its own, or {_KEEP_STOCK}",
+        f"give each document a row of its own, or {KEEP_STOCK}",
     )
 
 
@@ -112,34 +112,10 @@ def refuse_restarts(position_ids: Tensor, is_later: Tensor) -> None:
     """Raise if one of the `later_tokens` begins a document."""
     restarts = ((position_ids == 0).to(is_later.device) & is_later).any()
     if torch.compiler.is_compiling() or is_capturing(restarts):
-        _refuse_compiled_restarts(restarts)
+        compiled.refuse_restarts(restarts)
     elif restarts:
         raise unsupported(
             "packed-cache",
             "position_ids begin a new document, which a cached step cannot keep from the others",
-            f"start a new cache for each document, or {_KEEP_STOCK}",
+            f"start a new cache for each document, or {KEEP_STOCK}",
         )
-
-
-def real_but_the_first(real: Tensor) -> Tensor:
-    return real & (real.cumsum(1) > 1)
-
-
-@torch.library.custom_op("hotshoe::refuse_compiled_restarts", mutates_args=())
-def _refuse_compiled_restarts(restarts: Tensor) -> None:
-    refuse_if(
-        restarts,
-        "position_ids describe packed documents, which this compiled forward cannot separate",
-        f"pass use_cache=False and no attention_mask, or pass cu_seq_lens_q, or {_KEEP_STOCK}",
-    )
-
-
-def refuse_if(condition: Tensor, message: str, fix: str) -> None:
-    """Off the CPU this is an assertion on the device, which a CUDA graph can hold."""
-    if not condition.is_cpu:
-        torch._assert_async(~condition, f"{message}: {fix}")
-    elif condition:
-        raise unsupported("compiled-mask", message, fix)
-
-
-keep_in_graph(_refuse_compiled_restarts)

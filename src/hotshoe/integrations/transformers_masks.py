@@ -23,8 +23,8 @@ from transformers.masking_utils import (
 from hotshoe.core.offsets import Offsets
 from hotshoe.core.validation import RawPacking
 from hotshoe.integrations import transformers_documents as documents
+from hotshoe.integrations.compiled import real_but_the_first, refuse_looking_ahead
 from hotshoe.integrations.refusals import unsupported
-from hotshoe.selection.tracing import keep_in_graph
 
 # The attention implementations that are registered. A name with "flash", "sdpa" or "/" in it
 # would be treated specially. `attach` gives the second to a model that was on `sdpa`.
@@ -105,7 +105,7 @@ class Visibility:
             return None
         zeros = position_ids == 0
         real = torch.ones_like(zeros) if self.key_mask is None else self.key_mask
-        restarts = zeros.to(real.device) & documents.real_but_the_first(real)
+        restarts = zeros.to(real.device) & real_but_the_first(real)
         return restarts.expand(self.shape[0], -1) if restarts.any() else None
 
     def _document_starts(self, restarts: Tensor | None) -> Tensor | None:
@@ -116,7 +116,7 @@ class Visibility:
         if restarts is None and (self.window is None or real[:, -1].all()):
             return None
         edges = real.diff(prepend=torch.zeros_like(real[:, :1]))
-        after_holes = edges & documents.real_but_the_first(real)
+        after_holes = edges & real_but_the_first(real)
         if restarts is None:
             return None if after_holes.any() else edges
         if (after_holes & ~restarts).any():
@@ -222,6 +222,8 @@ def describe_mask(**arguments: Any) -> Visibility | None:
 def _described(arguments: dict[str, Any]) -> Visibility | None:
     if isinstance(arguments["q_offset"], Tensor):  # a static cache's counter, which steps overwrite
         arguments["q_offset"] = arguments["q_offset"].clone()
+    if torch.jit.is_tracing():  # it would keep what this call's padding and lengths decide
+        return _as_matrix(arguments)
     tracing = torch.compiler.is_compiling()
     pattern = _guessed(arguments) if tracing else _recognised(arguments["mask_function"])
     if pattern is None:
@@ -272,7 +274,7 @@ def _as_matrix(arguments: dict[str, Any]) -> Visibility:
     seen = Visibility(arguments)
     matrix = sdpa_mask(**{**arguments, **_NEVER_NONE})
     assert matrix is not None
-    if seen.queries == 1:
+    if not torch.jit.is_tracing() and seen.queries == 1:
         seen.key_mask = matrix[:, 0, 0]
     else:
         seen.mask = matrix
@@ -337,7 +339,7 @@ def _guessed(arguments: dict[str, Any]) -> _Pattern | None:
     rows = torch.arange(arguments["batch_size"], device=arguments["device"])[:, None]
     later = torch.arange(1, length, device=arguments["device"]).expand(len(rows), -1)
     if not both_ways:
-        _refuse_looking_ahead(function(rows, 0, later - 1, later))
+        refuse_looking_ahead(function(rows, 0, later - 1, later))
     starts = torch.nn.functional.pad(~function(rows, 0, later, later - 1), (1, 0))
     return _Pattern(band.left, band.right, starts)
 
@@ -350,23 +352,3 @@ def _offsets(starts: Tensor) -> RawPacking:
         places = torch.arange(1, batch * length + 2, device=starts.device)
         return torch.searchsorted(starts.cumsum(0), places), None, length, None
     return Offsets([*starts.nonzero()[:, 0].tolist(), batch * length]), None, None, None
-
-
-@torch.library.custom_op("hotshoe::refuse_restarts", mutates_args=())
-def _refuse_restarts(position_ids: Tensor, key_mask: Tensor | None) -> None:
-    """Only programs that an earlier release exported call this."""
-    real = torch.ones_like(position_ids, dtype=torch.bool) if key_mask is None else key_mask
-    documents.refuse_restarts(position_ids, documents.real_but_the_first(real))
-
-
-@torch.library.custom_op("hotshoe::refuse_looking_ahead", mutates_args=())
-def _refuse_looking_ahead(sees_next: Tensor) -> None:
-    documents.refuse_if(
-        sees_next.any(),
-        "blocks of tokens see each other, which this compiled forward took for a causal mask",
-        "pass attention_mask, even if it is all ones",
-    )
-
-
-keep_in_graph(_refuse_restarts)
-keep_in_graph(_refuse_looking_ahead)
