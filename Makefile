@@ -34,10 +34,11 @@ gpu:
 gpu-kit:
 	$(PYTHON) -m gpu.kit $(SETS) $(ARGS)
 
-# Renews the committed results for the CPU, and the table in the docs that comes from them.
+# Renews the committed checks of the CPU, and the table in the docs that comes from them.
 cpu-results: $(VENV)/.dev
 	rm -f gpu/results/cpu-*.jsonl
-	$(BIN)/python -m gpu --device cpu --kit none --budget 3600 --timeout 600
+	$(BIN)/python -m gpu --device cpu --kit none --budget 3600 --timeout 600 \
+		--case packed: --case verify: --case compile: --case model:
 	$(BIN)/python tests/support_table.py
 
 lint: $(VENV)/.dev
