@@ -107,6 +107,7 @@ def test_programs_load_in_a_new_process_with_their_providers(tmp_path, vendor):
     assert attached_receipts == [["cpu", "generic", "0"]]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 saved them")
 def test_programs_of_the_first_release_still_run(tmp_path):
     q, offsets, key_mask = torch.randn(7, 2, 8), torch.tensor([0, 5, 7]), torch.ones(1, 7).long()
     heads_first = torch.randn(1, 2, 5, 8)

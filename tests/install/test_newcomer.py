@@ -22,7 +22,10 @@ pytestmark = [
 OLDEST_PYTHON, STABLE_ABI_PYTHON, NEWEST_PYTHON = "3.10", "3.12", "3.15"
 OLDEST_TORCH, NEWEST_TORCH = "torch==2.9.*", "torch"
 # What depends on torch's version, and needs no other library.
-CORE_TESTS = ["compile", "gradients", "inputs", "partials", "receipts", "scope"]
+CORE_TESTS = [
+    *("compile", "derivatives", "gradients", "inputs"),
+    *("partials", "receipts", "saved_programs", "scope"),
+]
 MORE_COMPILED = [
     "tests/compat/test_functions.py",
     "tests/providers/test_adapter.py",

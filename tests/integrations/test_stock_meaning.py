@@ -215,7 +215,7 @@ class Logits(torch.nn.Module):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_trace_keeps_neither_the_padding_nor_the_length_of_its_example():
-    model = Logits(models.decoder("gemma2"))
+    model = Logits(models.decoder("gemma2").model)
     real = torch.arange(9)[None] >= 3
     expected = model(TOKENS, real)
     with hotshoe.attach(model, "cpu"), hotshoe.record() as log:
