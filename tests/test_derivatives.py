@@ -11,6 +11,7 @@ import hotshoe
 import oracle
 from cases import assert_close
 from comparing import codes, tensors
+from hotshoe.selection import choice
 
 PROVIDERS = ("cpu", "reference", "torch-flash", "torch-sdpa", "import:vendor")
 
@@ -217,6 +218,21 @@ def test_a_dropped_lse_gradient_is_refused_under_transforms_too(backend):
     ):
         with pytest.raises(hotshoe.UnsupportedError, match="unsupported-lse-gradients"):
             run(q)
+
+
+@pytest.mark.parametrize("backend", ["torch-flash", "import:vendor"])
+@pytest.mark.parametrize("wrap", [compiled, lambda f: f], ids=["compiled", "eager"])
+def test_a_first_use_check_that_runs_inside_the_op(backend, wrap):
+    choice.forget()
+    x = torch.randn(2, 1, 3, 2, 4)
+    found = wrap(grad(loss(vmap(lambda x: hotshoe.attention(x, x, x, backend=backend)))))(x)
+    assert_close(found, grad(loss(vmap(lambda x: oracle.dense(x, x, x)[0])))(x))
+
+
+def test_a_pack_can_be_functionalized():
+    x, offsets = torch.randn(5, 2, 4), torch.tensor([0, 2, 5])
+    found = functionalize(lambda x, offsets: hotshoe.varlen_attention(x, x, x, offsets))(x, offsets)
+    assert_close(found, oracle.packed(x, x, x, offsets)[0])
 
 
 def test_compiled_gradients_of_trainable_weights_are_not_refused_until_differentiated():

@@ -16,6 +16,7 @@ import hotshoe
 import oracle
 from cases import assert_close
 from comparing import codes, tensors
+from hotshoe.compat.flash_attn import flash_attn_with_kvcache
 
 TESTS = Path(__file__).parent
 OLD_PROGRAMS = TESTS / "data/exported"  # saved by hotshoe at 95b7fe8, on avx512bf16
@@ -39,7 +40,7 @@ def run_elsewhere(folder, programs, imports=HOTSHOE_FIRST):
     for number, (program, inputs) in enumerate(programs):
         jobs.append([str(program), *(str(folder / f"{it}{number}.pt") for it in ("in", "out"))])
         torch.save(inputs, jobs[-1][1])
-    paths = os.pathsep.join(map(str, (folder, TESTS)))
+    paths = os.pathsep.join(map(str, (folder, TESTS, *sys.path)))
     done = subprocess.run(
         [sys.executable, "-c", RUN_ELSEWHERE.format(imports=imports), json.dumps(jobs)],
         env=os.environ | {"HOTSHOE_CPU_ISA": "generic", "PYTHONPATH": paths},
@@ -139,6 +140,19 @@ def test_a_programs_provider_is_loaded_and_checked_where_it_runs(monkeypatch, ve
     assert codes(caught) == {"not-installed"}
 
 
+@pytest.mark.parametrize("backend", PROVIDERS)
+def test_a_program_serves_any_two_lengths(vendor, backend):
+    options = dict(causal=True, window_size=(6, 0))
+    module = Function(lambda *inputs: hotshoe.attention(*inputs, backend=backend, **options))
+    queries, keys = Dim("queries", max=99), Dim("keys", max=99)
+    sizes = [({1: queries}, {1: keys}, {1: keys})]
+    program = torch.export.export(module, tuple(tensors()), dynamic_shapes=sizes)
+    run = program.run_decompositions().module()
+    for lengths in ((7, 7), (20, 3)):
+        inputs = tensors(*((2, length) for length in lengths))
+        assert_close(run(*inputs), oracle.dense(*inputs, **options)[0])
+
+
 def test_every_op_is_defined_for_torchs_loader_with_no_host_library():
     sources = "".join(path.read_text() for path in Path(hotshoe.__file__).parent.rglob("*.py"))
     names = set(re.findall(r'custom_op\("hotshoe::(\w+)"', sources))
@@ -201,3 +215,13 @@ def test_nor_does_a_trace_of_sdpa():
         mask = torch.rand(2, 1, queries, keys) > 0.3
         inputs = torch.randn(2, 2, queries, 8), torch.randn(2, 2, keys, 8), mask
         assert_close(traced(*inputs), stock(*inputs))
+
+
+@tracing
+def test_the_stand_ins_cache_call_refuses_to_be_traced():
+    def step(q, cache, lengths):
+        return flash_attn_with_kvcache(q, cache, cache, cache_seqlens=lengths)
+
+    q, cache, _ = tensors((2, 1), (2, 20))
+    with pytest.raises(hotshoe.UnsupportedError, match="unsupported-trace"):
+        torch.jit.trace(step, (q, cache, torch.tensor([5, 5], dtype=torch.int32)))

@@ -277,6 +277,12 @@ def _loses_a_split_in_decoding(given):
     return _zeroed_values(given, lambda key: (key >= 768) & (_longest(given, "q") == 1))
 
 
+def _misreads_queries_past_256(given):
+    q = given["q"].clone()
+    q[..., 256:, :, :] = 0
+    return {**given, "q": q}
+
+
 def _ignores_the_strides_of(name):
     def lie(given):
         tensor = given[name]
@@ -296,6 +302,7 @@ def _reads_v_with_the_strides_of_k(given):
     "lie",
     [
         *(_drops_keys_past_256, _drops_the_last_of_many_keys, _loses_a_split_in_decoding),
+        _misreads_queries_past_256,
         *(*map(_ignores_the_strides_of, "qkv"), _reads_v_with_the_strides_of_k),
     ],
 )
@@ -307,6 +314,28 @@ def test_a_fault_that_needs_many_keys_or_a_view_is_caught(vendor, lie, options, 
     inputs = [*tensors((4,), (4,), **half), [0, 4]] if packed else tensors(**half)
     with pytest.raises(hotshoe.ConformanceError, match=r"strided views with \d+ keys"):
         run(*inputs, backend="import:vendor", **options)
+
+
+def test_so_is_a_gradient_that_is_wrong_for_later_heads_of_many_keys(vendor):
+    def lie(function, given):
+        v = given["v"].clone()
+        v[:, 256:, 1:] = v[:, 256:, 1:].detach()
+        return attend(function, {**given, "v": v})
+
+    attend, vendor._attend = vendor._attend, lie
+    inputs = [tensor.requires_grad_() for tensor in tensors(heads=32, kv_heads=8)]
+    with pytest.raises(hotshoe.ConformanceError, match="d_v is off"):
+        hotshoe.attention(*inputs, backend="import:vendor")
+
+
+def test_so_is_a_fault_of_packs_whose_q_and_k_share_their_offsets(vendor):
+    def lie(function, given):
+        is_shared = given["cu_seqlens_q"] is given["cu_seqlens_k"]
+        return attend(function, _never_causal(given) if is_shared else given)
+
+    attend, vendor._attend = vendor._attend, lie
+    with pytest.raises(hotshoe.ConformanceError, match="wrong-causal"):
+        hotshoe.varlen_attention(*tensors((4,), (4,)), [0, 4], causal=True, backend="import:vendor")
 
 
 def test_tf32_rounds_the_scores_and_so_the_lse(vendor, monkeypatch):

@@ -177,7 +177,7 @@ class CudaOpsOnTheCpu(TorchDispatchMode):
     def efficient_pack(self, q, k, v, bias, cu_q, cu_k, max_q, max_k, p, kind, *_, lse, scale):
         """NaN stands for what the kernel leaves unwritten: padding, and rows that see no key."""
         assert (len(q), k.shape[2], bias, p) == (1, q.shape[2], None, 0.0)
-        assert kind != 1 or torch.equal(cu_q, cu_k), "1 aligns the first query with the first key"
+        assert kind == 0 or torch.equal(cu_q, cu_k), "its diagonal is wrong for more queries"
         out, packed = oracle.packed(
             q[0], k[0], v[0], cu_q, cu_k, causal=kind > 0, softmax_scale=scale
         )
@@ -204,9 +204,19 @@ def test_cuda_ops_by_their_conventions(backend, keys, options):
         expected = oracle.dense(*inputs, **options)
     with CudaOpsOnTheCpu() as mode:
         found = kernel.forward(call)
-    by_offsets = (backend, keys) == ("torch-efficient", "packed") and "window_size" not in options
+    by_offsets = (backend, keys) == ("torch-efficient", "packed") and not options
     assert mode.launched is (aten._efficient_attention_forward if by_offsets else CUDA_OPS[backend])
     torch.testing.assert_close(found, (expected[0].half(), expected[1].float()))
+
+
+def test_the_efficient_kernel_takes_a_causal_pack_whole_if_q_and_k_share_their_offsets():
+    inputs, offsets = tensors((12,), (12,), dtype=torch.float16), torch.tensor(OFFSETS[0])
+    call = checked_call(*inputs, (offsets, offsets, 7, 7), causal=True, return_lse=True)
+    with CudaOpsOnTheCpu() as mode:
+        found = PROVIDERS["torch-efficient"].load().forward(call)
+    assert mode.launched is aten._efficient_attention_forward
+    out, lse = oracle.packed(*inputs, offsets, causal=True)
+    torch.testing.assert_close(found, (out.half(), lse.float()))
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -345,6 +355,10 @@ def test_flex_compiled_for_the_cpu():
             "torch-flex", *tensors((2, queries), (2, keys)), key_mask=key_mask, **options
         )
     assert_matches("torch-flex", *tensors((12,), (12,)), *OFFSETS, lse=False, window_size=(2, 1))
+    q, k, v = tensors()
+    q[0, 0] = k[1, 0] = torch.nan
+    out = hotshoe.attention(q, k, v, window_size=(-1, 0), backend="torch-flex")
+    assert torch.equal(out.isnan(), oracle.dense(q, k, v, window_size=(-1, 0))[0].isnan())
 
 
 @pytest.mark.slow
@@ -353,3 +367,4 @@ def test_flex_inside_a_compiled_function():
         lambda *inputs, **given: hotshoe.attention(*inputs, **given), fullgraph=True
     )
     assert_matches("torch-flex", *tensors(), run=compiled, lse=False, mask=torch.randn(5, 9) > 0)
+    assert_matches("torch-flex", *tensors(), run=compiled, lse=False, causal=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from hotshoe.compat import _calls, _packs
 from hotshoe.compat._arguments import check_shape, integers
 from hotshoe.compat._cache_layout import Cache, Entry
-from hotshoe.compat._calls import Options, Result
+from hotshoe.compat._calls import Options, Result, refuse_tracing
 from hotshoe.compat._rotation import rotated, token_positions
 from hotshoe.core.errors import InputError
 from hotshoe.core.offsets import Offsets
@@ -40,6 +40,7 @@ def attend(queries: Queries, cache: Cache, options: Options, new: NewTokens) -> 
     if torch.compiler.is_compiling():  # lengths are read on the host, and differ at every step
         eager: Callable[..., Result] = torch.compiler.disable(attend)
         return eager(queries, cache, options, new)
+    refuse_tracing()
     q = queries.q
     cu_seqlens, tokens, _ = _packs.side("q", q, queries.cu_seqlens, None)
     spans = _packs.used("q", cu_seqlens.cpu(), tokens, queries.seqused)

@@ -10,7 +10,7 @@ from hotshoe.compat._arguments import check_shape
 from hotshoe.compat._packs import Pack
 from hotshoe.core import stand_in
 from hotshoe.core.call import Call, accumulation_dtype, without_autocast
-from hotshoe.core.errors import InputError
+from hotshoe.core.errors import InputError, Reason, UnsupportedError
 from hotshoe.core.options import checked_integer, shown
 from hotshoe.core.validation import Window, check_tensor, checked_call
 from hotshoe.selection import dispatch
@@ -159,6 +159,7 @@ def _masked(call: Call, options: Options) -> Call:
 def _singles(call: Call, options: Options, pack: Pack) -> Iterator[Call]:
     """A dense call for each sequence that has any token."""
     assert call.packing is not None
+    refuse_tracing()
     q_lengths, k_lengths = (offsets.diff().tolist() for offsets in call.packing[:2])
     parts = call.q.split(q_lengths), call.k.split(k_lengths), call.v.split(k_lengths)
     for place, (q, k, v) in enumerate(zip(*parts, strict=True)):
@@ -178,3 +179,11 @@ def _differentiate_singly(
         for call, rows in zip(calls, given, strict=True)
     ]
     return [torch.cat(parts, 1) for parts in zip(*found, strict=True)]
+
+
+def refuse_tracing() -> None:
+    """For code that reads lengths on the host."""
+    if torch.jit.is_tracing():
+        message = "this call reads lengths on the host, and a trace would keep these for every call"
+        reason = Reason("unsupported-trace", message, "use torch.compile, or call it eagerly")
+        raise UnsupportedError("hotshoe's stand-in cannot be traced here", [reason])

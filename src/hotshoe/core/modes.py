@@ -1,12 +1,16 @@
 """Questions about the state that torch is in: transforms, tracing and global switches."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._functorch.pyfunctorch import (
+    retrieve_current_functorch_interpreter,
+    temporarily_clear_interpreter_stack,
+)
 from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -72,6 +76,22 @@ def varies(tensor: Tensor) -> bool:
         tensor = _functorch.get_unwrapped(tensor)
     with innermost.lower():
         return varies(tensor)
+
+
+def listed(tensor: Tensor) -> list[int]:
+    """`tolist`, which torch 2.9 lacks for a tensor that is wrapped for differentiation."""
+    with temporarily_clear_interpreter_stack():
+        while _functorch.is_gradtrackingtensor(tensor):
+            tensor = _functorch.get_unwrapped(tensor)
+        return tensor.tolist()
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Autograd as a program has it at its start, even inside an op or inference mode."""
+    views = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+    with views, torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def has_tangent(tensor: object) -> bool:

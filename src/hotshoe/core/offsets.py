@@ -73,7 +73,14 @@ def checked_packing(
     k_tokens: int,
     device: torch.device,
 ) -> Packing:
+    max_seqlen_q, max_seqlen_k = (
+        _checked_limit("q", max_seqlen_q),
+        _checked_limit("k", max_seqlen_k),
+    )
     q_offsets, longest_q = _checked_side("q", cu_seqlens_q, max_seqlen_q, q_tokens, device)
+    is_shared = not torch.compiler.is_compiling() and cu_seqlens_k is cu_seqlens_q
+    if is_shared and (k_tokens, max_seqlen_k) == (q_tokens, max_seqlen_q):
+        return Packing(q_offsets, q_offsets, longest_q, longest_q)
     if cu_seqlens_k is None:
         if k_tokens != q_tokens:
             raise InputError(
@@ -91,12 +98,14 @@ def checked_packing(
     return Packing(q_offsets, k_offsets, longest_q, longest_k)
 
 
+def _checked_limit(side: str, limit: int | None) -> int | None:
+    return None if limit is None else checked_integer(f"max_seqlen_{side}", limit)
+
+
 def _checked_side(
     side: str, given: Boundaries, limit: int | None, tokens: int, device: torch.device
 ) -> tuple[Tensor, int]:
     """The offsets of q or of k on `device`, and a bound on their longest sequence."""
-    if limit is not None:
-        limit = checked_integer(f"max_seqlen_{side}", limit)
     if isinstance(given, Offsets):
         _check_extent(side, given._tokens, given._max_seqlen, tokens, limit)
         return given._on(device), given._max_seqlen
@@ -104,7 +113,7 @@ def _checked_side(
     if not values.is_cpu and values.device != device:
         raise InputError(f"cu_seqlens_{side} is on {values.device}, and {side} is on {device}")
     readable = type(values) is Tensor and not values.is_meta and not torch.compiler.is_compiling()
-    if readable and not modes.varies(values) and (values.is_cpu or limit is None):
+    if readable and not modes.is_transformed() and (values.is_cpu or limit is None):
         return values.to(device, torch.int32), _read(side, values, tokens, limit)
     bound = tokens if limit is None else min(limit, tokens)
     return _check_when_run(values, side, tokens, bound).to(device), bound

@@ -48,9 +48,9 @@ class Kernel(ABC):
     def needs_op(self, call: Call) -> bool:
         """Whether the call has to go through hotshoe's ops, since torch cannot follow `forward`.
 
-        A trace would keep every branch that `forward` took for these lengths.
+        A saved program or a trace would keep every branch that `forward` took for these lengths.
         """
-        return modes.is_transformed() or torch.jit.is_tracing()
+        return modes.is_transformed() or torch.jit.is_tracing() or modes.is_exporting()
 
     def forward_for_op(self, call: Call) -> tuple[Tensor, Tensor]:
         """`out` and `lse`, contiguous. An `lse` that is not asked for may hold anything."""
@@ -65,7 +65,7 @@ class Kernel(ABC):
         if call.return_lse and not self.lse_gradient:
             refuse_if(d_lse.any(), dropped_lse_gradient())
         wanted = ["q", "k", "v", *["sinks"] * (call.sinks is not None), *["mask"] * for_mask]
-        with torch.inference_mode(False), torch.enable_grad():
+        with modes.with_autograd():
             tensors = {name: it for name, it in call._asdict().items() if isinstance(it, Tensor)}
             inputs = {
                 name: it.detach().requires_grad_(name in wanted) for name, it in tensors.items()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hotshoe.core import modes
 from hotshoe.core.call import Call, Gradients, accumulation_dtype, without_autocast
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.request import Feature
@@ -144,7 +145,7 @@ def _sequences(call: Call) -> Iterator[_Sequence]:
     if call.packing is None:
         q, k, v = (tensor.unbind() for tensor in call[:3])
     else:
-        queries, keys = (offsets.diff().tolist() for offsets in call.packing[:2])
+        queries, keys = (modes.listed(offsets.diff()) for offsets in call.packing[:2])
         if not queries:
             return
         q, k, v = call.q.split(queries), call.k.split(keys), call.v.split(keys)

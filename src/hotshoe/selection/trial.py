@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
+from hotshoe.core import modes
 from hotshoe.core.call import Call, Packing
 from hotshoe.core.capabilities import lacking
 from hotshoe.core.causes import described, known_cause
@@ -44,11 +45,12 @@ Layout = Literal["contiguous", "fused", "cache"]
 
 
 class Lengths(NamedTuple):
-    """Of each sequence of a pack. A dense case is a batch of two like the first."""
+    """Of each sequence of a pack. A dense case is a `batch` of sequences like the first."""
 
     queries: Sequence[int]
     keys: Sequence[int]
     layouts: tuple[Layout, Layout, Layout] = ("contiguous",) * 3  # of q, k and v
+    batch: int = 2
 
     @property
     def has_views(self) -> bool:
@@ -58,11 +60,12 @@ class Lengths(NamedTuple):
 # Lq != Lk shows the alignment, and the second sequence has rows that see no key under a band.
 TINY = Lengths((7, 9, 3), (12, 5, 3))
 _VIEWS = TINY._replace(layouts=("fused", "cache", "fused"))
+_SELF = Lengths((7, 9, 3), (7, 9, 3))  # q and k share their offsets
 _SQUARE = Lengths((17,), (17,))
 _MORE_QUERIES = Lengths((12,), (5,))
 _DECODING = Lengths((1,) * 9, (12, 5, 3) * 3)  # no essence has 9 heads
 # Several tiles with a ragged end, and enough queries that no kernel takes the call for decoding.
-_LONG = Lengths((137, 20), (331, 40), ("cache", "fused", "cache"))
+_LONG = Lengths((277, 20), (331, 40), ("cache", "fused", "cache"), batch=1)
 _LONG_DECODING = Lengths((1, 1, 1), (1100, 20, 300), ("fused", "cache", "cache"))  # keys are split
 _LONG_WINDOW = 150
 SOFTCAP = 1.5  # at 1, a kernel that leaves out either of its two factors would pass
@@ -116,12 +119,14 @@ def variants(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Length
     """The cases of the first-use check: tiny ones, views, and enough keys for several tiles."""
     request = essence(request)
     yield from _tiny_variants(kernel, request)
+    if request.packed:
+        yield request, _SELF
     yield request, _VIEWS
     left, right = request.window_size
     long = request._replace(window_size=(_LONG_WINDOW if left > 0 else left, right))
-    is_wide = request.heads > 4  # the reference would be slow, and a group's sum blurred
-    group = min(request.heads // request.kv_heads, 4)
-    yield long._replace(heads=group, kv_heads=1) if is_wide else long, _LONG
+    # With more heads the reference would be slow, and a group's sum of gradients blurred.
+    heads = min(request.heads // request.kv_heads, 4 // request.kv_heads) * request.kv_heads
+    yield long._replace(heads=heads), _LONG
     yield long._replace(**_FORWARD_ONLY), _LONG_DECODING
 
 
@@ -161,15 +166,16 @@ def case(request: Request, lengths: Lengths = TINY) -> Call:
         queries[0] += sum(queries) == request.heads  # or (H, T) and (T, H) would look alike
         offsets = (torch.tensor([0, *accumulate(side)], device="cpu") for side in (queries, keys))
         cu_seqlens_q, cu_seqlens_k = (placed(side, "int32") for side in offsets)
+        cu_seqlens_k = cu_seqlens_q if queries == keys else cu_seqlens_k
         packing = Packing(cu_seqlens_q, cu_seqlens_k, max(queries), max(keys))
         q_rows, k_rows = [sum(queries)], [sum(keys)]
     else:
         queries[0] += queries[0] == request.heads
-        q_rows, k_rows = [2, queries[0]], [2, keys[0]]
+        q_rows, k_rows = [lengths.batch, queries[0]], [lengths.batch, keys[0]]
     if request.key_mask:
-        key_mask = placed(_key_mask(request, keys[0]), "bool")
+        key_mask = placed(_key_mask(request, keys[0])[-lengths.batch :], "bool")
     if request.mask is not None:
-        values = normal(2, request.heads, queries[0], keys[0])
+        values = normal(lengths.batch, request.heads, queries[0], keys[0])
         values[:, :, 0] = -torch.inf
         values = values > -0.5 if request.mask == "bool" else values
         mask = placed(values, request.mask, request.mask_gradients)
@@ -326,8 +332,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
         temporarily_clear_interpreter_stack(),
         _disable_current_modes(),
         _without_function_modes(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
+        modes.with_autograd(),
         torch._C._DisableAutocast(),
         _own_saved_tensors(),
         _untraced(),

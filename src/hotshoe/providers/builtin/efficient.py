@@ -15,7 +15,6 @@ from hotshoe.providers.builtin import masked
 from hotshoe.providers.builtin.masked import Block
 from hotshoe.providers.flash import HALVES, packs
 
-_NO_MASK, _TOP_LEFT, _BOTTOM_RIGHT = range(3)  # the op's `custom_mask_type`
 _MOST_SEQUENCES = 65535  # each is one step of a CUDA grid's last axis
 _MOST_PADDING = 256  # its LSE pads every sequence to `max_seqlen`, and should not dwarf q
 
@@ -51,12 +50,12 @@ def _takes_whole(call: Call) -> bool:
     if call.packing is None or call.window_size != NO_WINDOW or torch.version.hip is not None:
         return False
     cu_seqlens_q, cu_seqlens_k = call.packing[:2]
-    # torch warns of NaN where causality leaves a row no key, and a backward pass would spread it.
-    may_spread_nan = call.causal and cu_seqlens_q is not cu_seqlens_k and call.needs_gradients()
+    # Its diagonal's offset is unsigned, so a sequence with more queries than keys loses its mask.
+    if call.causal and cu_seqlens_q is not cu_seqlens_k:
+        return False
     sequences = len(cu_seqlens_q) - 1
     padded_rows = sequences * call.packing.max_seqlen_q
-    fits = sequences <= _MOST_SEQUENCES and padded_rows <= _MOST_PADDING * len(call.q)
-    return fits and not may_spread_nan
+    return sequences <= _MOST_SEQUENCES and padded_rows <= _MOST_PADDING * len(call.q)
 
 
 def _attend_pack(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -68,12 +67,11 @@ def _attend_pack(call: Call) -> tuple[Tensor, Tensor | None]:
     empty = packs.empty_rows(call)
     if empty is not None and call.needs_gradients():  # the kernel leaves their dq unwritten
         q = q.masked_fill(empty[:, None, None], 0.0)
-    alignment = _TOP_LEFT if cu_seqlens_q is cu_seqlens_k else _BOTTOM_RIGHT
     with without_autocast(q):
         out, lse, *_ = torch.ops.aten._efficient_attention_forward(
             *(foreign.aligned(tensor)[None] for tensor in (q, k, v)), None,
             cu_seqlens_q.contiguous(), cu_seqlens_k.contiguous(), longest_q, longest_k,
-            0.0, alignment if call.causal else _NO_MASK, call.return_lse or call.needs_gradients(),
+            0.0, int(call.causal), call.return_lse or call.needs_gradients(),
             scale=call.scale(),
         )  # fmt: skip
     masked.guard_derivatives(out)

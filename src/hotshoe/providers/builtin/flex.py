@@ -105,7 +105,18 @@ def _reach(call: Call) -> tuple[Tensor, Tensor] | tuple[None, None]:
     left, right = call.band()
     first = first if left < 0 else first.maximum(position - left)
     last = last if right < 0 else last.minimum(position + right)
+    if call.q.is_cpu and torch.compiler.is_dynamo_compiling():
+        return _in_memory(first.int()), _in_memory(last.int())
     return first.int(), last.int()
+
+
+@torch.library.custom_op("hotshoe::in_memory", mutates_args=())
+def _in_memory(values: Tensor) -> Tensor:
+    """Inductor's CPU template cannot read a tensor that the graph has only as a formula."""
+    return values.clone()
+
+
+_in_memory.register_fake(torch.empty_like)
 
 
 def _flex(
@@ -123,7 +134,7 @@ def _flex(
     from torch.nn.attention import flex_attention as flex  # it imports torch's compiler
 
     bias = None if mask is None or mask.dtype == torch.bool else mask
-    allowed = mask if bias is None else None
+    allowed, is_cpu = mask if bias is None else None, q.is_cpu
 
     def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         seen = j >= 0
@@ -136,6 +147,8 @@ def _flex(
     def scored(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         if softcap > 0:
             score = softcap * torch.tanh(score / softcap)
+        if is_cpu:  # its template takes a row of NaN for an empty one, but +inf leads to NaN
+            score = torch.where(score != score, torch.inf, score)
         return score if bias is None else score + bias[b, h, i, j]
 
     blocks = None

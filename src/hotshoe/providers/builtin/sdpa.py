@@ -100,7 +100,10 @@ def _choice_for_blanks(
 
 
 def _has_bias(call: Call) -> bool:
-    if call.causal and 1 != call.q.shape[-3] != call.k.shape[-3]:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
+
+    queries, keys = call.q.shape[-3], call.k.shape[-3]
+    if call.causal and not (is_known(queries == 1) or is_known(queries == keys)):
         return True
     return call.key_mask is not None or call.mask is not None or call.window_size != NO_WINDOW
 

@@ -93,10 +93,9 @@ class FlashKernel(foreign.ForeignKernel):
             return True
         if modes.has_values(call.q):
             return False
-        # A saved program loads its provider through the op. FlashAttention 3 splits no keys in
-        # traced code.
+        # FlashAttention 3 splits no keys in traced code.
         would_split = self.dialect.splits_when_asked and call.has_few_queries()
-        return not self.dialect.traceable or modes.is_exporting() or would_split
+        return not self.dialect.traceable or would_split
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
         if request.gradients:  # inside an op, backward repeats the forward pass
