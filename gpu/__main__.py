@@ -8,10 +8,12 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
+import hotshoe
 from gpu import kit
 from hotshoe.core.errors import InputError
 
-_UNPACKED = Path(__file__).parent.parent / "build/gpu-kit"
+_TREE = Path(__file__).parent.parent
+_UNPACKED = _TREE / "build/gpu-kit"
 
 
 def main() -> None:
@@ -21,6 +23,7 @@ def main() -> None:
     # Each process would otherwise start a compiler's worker on every core.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     try:
+        _require_this_tree()
         sets = _put_kit_on_path(options.kit)
         _find_packaging()
         from gpu.run import run  # it imports torch, which has to see the kit's packages
@@ -52,9 +55,19 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _require_this_tree() -> None:
+    """An editable install of another tree comes before PYTHONPATH, and would be checked instead."""
+    imported = Path(hotshoe.__file__).resolve().parent
+    if imported != (_TREE / "src/hotshoe").resolve():
+        raise InputError(f"this Python takes hotshoe from {imported}: name another, with PYTHON=")
+
+
 def _put_kit_on_path(named: str | None) -> dict[str, str]:
     """The digest of each set, by its name."""
-    sets = {} if named == "none" else kit.sets_in(Path(named or kit.FOLDER))
+    built = kit.sets_in(kit.FOLDER)
+    sets = {} if named == "none" else built if named is None else kit.sets_in(Path(named))
+    if not sets and named in built:
+        sets = {named: built[named]}
     if named not in (None, "none") and not sets:
         raise InputError(f"there is no set at {named}: `make gpu-kit` builds them")
     if sets:

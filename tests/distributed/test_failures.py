@@ -171,10 +171,10 @@ def retry(_, method, step, successes):
     inputs = tensors(heads=4, kv_heads=4)
     real, count = getattr(CpuKernel, step), itertools.count()
 
-    def failing(*arguments):
+    def failing(*arguments, **options):
         if next(count) == successes:
             raise torch.OutOfMemoryError
-        return real(*arguments)
+        return real(*arguments, **options)
 
     def gradient(group):
         q = inputs[0].clone().requires_grad_()
@@ -189,7 +189,7 @@ def retry(_, method, step, successes):
     return error
 
 
-@pytest.mark.parametrize("step", ["compute", "backward"])
+@pytest.mark.parametrize("step", ["compute", "_gradients"])
 @pytest.mark.parametrize(
     ("method", "successes"), [(ring_attention, 0), (ring_attention, 2), (ulysses_attention, 0)]
 )

@@ -369,3 +369,74 @@ def test_hooks_of_accelerate_come_and_go(case, hook_first):
         hooks.remove_hook_from_module(case.model, recurse=True)
         assert_served(case.fixture, case.stock)
     assert_served(case.fixture, case.stock, layers=0)
+
+
+def test_a_compiled_forward_of_an_attention_module_is_still_served(case):
+    hotshoe.attach(case.model, "cpu")
+    module = case.model.get_submodule(case.attention)
+    torch.compiler.reset()
+    module.forward = torch.compile(module.forward, backend="eager")
+    for _ in range(2):
+        assert_served(case.fixture, case.stock)
+
+
+def test_a_layer_that_was_ablated_before_attach_stays_so():
+    fixture = models.decoder()
+    ablated = fixture.model.model.layers[0].self_attn
+    ablated.forward = lambda hidden_states, **_: (torch.zeros_like(hidden_states), None)
+    stock = fixture.run()
+    hotshoe.attach(fixture.model, "cpu")
+    assert_served(fixture, stock, layers=1)
+
+
+def test_a_block_that_another_attachment_skipped_is_noticed(case):
+    hotshoe.attach(case.model, "cpu")
+    hotshoe.attach(nn.Sequential(case.spare, SelfAttention()), "cpu", skip=[f"0.{case.block}"])
+    assert_served(case.fixture, case.stock)
+    parent, _, name = case.block.rpartition(".")
+    case.model.get_submodule(parent)._modules[name] = case.spare.get_submodule(case.block)
+    assert_refused(case.fixture, "added or replaced")
+
+
+class SelfAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.head = nn.Linear(8, 24), nn.Sequential(nn.Sequential(nn.Linear(8, 8)))
+
+    def forward(self, x):
+        return self.head(functional.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1)))
+
+
+@pytest.fixture
+def attached():
+    model, x = nn.Sequential(SelfAttention()), torch.randn(1, 2, 5, 8)
+    fixture = models.Fixture(model, lambda model: model(x), 1)
+    stock = fixture.run()
+    hotshoe.attach(model, "cpu")
+    assert_served(fixture, stock)
+    return fixture
+
+
+def test_attention_that_is_added_deep_in_a_part_without_any(attached):
+    added = SelfAttention()
+    attached.run()
+    attached.model[0].head[0].append(added)
+    assert_refused(attached, "added or replaced")
+
+
+def test_a_forward_that_calls_a_fused_kernel_itself(attached):
+    module, kernel = attached.model[0], torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    module.forward = lambda x: kernel(*module.qkv(x).chunk(3, -1))[0]
+    assert_refused(attached, "without calling")
+
+
+def test_a_child_that_holds_its_parent_and_a_layer_without_a_hash():
+    class Unhashable(nn.Identity):
+        __hash__ = None
+
+    model, x = SelfAttention(), torch.randn(1, 2, 5, 8)
+    model.qkv.owner = model
+    stock = model(x)
+    hotshoe.attach(model, "cpu")
+    model.head.append(Unhashable())
+    assert_served(models.Fixture(model, lambda model: model(x), 1), stock)

@@ -24,10 +24,22 @@ _IS_ATTENTION = "_hotshoe_is_attention"  # on every module that `attach` has exa
 _SKIPPED = "_hotshoe_skipped"  # the names of the children that `skip` leaves alone
 _CHECK = "_hotshoe_check"
 _FORWARD_FILE = "_hotshoe_forward_file"
+_KNOWN_FORWARD = "_hotshoe_known_forward"  # a replacement that `attach` has examined
+_HAS_ATTENTION = "_hotshoe_has_attention"  # in the module or below it
+_LAST_WALK = "_hotshoe_last_walk"
 _PIPELINE = "_hotshoe_pipeline"
 
-# Later arrivals without attention, such as LoRA layers, and the id of their replaced `forward`.
-_harmless: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+# Later arrivals without attention, such as LoRA layers, by the ids of each and of its `forward`.
+_harmless: weakref.WeakValueDictionary[tuple[int, int], nn.Module] = weakref.WeakValueDictionary()
+_last_registration = [object()]  # a new object whenever any module is given a submodule
+
+
+def _note_registration(module: nn.Module, name: str, child: nn.Module | None) -> None:
+    if not torch.compiler.is_compiling():
+        _last_registration[0] = object()
+
+
+nn.modules.module.register_module_module_registration_hook(_note_registration)
 
 
 def never_compiled_alone(hook: _Hook) -> _Hook:
@@ -48,6 +60,7 @@ def watch_attention(module: nn.Module, check: Check, changes: Changes) -> None:
     """Run `check` before each call, and demand that a replaced `forward` still reaches hotshoe."""
     changes.put(vars(module), _CHECK, check)
     changes.put(vars(module), _FORWARD_FILE, _forward_file(module))
+    changes.put(vars(module), _KNOWN_FORWARD, survey.replaced_forward(module))
     if _before_attention not in module._forward_pre_hooks.values():
         changes.on_undo(module.register_forward_pre_hook(_before_attention).remove)
         changes.on_undo(module.register_forward_hook(_after_attention).remove)
@@ -71,12 +84,12 @@ def _before_attention(module: nn.Module, args: object) -> None:
     if (check := module.__dict__.get(_CHECK)) is not None:
         check(module, args)
     if _has_new_forward(module):
-        module.__dict__[SITE].is_awaited = awaited.call = True
+        module.__dict__[SITE].is_awaited = awaited.call.is_set = True
 
 
 @never_compiled_alone
 def _after_attention(module: nn.Module, args: object, output: object) -> None:
-    if _has_new_forward(module) and awaited.call:
+    if _has_new_forward(module) and awaited.call.is_set:
         refuse_change(f"{type(module).__name__} ran without hotshoe: its forward was replaced")
 
 
@@ -85,7 +98,8 @@ def _has_new_forward(module: nn.Module) -> bool:
     if state.get(_CHECK) is None or state[SITE].takes_sdpa:
         return False
     is_patched = _forward_file(module) != state[_FORWARD_FILE]
-    return is_patched or survey.replaced_forward(module) is not None
+    forward = survey.replaced_forward(module)
+    return is_patched or (forward is not None and forward is not state.get(_KNOWN_FORWARD))
 
 
 def _forward_file(module: nn.Module) -> str:
@@ -115,11 +129,22 @@ def watch_modules(
 
     components = survey.components(model)
     for component in components.values():
+        earlier: set[nn.Module] = set()
         for _, module in survey.walk(component, ""):
+            earlier.add(module)
+            inside = set(module.modules())
+            if inside.isdisjoint(covered):  # unmarked, it is noticed if it is put in another place
+                continue
+            owners = [  # a child that holds its parent would make the walk endless
+                name
+                for name, child in module._modules.items()
+                if child in earlier and module in child.modules()
+            ]
             changes.put(vars(module), _IS_ATTENTION, module in attention)
-            if module._modules:
-                changes.put(vars(module), _SKIPPED, skipped(module._modules))
+            changes.put(vars(module), _HAS_ATTENTION, not inside.isdisjoint(attention))
+            changes.put(vars(module), _SKIPPED, (*skipped(module._modules), *owners))
         for module in _entry_points(component, served):
+            changes.put(vars(module), _LAST_WALK, [None])
             if _check_modules not in module._forward_pre_hooks.values():
                 changes.on_undo(module.register_forward_pre_hook(_check_modules).remove)
     if callable(model) and not isinstance(model, nn.Module):
@@ -136,31 +161,45 @@ def _entry_points(
         yield module
         is_checked = True
     if not (is_checked and isinstance(module, (nn.ModuleList, nn.Sequential))):
-        for child in module.children():
-            yield from _entry_points(child, served, is_checked)
+        for name, child in module.named_children():
+            if name not in vars(module).get(_SKIPPED, ()):
+                yield from _entry_points(child, served, is_checked)
 
 
 @never_compiled_alone
 def _check_modules(module: nn.Module, args: object) -> None:
-    _refuse_unattached(module, type(module).__name__)
+    """This runs in each forward pass, so it walks the whole model only after a change."""
+    if torch.compiler.is_compiling():
+        _refuse_unattached(module, type(module).__name__)
+        return
+    last_walk, now = module.__dict__.get(_LAST_WALK, [None]), _last_registration[0]
+    _refuse_unattached(module, type(module).__name__, is_thorough=last_walk[0] is not now)
+    last_walk[0] = now
 
 
-def _refuse_unattached(module: nn.Module, name: str) -> None:
-    if (path := _find_unattached(module)) is not None:
+def _refuse_unattached(module: nn.Module, name: str, is_thorough: bool = True) -> None:
+    if (path := _find_unattached(module, is_thorough)) is not None:
         refuse_change(f"{name}{path} computes attention, and was added or replaced")
 
 
-def _find_unattached(module: nn.Module) -> str | None:
-    """Its path below `module`. This runs over the whole model in each forward pass."""
+def _find_unattached(module: nn.Module, is_thorough: bool) -> str | None:
+    """Its path below `module`.
+
+    A quick walk leaves out the parts that had no attention, and those that check themselves.
+    """
     state = module.__dict__
     was_attention = state.get(_IS_ATTENTION)
     is_suspect = was_attention is None or (not was_attention and "forward" in state)
     if is_suspect and _computes_attention(module):
         return ""
+    if not is_thorough and not state.get(_HAS_ATTENTION, True):
+        return None
     for name, child in module._modules.items():
         if child is None or name in state.get(_SKIPPED, ()):
             continue
-        if (path := _find_unattached(child)) is not None:
+        if not is_thorough and _LAST_WALK in child.__dict__:
+            continue
+        if (path := _find_unattached(child, is_thorough)) is not None:
             return f".{name}{path}"
     return None
 
@@ -176,11 +215,11 @@ def _computes_attention(module: nn.Module) -> bool:
             survey.has_processor(module) or class_computes_attention(type(module), *module._modules)
         )
     forward = survey.replaced_forward(module)
-    if (is_known and forward is None) or _harmless.get(module) == id(forward):
+    if (is_known and forward is None) or (id(module), id(forward)) in _harmless:
         return False
     if survey.examine("", module) is not None:
         return True
-    _harmless[module] = id(forward)
+    _harmless[id(module), id(forward)] = module
     return False
 
 

@@ -126,7 +126,8 @@ class _RoutedMethod:
         is_whole = self.name == "forward" or self.name in _CALLS
         has_run = is_whole and (router.saw_projection or not self.may_skip_attention)
         is_replaced = functional.scaled_dot_product_attention is not _TORCH_SDPA
-        if router.saw_softmax or (has_run and (demand == A_CALL or is_replaced)):
+        is_foreign = self.name in _CALLS and survey.replaced_forward(self.module) is not None
+        if router.saw_softmax or (has_run and (demand == A_CALL or is_replaced or is_foreign)):
             path = getattr(self.module, SITE).path.text
             name = f"{path or 'the model'} ({type(self.module).__name__})"
             fix = "switch the module to its SDPA path"

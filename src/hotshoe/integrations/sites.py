@@ -29,8 +29,18 @@ class Documents:
         self.has_warned = False
 
 
+class _Flag:
+    is_set = False
+
+
 class _Awaited(threading.local):
-    call = False  # whether a module with a replaced `forward` has yet to reach its site
+    """Whether a module with a replaced `forward` has yet to reach its site.
+
+    Compiled code loses a write to a thread-local attribute, so the flag is an object of its own.
+    """
+
+    def __init__(self) -> None:
+        self.call = _Flag()
 
 
 awaited = _Awaited()
@@ -50,7 +60,7 @@ class Site:
 
     def note_call(self) -> None:
         if self.is_awaited:
-            awaited.call = False
+            awaited.call.is_set = False
 
     def run(self, call: Call) -> Tensor:
         return dispatch.run(call, self.backend, self.path)[0]

@@ -53,21 +53,9 @@ class ReferenceKernel(OpaqueKernel):
     capabilities = CAPABILITIES
 
     def compute(self, call: Call) -> tuple[Tensor, Tensor | None]:
-        outs, lses = [], []
         with without_autocast(call.q):
-            for sequence in _sequences(call):
-                for rows in sequence.chunks():
-                    scores, _ = _scores(call, sequence, rows)
-                    weights, total = _softmax(scores, call.sinks)
-                    blind = (scores == -torch.inf).all(-1, keepdim=True)
-                    values = _times(weights, sequence.v).masked_fill(blind, 0.0)
-                    outs.append(_tokens_first(values).to(call.q.dtype))
-                    lses.append(_tokens_first(total))
-        if not outs:
-            return call.empty_out(), call.empty_lse() if call.return_lse else None
-        rows_shape = call.q.shape[:-1]
-        out = torch.cat(outs).reshape(*rows_shape, call.v.shape[-1]).contiguous()
-        return out, torch.cat(lses).reshape(rows_shape).mT.contiguous() if call.return_lse else None
+            out, lse = _attention(call)
+        return out, lse if call.return_lse else None
 
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
@@ -81,6 +69,23 @@ class ReferenceKernel(OpaqueKernel):
     ) -> Gradients:
         with without_autocast(out):
             return _gradients(call, out, lse, d_out, d_lse, for_mask, has_all_keys=True)
+
+
+def _attention(call: Call) -> tuple[Tensor, Tensor]:
+    outs, lses = [], []
+    for sequence in _sequences(call):
+        for rows in sequence.chunks():
+            scores, _ = _scores(call, sequence, rows)
+            weights, total = _softmax(scores, call.sinks)
+            blind = (scores == -torch.inf).all(-1, keepdim=True)
+            values = _times(weights, sequence.v).masked_fill(blind, 0.0)
+            outs.append(_tokens_first(values).to(call.q.dtype))
+            lses.append(_tokens_first(total))
+    if not outs:
+        return call.empty_out(), call.empty_lse()
+    rows_shape = call.q.shape[:-1]
+    out = torch.cat(outs).reshape(*rows_shape, call.v.shape[-1])
+    return out.contiguous(), torch.cat(lses).reshape(rows_shape).mT.contiguous()
 
 
 def _gradients(
