@@ -79,7 +79,15 @@ class Call(NamedTuple):
     def needs_gradients(self) -> bool:
         if not torch.is_grad_enabled():
             return False
-        return any(map(modes.requires_grad, (self.q, self.k, self.v, self.sinks, self.mask)))
+        if modes.is_transformed():
+            return any(map(modes.requires_grad, (self.q, self.k, self.v, self.sinks, self.mask)))
+        return (
+            self.q.requires_grad
+            or self.k.requires_grad
+            or self.v.requires_grad
+            or (self.sinks is not None and self.sinks.requires_grad)
+            or (self.mask is not None and self.mask.requires_grad)
+        )
 
     def has_few_queries(self) -> bool:
         """A length that torch.compile keeps symbolic counts as many, so that it needs no guard."""

@@ -35,7 +35,8 @@ _last_registration = [object()]  # a new object whenever any module is given a s
 
 
 def _note_registration(module: nn.Module, name: str, child: nn.Module | None) -> None:
-    if not torch.compiler.is_compiling():
+    """Some models assign the same child again at every step, which changes nothing."""
+    if not torch.compiler.is_compiling() and module._modules.get(name) is not child:
         _last_registration[0] = object()
 
 
