@@ -14,12 +14,12 @@ from hotshoe.checks.devices import synchronize
 from hotshoe.checks.results import Finding
 from hotshoe.checks.verify.matrix import Case, judge
 from hotshoe.checks.verify.runner import finding_of
+from hotshoe.conformance.trial import Lengths
 from hotshoe.core.call import Call
 from hotshoe.core.causes import described
 from hotshoe.core.errors import RefusalError
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.selection.trial import Lengths
 
 Attend = Callable[[Tensor, Tensor, Tensor], Any]
 Way = Callable[[Attend, Tensor, Tensor, Tensor], Any]  # makes the call, and returns its result
@@ -140,10 +140,10 @@ class _PublicCall(Kernel):
         options["backend"] = self._backend
         offsets: list[Any] = []
         if call.packing is not None and self._way is _capture:
-            offsets = [hotshoe.Offsets(side) for side in call.packing[:2]]
+            offsets = [hotshoe.Offsets(side.offsets) for side in call.packing]
         elif call.packing is not None:  # as most programs pass them: on the device, with bounds
-            offsets = list(call.packing[:2])
-            options["max_seqlen_q"], options["max_seqlen_k"] = call.packing[2:4]
+            offsets = [side.offsets for side in call.packing]
+            options["max_seqlen_q"], options["max_seqlen_k"] = call.longest()
         function: Callable[..., Any] = hotshoe.varlen_attention if offsets else hotshoe.attention
         plan = hotshoe.explain(call.q, call.k, call.v, *offsets, **options)
         if plan.provider is None:

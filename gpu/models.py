@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gpu.calls import with_receipts
-from hotshoe.checks.bench.models import Forward, Workload, host_library, paired
+from hotshoe.bench.models import Forward, Workload, host_library, paired
 from hotshoe.checks.results import Finding
 from hotshoe.core.errors import ConformanceError, UnavailableError, UnsupportedError
 

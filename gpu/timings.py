@@ -1,8 +1,8 @@
 """One backend beside stock SDPA and its own bare kernel, timed as `hotshoe bench` times them."""
 
-from hotshoe.checks.bench.contest import Bench
-from hotshoe.checks.bench.peers import PEERS
-from hotshoe.checks.bench.shapes import parse_shape
+from hotshoe.bench.contest import Bench
+from hotshoe.bench.peers import PEERS
+from hotshoe.bench.shapes import parse_shape
 from hotshoe.checks.results import Finding
 
 _BACKWARD = ", backward"

@@ -4,7 +4,7 @@ import torch
 
 import hotshoe
 import oracle
-from hotshoe.core.validation import checked_call
+from hotshoe.core.call import checked_call
 from hotshoe.selection.dispatch import run_backward
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 import oracle
-from hotshoe.core.call import Packing
+from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.core.request import Request
 from hotshoe.providers import loading
 from hotshoe.providers.flash import kernel
@@ -187,7 +187,7 @@ def pretend(monkeypatch, host):
 
 def compute(release, q, k, v, *packing, **given):
     """`(out, lse)` from that release's kernel. `packing` is as in its varlen function, or None."""
-    given |= dict(zip(Packing._fields, packing, strict=False), q=q, k=k, v=v)
+    given |= dict(zip(PACK_ARGUMENTS, packing, strict=False), q=q, k=k, v=v)
     packed = given.get("cu_seqlens_q") is not None
     _check_arguments(HABITS[release], packed, given)
     out, lse = _compute(HABITS[release], packed, given, ())
@@ -196,7 +196,7 @@ def compute(release, q, k, v, *packing, **given):
 
 def differentiate(release, d_out, q, k, v, out, lse, targets, *packing, **given):
     """That release's backward kernel. Like the real one it trusts `out` and `lse`."""
-    given |= dict(zip(Packing._fields, packing, strict=False), q=q, k=k, v=v)
+    given |= dict(zip(PACK_ARGUMENTS, packing, strict=False), q=q, k=k, v=v)
     packed = given.get("cu_seqlens_q") is not None
     _check_arguments(HABITS[release], packed, given)
     assert lse.is_contiguous()

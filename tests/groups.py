@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from hotshoe.checks.bench.ranks import Ranks
+from hotshoe.bench.ranks import Ranks
 
 WORLD = 4
 

@@ -28,7 +28,7 @@ COLUMNS = {
 
 def admits(provider, host, **fields):
     request = machines.request_on(host, **fields)
-    return not any(provider.capabilities.refusals(request, host))
+    return not any(provider.capabilities.unsupported_reasons(request, host))
 
 
 def evidence(folder):

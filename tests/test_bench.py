@@ -10,10 +10,10 @@ import doubles
 import hotshoe.cli
 import oracle
 from cases import assert_close
-from hotshoe.checks.bench import contest, growth, limits, machine, timing
-from hotshoe.checks.bench.layouts import layouts
-from hotshoe.checks.bench.peers import PEERS, Peer
-from hotshoe.checks.bench.shapes import Shape, parse_shape
+from hotshoe.bench import contest, growth, limits, machine, timing
+from hotshoe.bench.layouts import layouts
+from hotshoe.bench.peers import PEERS, Peer
+from hotshoe.bench.shapes import Shape, parse_shape
 from hotshoe.checks.results import read_runs
 from hotshoe.selection import choice
 from machines import H100

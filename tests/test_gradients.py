@@ -16,7 +16,7 @@ from cases import (
     widened,
     with_large_scores,
 )
-from hotshoe.core.validation import checked_call
+from hotshoe.core.call import checked_call
 from hotshoe.selection.dispatch import run_backward
 
 every_engine = pytest.mark.parametrize("name", ENGINES)

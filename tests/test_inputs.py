@@ -84,7 +84,7 @@ BAD_PACKED = [
         "cu_seqlens_q describes 2 sequences, and cu_seqlens_k describes 1",
     ),
     (dict(cu_seqlens_k=None), "cu_seqlens_k is needed: k has 14 tokens and q has 10"),
-    (dict(cu_seqlens_q=[]), "it is empty"),
+    (dict(cu_seqlens_q=[]), "but is empty"),
     (dict(cu_seqlens_q=None), "cu_seqlens_q must be a list of integers"),
     (dict(cu_seqlens_q=[0, 4.0, 10]), "got 4.0"),
     (dict(cu_seqlens_q=torch.tensor([0.0, 4, 10])), "got a torch.float32 tensor"),

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import hotshoe
+from hotshoe.observe import receipt_files
 from hotshoe.providers import cpu
-from hotshoe.selection import receipt_files
 
 
 def call(length=4, heads=2, dtype=torch.float32, backend="cpu", **options):

@@ -14,7 +14,7 @@ from hotshoe.core.errors import (
     UnsupportedError,
 )
 from hotshoe.core.plan import Plan
-from hotshoe.selection.receipts import Log, Receipt, record
+from hotshoe.observe.receipts import Log, Receipt, record
 
 if _TYPE_CHECKING:
     from hotshoe.api import attention, explain, varlen_attention

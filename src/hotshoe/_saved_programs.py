@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_LOADER = "torch._export.serde.serialize"
+from hotshoe._torch import EXPORT_LOADER
+
 _MODULES_WITH_OPS = ("hotshoe.api", "hotshoe.selection.tracing", "hotshoe.integrations.compiled")
 
 
@@ -19,18 +20,18 @@ def _define_ops() -> None:
 
 
 class _LoaderWatch:
-    """An entry of `sys.meta_path` that finds nothing itself."""
+    """An entry of `sys.meta_path` that notices the import of the loader, and finds nothing."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name == _LOADER:
+        if name == EXPORT_LOADER:
             _define_ops()
         return None
 
 
 def prepare() -> None:
-    if _LOADER in sys.modules:
+    if EXPORT_LOADER in sys.modules:
         _define_ops()
     else:
         sys.meta_path.insert(0, _LoaderWatch())

@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.offsets import Boundaries
 from hotshoe.core.plan import Plan
-from hotshoe.core.validation import Window, checked_call
+from hotshoe.core.validation import Window
 from hotshoe.selection import dispatch
 from hotshoe.selection.names import Backend
 
@@ -38,8 +39,9 @@ def attention(
     The provider that `backend` names runs, or the error says why it cannot.
     """
     call = checked_call(
-        q, k, v, None, key_mask, mask, sinks,
-        causal, softmax_scale, window_size, softcap, return_lse, deterministic,
+        q, k, v, key_mask=key_mask, mask=mask,
+        causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
+        sinks=sinks, return_lse=return_lse, deterministic=deterministic,
     )  # fmt: skip
     out, lse = dispatch.run(call, backend)
     return (out, lse) if call.return_lse else out
@@ -70,8 +72,9 @@ def varlen_attention(
     """
     offsets = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     call = checked_call(
-        q, k, v, offsets, None, None, sinks,
-        causal, softmax_scale, window_size, softcap, return_lse, deterministic,
+        q, k, v, offsets,
+        causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
+        sinks=sinks, return_lse=return_lse, deterministic=deterministic,
     )  # fmt: skip
     out, lse = dispatch.run(call, backend)
     return (out, lse) if call.return_lse else out
@@ -109,7 +112,8 @@ def explain(
     elif any(given is not None for given in (cu_seqlens_k, max_seqlen_q, max_seqlen_k)):
         raise InputError("cu_seqlens_k and max_seqlen belong to packed calls: give cu_seqlens_q")
     call = checked_call(
-        q, k, v, offsets, key_mask, mask, sinks,
-        causal, softmax_scale, window_size, softcap, return_lse, deterministic,
+        q, k, v, offsets, key_mask=key_mask, mask=mask,
+        causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
+        sinks=sinks, return_lse=return_lse, deterministic=deterministic,
     )  # fmt: skip
     return dispatch.explain(call, backend)

@@ -5,10 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import accumulation_dtype
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import shown
-from hotshoe.core.validation import FLOATS, check_tensor, checked_sinks, log_sum_exp
+from hotshoe.core.validation import (
+    FLOATS,
+    accumulation_dtype,
+    check_tensor,
+    checked_sinks,
+    log_sum_exp,
+    shown,
+)
 
 
 def merge(outs: Iterable[Tensor], lses: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
@@ -41,7 +46,7 @@ def apply_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor
     """Add sinks, (H,) or (n, H), to a result that was computed without them."""
     _check_pair("out", out, "lse", lse)
     lse = _normalised(lse, out)
-    sink_per_row = checked_sinks(sinks, out).to(lse.dtype).unsqueeze(-1).expand_as(lse)
+    sink_per_row = checked_sinks("sinks", sinks, out).to(lse.dtype).unsqueeze(-1).expand_as(lse)
     total = log_sum_exp(torch.stack([lse, sink_per_row]))
     return _share(out, lse, total).to(out.dtype), total
 

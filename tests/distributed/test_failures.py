@@ -18,7 +18,7 @@ import groups
 from comparing import tensors
 from groups import raised
 from hotshoe import InputError, UnavailableError, UnsupportedError
-from hotshoe.checks.bench.ranks import Ranks
+from hotshoe.bench.ranks import Ranks
 from hotshoe.distributed import GroupError, gather, ring_attention, shard, ulysses_attention
 from hotshoe.providers.cpu import CpuKernel
 from hotshoe.selection import choice

@@ -22,7 +22,7 @@ run = partial(gate.run, seeds=[0])
 SERVER = """
 import sys
 import gate_sides
-from hotshoe.selection import receipt_files
+from hotshoe.observe import receipt_files
 receipt_files._SECONDS_TO_SETTLE = 0.1
 toy = gate_sides.attached(sys.argv[1])
 for line in sys.stdin:

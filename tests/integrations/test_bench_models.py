@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 import models
-from hotshoe.checks.bench import models as bench
+from hotshoe.bench import models as bench
 from hotshoe.cli import app
 
 COMMAND = ["bench", "--models", "--dtype", "fp32", "--rounds", "1"]

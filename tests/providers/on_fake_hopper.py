@@ -6,7 +6,8 @@ import torch
 from cutlass import cute
 from torch._subclasses import FakeTensorMode
 
-from hotshoe.core.call import Call, Packing
+from hotshoe.core.call import Call
+from hotshoe.core.layout import Layout, Packing
 from hotshoe.providers.registry import PROVIDERS
 from machines import H100
 
@@ -19,7 +20,7 @@ def calls():
     dense = Call(empty(2, 40, 4, 64), empty(2, 24, 2, 64), empty(2, 24, 2, 64), return_lse=True)
     offsets = (empty(4, dtype=torch.int32) for _ in "qk")
     tensors = empty(50, 4, 64), empty(70, 2, 64), empty(70, 2, 64)
-    packed = Call(*tensors, Packing(*offsets, 30, 40), return_lse=True)
+    packed = Call(*tensors, Packing(*map(Layout, offsets, (30, 40))), return_lse=True)
     yield dense._replace(return_lse=False)
     yield dense._replace(window_size=(8, -1))
     yield dense._replace(causal=True, softcap=30.0, sinks=empty(4, dtype=torch.float32))
@@ -39,7 +40,7 @@ for name, expected in {
     with FakeTensorMode():
         for call in calls():
             reads_offsets = call.packing is not None and name == "torch-cudnn"
-            if reads_offsets or any(kernel.capabilities.refusals(call.request(), H100)):
+            if reads_offsets or any(kernel.capabilities.unsupported_reasons(call.request(), H100)):
                 continue
             out, lse = kernel.forward(call)
             assert (out.shape, out.dtype, out.is_cuda) == (call.q.shape, call.q.dtype, True)
@@ -63,9 +64,16 @@ def train_fa4(heads, sizes, packed, options):
     q, k, v = (leaf(*batch, *it) for it in zip((40, 24, 24), (4, heads, heads), sizes, strict=True))
     offsets = (torch.empty(4, dtype=torch.int32) for _ in "qk")
     sinks = leaf(4) if options else None
-    call = Call(q, k, v, Packing(*offsets, 30, 20) if packed else None, sinks=sinks, **options)
+    call = Call(
+        q,
+        k,
+        v,
+        Packing(*map(Layout, offsets, (30, 20))) if packed else None,
+        sinks=sinks,
+        **options,
+    )
     kernel = PROVIDERS["fa4-standalone"].load()
-    if any(kernel.capabilities.refusals(call.request()._replace(device="cuda:0"), H100)):
+    if any(kernel.capabilities.unsupported_reasons(call.request()._replace(device="cuda:0"), H100)):
         return False
     outputs = kernel.forward(call._replace(return_lse=True))
     inputs = [tensor for tensor in (q, k, v, sinks) if tensor is not None]

@@ -11,9 +11,9 @@ import doubles
 import hotshoe
 import oracle
 from comparing import assert_matches, codes, tensors
+from hotshoe.conformance import trial
 from hotshoe.core.request import Request
 from hotshoe.providers.registry import PROVIDERS
-from hotshoe.selection import trial
 from machines import H100
 
 EVERYTHING = dict(causal=True, window_size=(512, 0), softcap=50.0, return_lse=True)

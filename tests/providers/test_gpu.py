@@ -22,8 +22,8 @@ import models as planting
 import support_table
 from gpu import calls, kit, models, plan, run, timings
 from gpu.summary import summary
+from hotshoe.bench.shapes import parse_shape
 from hotshoe.checks import devices, workers
-from hotshoe.checks.bench.shapes import parse_shape
 from hotshoe.checks.provenance import describe_setup
 from hotshoe.checks.results import Finding, Result, ResultFile, read_runs
 from lanes import ROOT

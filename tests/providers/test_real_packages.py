@@ -16,7 +16,7 @@ import lanes
 import real_packages
 from comparing import assert_backward_from_lse, assert_matches, codes, tensors
 from hotshoe.checks.verify import matrix
-from hotshoe.core.call import Packing
+from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.providers.registry import PROVIDERS
 from machines import H100, plan_on
 
@@ -241,7 +241,7 @@ def vllm(monkeypatch):
         return *launch(3, a[:3], a[7:9] + a[12:14], a[23:28], a[33]), None, None
 
     def fa4(*tensors, **given):
-        packing = [given[name] for name in Packing._fields]
+        packing = [given[name] for name in PACK_ARGUMENTS]
         names = ("softmax_scale", "causal", "window_size_left", "window_size_right", "softcap")
         options = [given[name] for name in names]
         return *launch(4, tensors, packing, options, given["learnable_sink"]), None, None, None

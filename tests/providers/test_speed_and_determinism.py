@@ -25,7 +25,7 @@ def halves(queries=5, **given):
         (replace(H100, torch="2.9.1", cudnn=91002), "torch-cudnn"),
         (replace(H100, torch="2.10.0", cudnn=91002), "torch-flash"),
         (replace(H100, torch="2.11.0+cu130", cudnn=91900), "torch-cudnn"),
-        (replace(H100, shuns_cudnn=True), "torch-flash"),
+        (replace(H100, deprioritizes_cudnn=True), "torch-flash"),
         (B200, "torch-cudnn"),
         (A100, "torch-flash"),
         (RTX_5090, "torch-flash"),
@@ -167,7 +167,9 @@ def test_builds_of_fa3_that_ignore_deterministic_refuse_it(monkeypatch):
     assert plan_on(H100, "fa3-standalone", **asked).provider == "fa3-standalone"
 
     def refusals(provider, **fields):
-        found = PROVIDERS[provider].capabilities.refusals(request_on(H100, **fields), H100)
+        found = PROVIDERS[provider].capabilities.unsupported_reasons(
+            request_on(H100, **fields), H100
+        )
         return [reason.code for reason in found]
 
     assert refusals("fa3-hub", **asked) == []

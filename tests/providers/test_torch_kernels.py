@@ -16,7 +16,7 @@ import hotshoe
 import oracle
 from comparing import assert_matches, codes, tensors
 from hotshoe.core import modes
-from hotshoe.core.validation import checked_call
+from hotshoe.core.call import checked_call
 from hotshoe.providers.builtin import cudnn, flex, masked
 from hotshoe.providers.registry import PROVIDERS
 
@@ -135,7 +135,7 @@ def test_sdpa_gives_a_mask_its_gradient():
 @pytest.mark.parametrize("backend", ON_CPU)
 def test_bare_is_the_kernel_itself(backend):
     inputs = tensors((2, 5), (2, 5))
-    out, _ = PROVIDERS[backend].load().bare(checked_call(*inputs, causal=True))()
+    out, _ = PROVIDERS[backend].load().bare_call(checked_call(*inputs, causal=True))()
     expected, _ = oracle.dense(*inputs, causal=True)
     torch.testing.assert_close(out.transpose(1, 2), expected.float())
 

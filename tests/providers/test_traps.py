@@ -12,7 +12,7 @@ import doubles
 import hotshoe
 import oracle
 from comparing import assert_matches, codes, tensors
-from hotshoe.core.validation import checked_call
+from hotshoe.core.call import checked_call
 from hotshoe.providers.registry import PROVIDERS
 from machines import B200, H100, MI300, MUSA, plan_on
 
@@ -102,7 +102,7 @@ def test_06_return_attn_probs_is_used_only_where_it_means_lse(install, provider,
 def test_07_options_go_by_keyword(imported, release):
     kernel = hotshoe.selection.names.provider_named(imported(release)).load()
     inputs = tensors((12,), (12,))
-    bound = kernel.bare(checked_call(*inputs, (*OFFSETS, None, None), softmax_scale=0.5))
+    bound = kernel.bare_call(checked_call(*inputs, (*OFFSETS, None, None), softmax_scale=0.5))
     assert len(bound.args) == 3
     assert (bound.keywords["softmax_scale"], bound.keywords["max_seqlen_k"]) == (0.5, 10)
     assert_matches("import:vendor", *inputs, *OFFSETS, softmax_scale=0.5)

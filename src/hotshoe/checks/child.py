@@ -63,8 +63,10 @@ def _loaded(job: Job) -> str | None:
     if job.provider == names.AUTO:
         return None
     kernel, host = names.provider_named(job.provider).load(), detect_host(job.device)
-    refusals = kernel.capabilities.refusals(Request(job.device, "bfloat16", 4, 4, 64, 64), host)
-    obstacles: tuple[Reason, ...] = kernel.capabilities.obstacles(host) or tuple(
+    refusals = kernel.capabilities.unsupported_reasons(
+        Request(job.device, "bfloat16", 4, 4, 64, 64), host
+    )
+    obstacles: tuple[Reason, ...] = kernel.capabilities.unavailable_reasons(host) or tuple(
         it for it in refusals if not it.is_about_the_call or it.code == "unsupported-device"
     )
     if obstacles:

@@ -21,7 +21,7 @@ from hotshoe.cli.output import (
 from hotshoe.core.errors import InputError
 
 if TYPE_CHECKING:
-    from hotshoe.checks.bench.contest import Entry, Outcome
+    from hotshoe.bench.contest import Entry, Outcome
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -118,9 +118,9 @@ def _contests(
     record: Recorder,
     as_json: bool,
 ) -> None:
-    from hotshoe.checks.bench.contest import Bench
-    from hotshoe.checks.bench.machine import checked_backends, describe_machine
-    from hotshoe.checks.bench.shapes import SHAPES, parse_shape
+    from hotshoe.bench.contest import Bench
+    from hotshoe.bench.machine import checked_backends, describe_machine
+    from hotshoe.bench.shapes import SHAPES, parse_shape
 
     shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, cases)]
     run = Bench(checked_backends(backends, device), device, backward, rounds)
@@ -187,7 +187,7 @@ def _row(outcome: "Outcome", entry: "Entry") -> list[str]:
 
 
 def _print_summary(dtype: str, outcomes: Sequence["Outcome"]) -> None:
-    from hotshoe.checks.bench.shapes import HEADLINE
+    from hotshoe.bench.shapes import HEADLINE
 
     peak = max(outcome.peak_flops or 0 for outcome in outcomes)
     bandwidth = max(outcome.bandwidth or 0 for outcome in outcomes)
@@ -211,8 +211,8 @@ def _growth(
     record: Recorder,
     as_json: bool,
 ) -> None:
-    from hotshoe.checks.bench.growth import SHAPES, measure_growth
-    from hotshoe.checks.bench.machine import describe_machine
+    from hotshoe.bench.growth import SHAPES, measure_growth
+    from hotshoe.bench.machine import describe_machine
 
     names, found = selected(map(str, SHAPES), cases), []
     for dtype in dtypes:
@@ -251,8 +251,8 @@ def _models(
     record: Recorder,
     as_json: bool,
 ) -> None:
-    from hotshoe.checks.bench.machine import checked_backends, describe_machine
-    from hotshoe.checks.bench.models import WORKLOADS, time_model
+    from hotshoe.bench.machine import checked_backends, describe_machine
+    from hotshoe.bench.models import WORKLOADS, time_model
 
     (backend,) = checked_backends(backends or ["cpu" if device == "cpu" else "auto"], device)
     found = []
@@ -297,10 +297,10 @@ def _distributed(
     record: Recorder,
     as_json: bool,
 ) -> None:
-    from hotshoe.checks.bench.machine import checked_backends, describe_machine
-    from hotshoe.checks.bench.ranks import Ranks
-    from hotshoe.checks.bench.scaling import RANKS, SHAPES, measure_scaling
-    from hotshoe.checks.bench.shapes import parse_shape
+    from hotshoe.bench.machine import checked_backends, describe_machine
+    from hotshoe.bench.ranks import Ranks
+    from hotshoe.bench.scaling import RANKS, SHAPES, measure_scaling
+    from hotshoe.bench.shapes import parse_shape
 
     shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, cases)]
     (backend,) = checked_backends(backends, "cpu")

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
-from hotshoe.core.options import shown
-from hotshoe.core.validation import check_tensor
+from hotshoe.core.validation import check_tensor, shown
 
 
 def refuse_dropout(dropout_p: float) -> None:

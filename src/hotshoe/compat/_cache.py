@@ -10,13 +10,15 @@ from torch import Tensor
 from hotshoe.compat import _calls, _packs
 from hotshoe.compat._arguments import check_shape, integers
 from hotshoe.compat._cache_layout import Cache, Entry
-from hotshoe.compat._calls import Options, Result, refuse_tracing
+from hotshoe.compat._calls import Options, refuse_tracing
 from hotshoe.compat._rotation import rotated, token_positions
+from hotshoe.core import layout
+from hotshoe.core.call import Result
 from hotshoe.core.errors import InputError
+from hotshoe.core.layout import Layout
 from hotshoe.core.offsets import Offsets
-from hotshoe.core.options import checked_window
-from hotshoe.core.request import NO_WINDOW
-from hotshoe.core.validation import check_tensor
+from hotshoe.core.options import NO_WINDOW
+from hotshoe.core.validation import check_tensor, checked_window
 
 
 class Queries(NamedTuple):
@@ -42,9 +44,9 @@ def attend(queries: Queries, cache: Cache, options: Options, new: NewTokens) -> 
         return eager(queries, cache, options, new)
     refuse_tracing()
     q = queries.q
-    cu_seqlens, tokens, _ = _packs.side("q", q, queries.cu_seqlens, None)
-    spans = _packs.used("q", cu_seqlens.cpu(), tokens, queries.seqused)
-    lengths = (spans[1] - spans[0]).tolist()
+    rooms, tokens = _packs.side("q", q, queries.cu_seqlens, None)
+    of_q = _packs.used("q", rooms._replace(offsets=rooms.offsets.cpu()), tokens, queries.seqused)
+    lengths = of_q.lengths().tolist()
     cache.check(q, options, len(lengths))
     added = _checked_counts(new, cache, len(lengths))
     entries = cache.entries(added)
@@ -68,11 +70,11 @@ def attend(queries: Queries, cache: Cache, options: Options, new: NewTokens) -> 
         row, start, end = entries[0] if entries else (0, 0, 0)
         block = slice(row, row + len(entries)), slice(start, end)
         return _calls.attend(q, k[block], v[block], options)
-    return _calls.shaped_like(q, *_ragged(q.flatten(0, -3), spans, k, v, entries, options))
+    return _calls.shaped_like(q, *_ragged(q.flatten(0, -3), of_q, k, v, entries, options))
 
 
 def _ragged(
-    q: Tensor, spans: _packs.Spans, k: Tensor, v: Tensor, entries: list[Entry], options: Options
+    q: Tensor, of_q: Layout, k: Tensor, v: Tensor, entries: list[Entry], options: Options
 ) -> Result:
     """One call over the whole cache as a pack, where that is a view. Else one a sequence."""
     if _is_flat(k) and _is_flat(v) and not options.needs_mask() and not options.has_qv:
@@ -81,9 +83,9 @@ def _ragged(
         order = sorted(range(len(places)), key=places.__getitem__)
         if all(places[a][1] <= places[b][0] for a, b in pairwise(order)):
             keys = _tensor([places[n] for n in order]).view(-1, 2)
-            return _as_a_pack(q, spans, order, k.flatten(0, 1), v.flatten(0, 1), keys, options)
+            return _as_a_pack(q, of_q, order, k.flatten(0, 1), v.flatten(0, 1), keys, options)
     results = []
-    starts, ends = (it.tolist() for it in spans)
+    starts, ends = of_q.starts().tolist(), of_q.ends().tolist()
     unused = zip([0, *ends], [*starts, len(q)], strict=True)
     for number, (first, last) in enumerate(unused):
         if first < last or not entries:
@@ -100,7 +102,7 @@ def _ragged(
 
 def _as_a_pack(
     q: Tensor,
-    spans: _packs.Spans,
+    of_q: Layout,
     order: list[int],
     k: Tensor,
     v: Tensor,
@@ -108,16 +110,16 @@ def _as_a_pack(
     options: Options,
 ) -> Result:
     """`keys` holds the sequences' spans in `order`. The queries move, since they are few."""
-    k_spans = keys[:, 0], keys[:, 1]
+    of_k = layout.of_spans(keys[:, 0], keys[:, 1], len(k))
     if order == sorted(order):
-        return _calls.attend(q, k, v, options, _packs.around(spans, k_spans, len(q), len(k)))
+        return _calls.attend(q, k, v, options, _packs.around(of_q, of_k))
     rank = _tensor(order).argsort()
     sort_keys = torch.full((len(q),), len(order), device="cpu")  # unused queries go last
-    for number, (start, end) in enumerate(torch.stack(spans, 1).tolist()):
+    for number, (start, end) in enumerate(torch.stack([of_q.starts(), of_q.ends()], 1).tolist()):
         sort_keys[start:end] = rank[number]
     moved = sort_keys.argsort(stable=True).to(q.device)
-    ends = _tensor([0, *accumulate((spans[1] - spans[0])[order].tolist())])
-    pack = _packs.around((ends[:-1], ends[1:]), k_spans, len(q), len(k))
+    ends = _tensor([0, *accumulate(of_q.lengths()[order].tolist())])
+    pack = _packs.around(layout.of_spans(ends[:-1], ends[1:], len(q)), of_k)
     out, lse = _calls.attend(q[moved], k, v, options, pack)
     back = moved.argsort()
     return out[back], None if lse is None else lse[:, back]
@@ -153,7 +155,7 @@ def _checked_counts(new: NewTokens, cache: Cache, sequences: int) -> list[int]:
 
 def _within_reach(entries: list[Entry], lengths: list[int], options: Options) -> list[Entry]:
     """Without the keys before every query's window: servers free their pages."""
-    left, _ = checked_window(options.window_size)
+    left, _ = checked_window("window_size", options.window_size)
     if left < 0:
         return entries
     return [
@@ -163,7 +165,7 @@ def _within_reach(entries: list[Entry], lengths: list[int], options: Options) ->
 
 
 def _is_banded(options: Options) -> bool:
-    windowed = checked_window(options.window_size) != NO_WINDOW
+    windowed = checked_window("window_size", options.window_size) != NO_WINDOW
     return bool(options.causal) or windowed or options.attention_chunk > 0
 
 

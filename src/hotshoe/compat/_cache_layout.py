@@ -8,8 +8,7 @@ from torch import Tensor
 from hotshoe.compat import _calls
 from hotshoe.compat._arguments import integers
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import checked_integer
-from hotshoe.core.validation import check_tensor
+from hotshoe.core.validation import check_tensor, checked_integer
 
 
 class Entry(NamedTuple):

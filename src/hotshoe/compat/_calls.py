@@ -8,14 +8,12 @@ from torch import Tensor
 
 from hotshoe.compat._arguments import check_shape
 from hotshoe.compat._packs import Pack
-from hotshoe.core import stand_in
-from hotshoe.core.call import Call, accumulation_dtype, without_autocast
+from hotshoe.core import stand_in, visibility
+from hotshoe.core.call import Call, Result, checked_call
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
-from hotshoe.core.options import checked_integer, shown
-from hotshoe.core.validation import Window, check_tensor, checked_call
+from hotshoe.core.modes import without_autocast
+from hotshoe.core.validation import Window, accumulation_dtype, check_tensor, checked_integer, shown
 from hotshoe.selection import dispatch
-
-Result = tuple[Tensor, Tensor | None]  # `out`, and `lse` if it was asked for
 
 
 class Options(NamedTuple):
@@ -137,18 +135,18 @@ def shaped_like(q: Tensor, out: Tensor, lse: Tensor | None) -> Result:
 
 def _as_call(q: Tensor, k: Tensor, v: Tensor, options: Options, pack: Pack | None) -> Call:
     return checked_call(
-        q, k, v, None if pack is None else pack[:4], None, None, None,
-        bool(options.causal), options.softmax_scale, options.window_size, options.softcap,
-        bool(options.return_lse), bool(options.deterministic),
+        q, k, v, None if pack is None else pack.offsets,
+        causal=bool(options.causal), softmax_scale=options.softmax_scale,
+        window_size=options.window_size, softcap=options.softcap,
+        return_lse=bool(options.return_lse), deterministic=bool(options.deterministic),
     )  # fmt: skip
 
 
 def _masked(call: Call, options: Options) -> Call:
     if not options.needs_mask() or call.packing is not None:
         return call
-    queries, keys, device = call.q.shape[1], call.k.shape[1], call.q.device
-    position = torch.arange(keys - queries, keys, device=device)[:, None]
-    key = torch.arange(keys, device=device)
+    position = visibility.positions(call)[:, None]
+    key = torch.arange(call.k.shape[1], device=call.q.device)
     if options.alibi_slopes is None:
         chunk = options.attention_chunk
         return call._replace(mask=(position // chunk == key // chunk)[None, None])
@@ -158,13 +156,9 @@ def _masked(call: Call, options: Options) -> Call:
 
 def _singles(call: Call, options: Options, pack: Pack) -> Iterator[Call]:
     """A dense call for each sequence that has any token."""
-    assert call.packing is not None
     refuse_tracing()
-    q_lengths, k_lengths = (offsets.diff().tolist() for offsets in call.packing[:2])
-    parts = call.q.split(q_lengths), call.k.split(k_lengths), call.v.split(k_lengths)
-    for place, (q, k, v) in enumerate(zip(*parts, strict=True)):
-        if len(q) or len(k) or place == 0:
-            single = call._replace(q=q[None], k=k[None], v=v[None], packing=None)
+    for place, single in enumerate(call.sequences()):
+        if any(single.longest()) or place == 0:
             number = min(place // pack.stride, pack.sequences - 1)
             yield _masked(single, options.for_sequence(number))
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from hotshoe.compat._importing import python_path
 from hotshoe.core.environment import expanded, receipts_folder
-from hotshoe.selection.receipts import Receipt
+from hotshoe.observe.receipts import Receipt
 
 _FILES = "receipts-*.json"
 _FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")

@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 
 from hotshoe.compat._arguments import integers, is_readable
-from hotshoe.core.call import accumulation_dtype
 from hotshoe.core.errors import InputError
 from hotshoe.core.offsets import Offsets
-from hotshoe.core.options import checked_integer
-from hotshoe.core.validation import check_tensor
+from hotshoe.core.validation import accumulation_dtype, check_tensor, checked_integer
 
 
 def token_positions(

@@ -1,87 +1,74 @@
-"""A validated call, in the one form that every provider receives."""
+"""A checked call, in the one form that every provider receives."""
 
-import contextlib
+from collections.abc import Callable, Iterator
 from operator import index
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hotshoe.core import modes
-from hotshoe.core.request import NO_WINDOW, Hints, Request
+from hotshoe.core import modes, validation
+from hotshoe.core.errors import InputError
+from hotshoe.core.layout import Packing
+from hotshoe.core.offsets import RawPacking, checked_packing
+from hotshoe.core.options import OPTIONS, named_tuple
+from hotshoe.core.request import Hints, Request
+from hotshoe.core.validation import FLOATS, accumulation_dtype, check_tensor
+
+Result = tuple[Tensor, Tensor | None]  # `out`, and `lse` if it was asked for
 
 _FEW_QUERIES = 16
 DTYPE_NAMES = {
-    torch.bfloat16: "bfloat16",
-    torch.float16: "float16",
-    torch.float32: "float32",
-    torch.float64: "float64",
-    torch.bool: "bool",
+    value: str(value).removeprefix("torch.")
+    for value in vars(torch).values()
+    if isinstance(value, torch.dtype)
 }
+_CHECKS = {name: getattr(validation, option.check) for name, option in OPTIONS.items()}
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
+# For each tensor option: its index among the options, and whether a `Request` keeps its dtype.
+_TENSORS = [(n, it.tensor == "dtype") for n, it in enumerate(OPTIONS.values()) if it.tensor]
 
 
-def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of LSE for inputs of `dtype`."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[misc]
+    """q, k, v and `packing`, and then one field for each row of the options table.
 
-
-def may_autocast(tensor: Tensor) -> bool:
-    """A quick test. torch's own overlooks Apple's GPUs."""
-    return torch._C._is_any_autocast_enabled() or tensor.is_mps
-
-
-def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """A call's inputs have been cast already, and float64 ones must stay as they are."""
-    if may_autocast(tensor) and not tensor.is_meta:
-        return torch.autocast(tensor.device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
-class Packing(NamedTuple):
-    """Checked int32 offsets on q's device, and upper bounds on the sequences' lengths."""
-
-    cu_seqlens_q: Tensor
-    cu_seqlens_k: Tensor
-    max_seqlen_q: int
-    max_seqlen_k: int
-
-
-class Call(NamedTuple):
-    """Tensors are (B, L, H, D), or (T, H, D) when `packing` is set. Strides are arbitrary.
-
-    It has no properties, because torch 2.9 cannot compile those of a NamedTuple.
+    Tensors are (B, L, H, D), or (T, H, D) when `packing` is set. Strides are arbitrary.
+    `key_mask` is bool (B, Lk), `mask` has four dimensions, each full or 1, and `sinks` is (H,).
+    It has no properties, because torch 2.9 cannot compile those of a named tuple.
     """
 
+    __slots__ = ()
     q: Tensor
     k: Tensor
     v: Tensor
-    packing: Packing | None = None
-    key_mask: Tensor | None = None  # bool (B, Lk)
-    mask: Tensor | None = None  # bool or float; four dimensions, each full or 1
-    sinks: Tensor | None = None  # (H,)
-    causal: bool = False
-    softmax_scale: float | None = None
-    window_size: tuple[int, int] = NO_WINDOW  # -1 is unlimited
-    softcap: float = 0.0  # 0 is off
-    return_lse: bool = False
-    deterministic: bool = False
+    packing: Packing | None
+    _replace: Callable[..., "Call"]
+
+    def options(self) -> dict[str, Any]:
+        return dict(zip(OPTIONS, self[4:], strict=True))
 
     def scale(self) -> float:
         if self.softmax_scale is None:
             return float(index(self.q.shape[-1]) ** -0.5)
-        return self.softmax_scale
+        return float(self.softmax_scale)
 
     def band(self) -> tuple[int, int]:
-        """The window with causality folded in."""
+        """How far a query sees to its left and right, given `causal` too. -1 is unlimited."""
         left, right = self.window_size
         return left, 0 if self.causal else right
+
+    def longest(self) -> tuple[int, int]:
+        """Upper bounds on the queries and on the keys of one sequence."""
+        if self.packing is None:
+            return self.q.shape[1], self.k.shape[1]
+        return self.packing.q.longest, self.packing.k.longest
 
     def needs_gradients(self) -> bool:
         if not torch.is_grad_enabled():
             return False
         if modes.is_transformed():
             return any(map(modes.requires_grad, (self.q, self.k, self.v, self.sinks, self.mask)))
-        return (
+        return bool(
             self.q.requires_grad
             or self.k.requires_grad
             or self.v.requires_grad
@@ -91,7 +78,7 @@ class Call(NamedTuple):
 
     def has_few_queries(self) -> bool:
         """A length that torch.compile keeps symbolic counts as many, so that it needs no guard."""
-        longest = self.q.shape[1] if self.packing is None else self.packing.max_seqlen_q
+        longest = self.longest()[0]
         if torch.compiler.is_compiling():
             from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -112,8 +99,13 @@ class Call(NamedTuple):
         return self.q.new_empty((*batch, heads, length), dtype=accumulation_dtype(self.q.dtype))
 
     def request(self) -> Request:
-        q, sinks, mask = self.q, self.sinks, self.mask
-        q_shape, v_shape = q.shape, self.v.shape
+        q, q_shape, v_shape = self.q, self.q.shape, self.v.shape
+        options = list(self[4:])
+        for place, keeps_dtype in _TENSORS:
+            if not keeps_dtype:
+                options[place] = options[place] is not None
+            elif options[place] is not None:
+                options[place] = DTYPE_NAMES[options[place].dtype]
         gradients = self.needs_gradients()
         # `index` turns the symbolic sizes of torch.compile into constants.
         return Request(
@@ -124,21 +116,37 @@ class Call(NamedTuple):
             index(q_shape[-1]),
             index(v_shape[-1]),
             self.packing is not None,
-            self.causal,
-            self.softmax_scale,
-            self.window_size,
-            self.softcap,
-            None if sinks is None else DTYPE_NAMES[sinks.dtype],
-            self.key_mask is not None,
-            None if mask is None else DTYPE_NAMES[mask.dtype],
-            self.return_lse,
-            self.deterministic,
-            gradients,
-            gradients and modes.requires_grad(sinks),
-            gradients and modes.requires_grad(mask),
-            False,
-            self.deterministic and modes.demands_determinism(),
+            *options,
+            gradients=gradients,
+            sink_gradients=gradients and modes.requires_grad(self.sinks),
+            mask_gradients=gradients and modes.requires_grad(self.mask),
+            deterministic_algorithms=self.deterministic and modes.demands_determinism(),
         )
+
+    def sliced(self, queries: slice, keys: slice) -> "Call":
+        """A dense call on some of its queries and keys. The band aligns to the new last ones."""
+        mask = self.mask
+        if mask is not None:
+            mask = mask.expand(-1, -1, self.q.shape[1], self.k.shape[1])[:, :, queries, keys]
+        key_mask = None if self.key_mask is None else self.key_mask[:, keys]
+        q, k, v = self.q[:, queries], self.k[:, keys], self.v[:, keys]
+        return self._replace(q=q, k=k, v=v, key_mask=key_mask, mask=mask)
+
+    def sequences(self) -> Iterator["Call"]:
+        """Each sequence as a dense call with a batch of one. It reads a pack's offsets."""
+        # One split has one backward step. A slice for each sequence would fill a whole tensor each.
+        if self.packing is None:
+            tensors = [it.split(1) if len(it) else () for it in self[:3]]
+        else:
+            queries, keys = (modes.listed(it.lengths()) for it in self.packing)
+            sides = (self.q, queries), (self.k, keys), (self.v, keys)
+            tensors = [it[None].split(lengths, 1) if lengths else () for it, lengths in sides]
+        for n, (q, k, v) in enumerate(zip(*tensors, strict=True)):
+            key_mask, mask = (
+                it if it is None or len(it) == 1 else it[n : n + 1]
+                for it in (self.key_mask, self.mask)
+            )
+            yield self._replace(q=q, k=k, v=v, packing=None, key_mask=key_mask, mask=mask)
 
 
 class Gradients(NamedTuple):
@@ -147,3 +155,60 @@ class Gradients(NamedTuple):
     v: Tensor
     sinks: Tensor | None = None
     mask: Tensor | None = None
+
+
+def checked_call(
+    q: Tensor, k: Tensor, v: Tensor, offsets: RawPacking | None = None, **options: Any
+) -> Call:
+    """A caller's arguments as a `Call`, or an `InputError` that names the wrong one."""
+    check_tensor("q", q)
+    device = q.device
+    check_tensor("k", k, device)
+    check_tensor("v", v, device)
+    if modes.may_autocast(q):
+        q, k, v = modes.autocast(q), modes.autocast(k), modes.autocast(v)
+    _check_dtypes(q, k, v)
+    _check_shapes(q.shape, k.shape, v.shape, packed=offsets is not None)
+    packing = None if offsets is None else checked_packing(*offsets, q.shape[0], k.shape[0], device)
+    checked = dict(_DEFAULTS)
+    for name, value in options.items():
+        is_default = (value is None or value is False) and value is _DEFAULTS[name]
+        if not is_default:
+            checked[name] = _CHECKS[name](name, value, q, k)
+    if modes.demands_determinism():
+        checked["deterministic"] = True
+    return Call(q, k, v, packing, *checked.values())
+
+
+def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    dtype = q.dtype
+    if k.dtype != dtype or v.dtype != dtype:
+        raise InputError(f"q, k and v must share a dtype, got {dtype}, {k.dtype} and {v.dtype}")
+    if dtype not in FLOATS:
+        raise InputError(f"q, k and v must be bfloat16, float16, float32 or float64, got {dtype}")
+
+
+def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, packed: bool) -> None:
+    ndim = 3 if packed else 4
+    if len(q) != ndim or len(k) != ndim or len(v) != ndim:
+        problem = (
+            "varlen_attention takes q, k and v as (tokens, heads, head size)"
+            if packed
+            else "attention takes q, k and v as (batch, length, heads, head size)"
+        )
+    elif not packed and (k[0] != q[0] or v[0] != q[0]):
+        problem = "q, k and v must have the same batch size"
+    elif k[-3] != v[-3] or k[-2] != v[-2]:
+        problem = "k and v must have the same length and number of heads"
+    elif q[-1] != k[-1]:
+        problem = "q and k must have the same head size"
+    elif q[-1] == 0 or v[-1] == 0 or q[-2] == 0 or k[-2] == 0:
+        problem = "q, k and v need at least one head, and a head size of at least 1"
+    elif q[-2] % k[-2] != 0:
+        problem = (
+            f"q's {q[-2]} heads must be a multiple of k's {k[-2]} "
+            f"(heads come after the length, unlike in SDPA)"
+        )
+    else:
+        return
+    raise InputError(f"{problem}, got q {tuple(q)}, k {tuple(k)} and v {tuple(v)}")

@@ -5,38 +5,10 @@ from dataclasses import dataclass, replace
 
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature, Request
+from hotshoe.core.options import ANOTHER_PROVIDER, FEATURES, features
+from hotshoe.core.request import Request
 
 Rule = Callable[[Request, Host], Iterable[Reason]]
-
-ANOTHER_PROVIDER = "name a provider that has it, or let backend='auto' choose"
-
-# How a caller asks for each feature, for messages.
-_SPELLING = {
-    Feature.PACKED: "packed sequences (varlen_attention)",
-    Feature.GQA: "{r.heads} query heads over {r.kv_heads} KV heads",
-    Feature.VALUE_DIM: "v's head size {r.value_dim} beside q's {r.head_dim}",
-    Feature.CAUSAL: "causal=True",
-    Feature.WINDOW: "window_size={r.window_size}",
-    Feature.SOFTCAP: "softcap={r.softcap}",
-    Feature.SINKS: "sinks",
-    Feature.KEY_MASK: "key_mask",
-    Feature.BOOL_MASK: "a bool mask",
-    Feature.FLOAT_MASK: "a {r.mask} mask",
-    Feature.NONPOSITIVE_SCALE: "softmax_scale={r.softmax_scale}",
-    Feature.LSE: "return_lse=True",
-    Feature.DETERMINISTIC: "deterministic=True",
-    Feature.GRADIENTS: "gradients (an input has requires_grad=True)",
-    Feature.SINK_GRADIENTS: "a gradient for sinks (sinks.requires_grad=True)",
-    Feature.MASK_GRADIENTS: "a gradient for mask (mask.requires_grad=True)",
-    Feature.EXTERNAL_BACKWARD: "a backward pass that starts from a given out and lse",
-}
-_FIXES = {
-    Feature.SINKS: "call it without sinks and with return_lse=True, then hotshoe.apply_sinks",
-    Feature.GRADIENTS: f"call it under torch.no_grad(), or {ANOTHER_PROVIDER}",
-    Feature.SINK_GRADIENTS: f"pass sinks.detach(), or {ANOTHER_PROVIDER}",
-    Feature.MASK_GRADIENTS: "pass mask.detach(), or backend='reference'",
-}
 
 
 @dataclass(frozen=True)
@@ -45,7 +17,7 @@ class Capabilities:
 
     devices: tuple[str, ...] | None  # None is any device
     dtypes: tuple[str, ...]
-    features: frozenset[Feature]
+    features: frozenset[str]  # any that is not listed is refused
     max_head_dim: int | None = None
     rules: tuple[Rule, ...] = ()  # limits that the other fields cannot express
     nvidia: tuple[str, ...] | None = None  # "8.6", "9.x" or "8.0+"; None is any
@@ -53,10 +25,10 @@ class Capabilities:
     head_dim_step: int = 1
     sink_dtypes: tuple[str, ...] | None = None  # None is any
 
-    def ruled(self, *rules: Rule) -> "Capabilities":
+    def with_rules(self, *rules: Rule) -> "Capabilities":
         return replace(self, rules=(*self.rules, *rules))
 
-    def obstacles(self, host: Host) -> tuple[Reason, ...]:
+    def unavailable_reasons(self, host: Host) -> tuple[Reason, ...]:
         """Why no call at all can run on a machine whose best device is `host`."""
         if self.devices is None or "cpu" in self.devices:
             return ()
@@ -64,12 +36,12 @@ class Capabilities:
             return (_no_device(self.devices, host),)
         return tuple(self._wrong_gpu(host))
 
-    def refusals(self, request: Request, host: Host) -> Iterator[Reason]:
-        """Every reason against this call; none means yes."""
+    def unsupported_reasons(self, request: Request, host: Host) -> Iterator[Reason]:
+        """Every reason why the provider cannot run this call. No reason means that it can."""
         if self.devices is not None and request.device_type not in self.devices:
             yield Reason(
                 "unsupported-device",
-                f"q is on {request.device}, and it runs on {' or '.join(self.devices)}",
+                f"q is on {request.device}, and this provider runs on {' or '.join(self.devices)}",
                 "move the tensors, or let backend='auto' choose",
             )
         else:
@@ -77,37 +49,37 @@ class Capabilities:
         if request.dtype not in self.dtypes:
             yield Reason(
                 "unsupported-dtype",
-                f"q is {request.dtype}, and it takes {', '.join(self.dtypes)}",
+                f"q is {request.dtype}, and this provider takes {', '.join(self.dtypes)}",
                 f"cast q, k and v to {self.dtypes[0]}, or {ANOTHER_PROVIDER}",
             )
         for name, size in (("q", request.head_dim), ("v", request.value_dim)):
             if self.max_head_dim is not None and size > self.max_head_dim:
                 yield Reason(
                     "unsupported-head-dim",
-                    f"{name} has head size {size}, and its limit is {self.max_head_dim}",
+                    f"{name} has head size {size}, and the provider's limit is {self.max_head_dim}",
                     "let backend='auto' choose; 'reference' takes any size",
                 )
         if request.head_dim % self.head_dim_step or request.value_dim % self.head_dim_step:
             yield Reason(
                 "unsupported-head-dim",
                 f"q and v have head sizes {request.head_dim} and {request.value_dim}, "
-                f"and it takes multiples of {self.head_dim_step}",
+                f"and this provider takes multiples of {self.head_dim_step}",
                 "let backend='auto' choose; 'reference' takes any size",
             )
-        takes_sinks = request.sinks is not None and Feature.SINKS in self.features
+        takes_sinks = request.sinks is not None and "sinks" in self.features
         if takes_sinks and self.sink_dtypes and request.sinks not in self.sink_dtypes:
             yield Reason(
                 "unsupported-sinks-dtype",
-                f"sinks are {request.sinks}, and it takes {', '.join(self.sink_dtypes)}",
-                f"cast them if their rounding is acceptable, or {_FIXES[Feature.SINKS]}",
+                f"sinks are {request.sinks}, and this provider takes {', '.join(self.sink_dtypes)}",
+                f"cast them if their rounding is acceptable, or {FEATURES['sinks'].fix}",
             )
         for feature in sorted(request.features - self.features):
-            yield lacking(feature, request)
+            yield unsupported(feature, request)
         for rule in self.rules:
             yield from rule(request, host)
 
     def _wrong_gpu(self, host: Host) -> Iterator[Reason]:
-        """Asked before any launch: FlashAttention 3 on the wrong GPU ends the process."""
+        """Checked before any launch: FlashAttention 3 on the wrong GPU ends the process."""
         if host.device_type != "cuda" or (self.nvidia is None and self.rocm):
             return
         if host.rocm is not None:
@@ -124,13 +96,13 @@ class Capabilities:
             found = f"{host.device_name or 'this GPU'} has compute capability {major}.{minor}"
         yield Reason(
             "gpu-arch-unsupported",
-            f"{found}, and it runs on {self.gpus}",
+            f"{found}, and this provider runs on {self.gpus}",
             "let backend='auto' choose a provider for this GPU",
         )
 
     @property
     def gpus(self) -> str:
-        """The "cuda" devices that it runs on, in words."""
+        """The "cuda" devices that the provider runs on, in words."""
         nvidia = f"NVIDIA {', '.join(self.nvidia or ())}".strip()
         return " and ".join([nvidia] * (self.nvidia != ()) + ["ROCm"] * self.rocm)
 
@@ -145,33 +117,36 @@ def _admits(pattern: str, capability: tuple[int, int]) -> bool:
 def _no_device(devices: tuple[str, ...], host: Host) -> Reason:
     return Reason(
         "no-cuda-device" if "cuda" in devices else "no-device",
-        f"it runs on {' or '.join(devices)}, and torch {host.torch} finds no such device here",
+        f"this provider runs on {' or '.join(devices)}, "
+        f"and torch {host.torch} finds no such device here",
         "let backend='auto' choose, or check the driver and that torch was built for the device",
     )
 
 
-def spelling(feature: Feature, request: Request) -> str:
-    if feature is Feature.DETERMINISTIC and request.deterministic_algorithms:
+def spelling(feature: str, request: Request) -> str:
+    """How the caller asked for the feature, for messages."""
+    if feature == "deterministic" and request.deterministic_algorithms:
         return "torch.use_deterministic_algorithms(True)"
-    return _SPELLING[feature].format(r=request)
+    return FEATURES[feature].spelling.format(r=request)
 
 
-def lacking(feature: Feature, request: Request, condition: str = "") -> Reason:
-    """`condition` narrows it, as in "with gradients"."""
+def unsupported(feature: str, request: Request, condition: str = "") -> Reason:
+    """The reason that a provider lacks a feature. `condition` says when, as in "with gradients"."""
     return Reason(
-        f"unsupported-{feature.value.replace('_', '-')}",
-        f"it does not support {spelling(feature, request)} {condition}".rstrip(),
-        _FIXES.get(feature, ANOTHER_PROVIDER),
+        f"unsupported-{feature.replace('_', '-')}",
+        f"this provider does not support {spelling(feature, request)} {condition}".rstrip(),
+        FEATURES[feature].fix,
     )
 
 
-def not_with(other: Feature, *features: Feature) -> Rule:
-    """The rule that each of `features` works only where `other` is not asked for."""
+def not_with(other: str, *excluded: str) -> Rule:
+    """The rule that none of the `excluded` features works together with `other`."""
+    features(other, *excluded)
 
     def rule(request: Request, host: Host) -> Iterator[Reason]:
         asked = request.features
-        for feature in features:
+        for feature in excluded:
             if feature in asked and other in asked:
-                yield lacking(feature, request, f"together with {spelling(other, request)}")
+                yield unsupported(feature, request, f"together with {spelling(other, request)}")
 
     return rule

@@ -4,6 +4,8 @@ import functools
 import os
 from dataclasses import dataclass
 
+from hotshoe import _torch
+
 
 @dataclass(frozen=True)
 class Host:
@@ -17,7 +19,7 @@ class Host:
     rocm: str | None = None
     amx: bool = False  # Intel's matrix tiles, in which torch's CPU kernel multiplies bfloat16
     cudnn: int | None = None  # 91501 is 9.15.1. An unknown version counts as the newest
-    shuns_cudnn: bool = False  # TORCH_CUDNN_SDPA_DEPRIORITIZED is set
+    deprioritizes_cudnn: bool = False  # TORCH_CUDNN_SDPA_DEPRIORITIZED is set
 
 
 @functools.cache
@@ -32,10 +34,10 @@ def detect_host(device: str) -> Host:
             capability = torch.cuda.get_device_capability(device)
             cudnn = _cudnn_version()
     version = str(torch.__version__)
-    amx = device_type == "cpu" and torch.cpu._is_amx_tile_supported()
-    shuns_cudnn = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
+    amx = device_type == "cpu" and _torch.has_amx()
+    deprioritizes_cudnn = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
     built_for = torch.version.cuda, torch.version.hip
-    return Host(device_type, name, capability, version, *built_for, amx, cudnn, shuns_cudnn)
+    return Host(device_type, name, capability, version, *built_for, amx, cudnn, deprioritizes_cudnn)
 
 
 def _cudnn_version() -> int | None:

@@ -1,95 +1,106 @@
-"""Questions about the state that torch is in: transforms, tracing and global switches."""
+"""Questions about the state that torch is in: transforms, tracing, autocast and global switches."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import (
-    retrieve_current_functorch_interpreter,
-    temporarily_clear_interpreter_stack,
-)
-from torch.autograd import forward_ad
 
-_Function = TypeVar("_Function", bound=Callable[..., object])
+from hotshoe import _torch
 
 
-def constant(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that its import takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@constant
+@_torch.constant
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _torch.transforms_active() or _torch.forward_ad_active()
 
 
-@constant
+@_torch.constant
 def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-@constant
+@_torch.constant
 def demands_determinism() -> bool:
     """Whether `torch.use_deterministic_algorithms` is on, and not only to warn."""
-    return torch._C._get_deterministic_algorithms() and not warns_of_nondeterminism()
+    return torch.are_deterministic_algorithms_enabled() and not warns_of_nondeterminism()
 
 
 def warns_of_nondeterminism() -> bool:
     return (
-        torch._C._get_deterministic_algorithms()
-        and torch._C._get_deterministic_algorithms_warn_only()
+        torch.are_deterministic_algorithms_enabled()
+        and torch.is_deterministic_algorithms_warn_only_enabled()
     )
 
 
-@constant
+@_torch.constant
 def allows_cudnn() -> bool:
     """Whether stock SDPA may use cuDNN."""
-    return torch._C._get_cudnn_sdp_enabled()
+    return bool(torch.backends.cuda.cudnn_sdp_enabled())
+
+
+def may_autocast(tensor: Tensor) -> bool:
+    """False if autocast is certainly off. torch's own quick test overlooks Apple's GPUs."""
+    return bool(_torch.any_autocast_enabled() or tensor.is_mps)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor as autocast would hand it to SDPA."""
+    if not may_autocast(tensor) or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    device = tensor.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(device))
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """For a kernel's ops: its inputs have been cast already, and must not be cast again."""
+    if may_autocast(tensor) and not tensor.is_meta:
+        return torch.autocast(tensor.device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def requires_grad(tensor: Tensor | None) -> bool:
-    """At any level. Under `vmap` a tensor says False, whatever the one that it wraps says."""
+    """At any level of `torch.func`. Under `vmap`, `tensor.requires_grad` is always False."""
     if tensor is None or tensor.requires_grad:
         return tensor is not None
-    if torch.compiler.is_dynamo_compiling() or not _functorch.is_functorch_wrapped_tensor(tensor):
+    if torch.compiler.is_dynamo_compiling() or not is_transformed():
         return False
-    return requires_grad(_functorch.get_unwrapped(tensor))
+    return bool(_torch.is_wrapped(tensor)) and requires_grad(_torch.unwrapped(tensor))
 
 
 def varies(tensor: Tensor) -> bool:
-    """Whether, at any level, it has a tangent or is mapped by `vmap`. A number would lose that."""
+    """Whether it has a tangent or is mapped by `vmap`, at any level. `float()` would lose that."""
     if not is_transformed():
         return False
     if torch.compiler.is_dynamo_compiling():
-        return True  # which cannot be seen here
-    if _functorch.is_batchedtensor(tensor) or has_tangent(tensor):
+        return True  # the levels cannot be seen while tracing
+    if _torch.is_batched(tensor) or has_tangent(tensor):
         return True
-    if not torch._C._are_functorch_transforms_active():
+    if not _torch.transforms_active():
         return False
-    innermost = retrieve_current_functorch_interpreter()
-    if _functorch.maybe_get_level(tensor) == innermost.level():
-        tensor = _functorch.get_unwrapped(tensor)
+    innermost = _torch.innermost_transform()
+    if _torch.level_of(tensor) == innermost.level():
+        tensor = _torch.unwrapped(tensor)
     with innermost.lower():
         return varies(tensor)
 
 
 def listed(tensor: Tensor) -> list[int]:
     """`tolist`, which torch 2.9 lacks for a tensor that is wrapped for differentiation."""
-    with temporarily_clear_interpreter_stack():
-        while _functorch.is_gradtrackingtensor(tensor):
-            tensor = _functorch.get_unwrapped(tensor)
+    if not is_transformed():
+        return tensor.tolist()
+    with _torch.without_transforms():
+        while _torch.is_grad_tracking(tensor):
+            tensor = _torch.unwrapped(tensor)
         return tensor.tolist()
 
 
 @contextlib.contextmanager
 def with_autograd() -> Iterator[None]:
-    """Autograd as a program has it at its start, even inside an op or inference mode."""
-    views = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+    """Switch autograd fully on, even inside an op or inference mode."""
+    views = _torch.exclude_dispatch_key(_torch.DispatchKey.ADInplaceOrView, False)
     with views, torch.inference_mode(False), torch.enable_grad():
         yield
 
@@ -98,7 +109,7 @@ def has_tangent(tensor: object) -> bool:
     """Whether it carries a forward-mode tangent, at the level that is being differentiated."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         return False
-    return torch._unpack_dual(tensor, 0).tangent is not None  # torch has only this one level
+    return _torch.unpack_dual(tensor, 0).tangent is not None  # torch has only this one level
 
 
 def has_values(tensor: Tensor) -> bool:

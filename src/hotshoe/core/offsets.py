@@ -1,14 +1,15 @@
-"""Where the sequences of a pack begin and end."""
+"""`cu_seqlens` as callers give them, checked and turned into layouts."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from hotshoe import _torch
 from hotshoe.core import modes
-from hotshoe.core.call import Packing
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import checked_integer, shown
+from hotshoe.core.layout import Layout, Packing
+from hotshoe.core.validation import checked_integer, shown
 
 _MOST_TOKENS = 2**31 - 1  # every provider takes int32 offsets
 
@@ -24,7 +25,7 @@ class Offsets:
             cu_seqlens = cu_seqlens._values
         values = _as_tensor("cu_seqlens", cu_seqlens)
         self._tokens, self._max_seqlen = _measure("cu_seqlens", values.cpu())
-        self._values: Tensor = _lasting(values, values.device)
+        self._values: Tensor = _normal_copy(values, values.device)
         self._copies: dict[torch.device, Tensor] = {}
 
     @property
@@ -51,17 +52,19 @@ class Offsets:
         if self._values.device == device or torch.compiler.is_compiling():
             return self._values.to(device)
         if device not in self._copies:
-            self._copies[device] = _lasting(self._values, device)
+            self._copies[device] = _normal_copy(self._values, device)
         return self._copies[device]
 
 
-def _lasting(values: Tensor, device: torch.device) -> Tensor:
-    """A copy that training can save for backward, even if an evaluation made it."""
+def _normal_copy(values: Tensor, device: torch.device) -> Tensor:
+    """A copy that is no inference tensor, so that training can save it for the backward pass."""
     with torch.inference_mode(False):
         return values.to(device, torch.int32, memory_format=torch.contiguous_format, copy=True)
 
 
 Boundaries = Tensor | Sequence[int] | Offsets
+# cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k, not yet checked.
+RawPacking = tuple[Boundaries, Boundaries | None, int | None, int | None]
 
 
 def checked_packing(
@@ -77,25 +80,25 @@ def checked_packing(
         _checked_limit("q", max_seqlen_q),
         _checked_limit("k", max_seqlen_k),
     )
-    q_offsets, longest_q = _checked_side("q", cu_seqlens_q, max_seqlen_q, q_tokens, device)
+    q = _checked_side("q", cu_seqlens_q, max_seqlen_q, q_tokens, device)
     is_shared = not torch.compiler.is_compiling() and cu_seqlens_k is cu_seqlens_q
     if is_shared and (k_tokens, max_seqlen_k) == (q_tokens, max_seqlen_q):
-        return Packing(q_offsets, q_offsets, longest_q, longest_q)
+        return Packing(q, q)
     if cu_seqlens_k is None:
         if k_tokens != q_tokens:
             raise InputError(
                 f"cu_seqlens_k is needed: k has {k_tokens} tokens and q has {q_tokens}"
             )
         if max_seqlen_k is None:
-            return Packing(q_offsets, q_offsets, longest_q, longest_q)
+            return Packing(q, q)
         cu_seqlens_k = cu_seqlens_q
-    k_offsets, longest_k = _checked_side("k", cu_seqlens_k, max_seqlen_k, k_tokens, device)
-    if q_offsets.shape != k_offsets.shape:
+    k = _checked_side("k", cu_seqlens_k, max_seqlen_k, k_tokens, device)
+    if q.offsets.shape != k.offsets.shape:
         raise InputError(
-            f"cu_seqlens_q describes {q_offsets.shape[0] - 1} sequences, "
-            f"and cu_seqlens_k describes {k_offsets.shape[0] - 1}"
+            f"cu_seqlens_q describes {q.offsets.shape[0] - 1} sequences, "
+            f"and cu_seqlens_k describes {k.offsets.shape[0] - 1}"
         )
-    return Packing(q_offsets, k_offsets, longest_q, longest_k)
+    return Packing(q, k)
 
 
 def _checked_limit(side: str, limit: int | None) -> int | None:
@@ -104,19 +107,19 @@ def _checked_limit(side: str, limit: int | None) -> int | None:
 
 def _checked_side(
     side: str, given: Boundaries, limit: int | None, tokens: int, device: torch.device
-) -> tuple[Tensor, int]:
-    """The offsets of q or of k on `device`, and a bound on their longest sequence."""
+) -> Layout:
+    """The layout of q or of k, on `device`."""
     if isinstance(given, Offsets):
         _check_extent(side, given._tokens, given._max_seqlen, tokens, limit)
-        return given._on(device), given._max_seqlen
+        return Layout(given._on(device), given._max_seqlen)
     values = _as_tensor(f"cu_seqlens_{side}", given)
     if not values.is_cpu and values.device != device:
         raise InputError(f"cu_seqlens_{side} is on {values.device}, and {side} is on {device}")
     readable = type(values) is Tensor and not values.is_meta and not torch.compiler.is_compiling()
     if readable and not modes.is_transformed() and (values.is_cpu or limit is None):
-        return values.to(device, torch.int32), _read(side, values, tokens, limit)
+        return Layout(values.to(device, torch.int32), _read(side, values, tokens, limit))
     bound = tokens if limit is None else min(limit, tokens)
-    return _check_when_run(values, side, tokens, bound).to(device), bound
+    return Layout(_check_when_run(values, side, tokens, bound).to(device), bound)
 
 
 @torch.library.custom_op("hotshoe::checked_offsets", mutates_args=())
@@ -127,7 +130,7 @@ def _check_when_run(values: Tensor, side: str, tokens: int, limit: int) -> Tenso
     else:
         lengths = values.long().diff()
         in_range = ((lengths >= 0) & (lengths <= limit)).all()
-        torch._assert_async(
+        _torch.assert_async(
             in_range & (values[0] == 0) & (values[-1] == tokens),
             f"cu_seqlens_{side} must rise from 0 to {tokens} in steps of at most {limit}",
         )
@@ -161,7 +164,7 @@ def _as_tensor(name: str, given: object) -> Tensor:
             f"got {shown(given)}"
         )
     if given.shape[0] == 0:
-        raise InputError(f"{name} must start at 0, and it is empty")
+        raise InputError(f"{name} must start at 0, but is empty")
     return given
 
 

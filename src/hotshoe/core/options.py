@@ -1,94 +1,99 @@
-"""Checks of the scalar options, each returning the one form that providers see."""
+"""The table of options, and the features that a call can ask for.
 
-import numbers
-import reprlib
-from operator import index
-from typing import Any
+`Call`, `Request`, the checks, the ops' schemas, receipts and refusals all derive from `OPTIONS`.
+docs/architecture.md walks through adding a row. This module does not import torch.
+"""
 
-import torch
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
-from hotshoe.core import modes
-from hotshoe.core.errors import InputError
-from hotshoe.core.request import NO_WINDOW
-
-_FLOAT32_MAX = 3.4e38
-_LONGEST = 2**31 - 1  # no sequence is longer, so a wider window is unlimited
+NO_WINDOW = (-1, -1)
+ANOTHER_PROVIDER = "name a provider that has it, or let backend='auto' choose"
 
 
-def shown(value: object) -> str:
-    """A short form of a caller's value, for messages."""
-    if isinstance(value, torch.Tensor):
-        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
-    return reprlib.repr(value)
+class Feature(NamedTuple):
+    """Something that a call can ask for. A provider refuses it unless it lists it by name."""
+
+    name: str  # a refusal's code is "unsupported-" and this, with dashes
+    spelling: str  # how a caller asks for it, in messages; `r` is the `Request`
+    is_asked: Callable[[Any], object] | None = None  # None: whenever its option is given
+    fix: str = ANOTHER_PROVIDER
 
 
-def checked_flag(name: str, value: Any) -> bool:
-    if value is True or value is False:
-        return bool(value)
-    if isinstance(value, torch.SymBool) or (_is_scalar(value) and value in (0, 1)):
-        return bool(value)
-    raise InputError(f"{name} must be True or False, got {shown(value)}")
+class Option(NamedTuple):
+    """A keyword argument of the attention calls."""
+
+    name: str
+    default: Any  # as providers see it
+    check: str  # the function in core/validation.py that checks a caller's value
+    place: int  # the index of its first argument in the op `hotshoe::attention`
+    schema: str  # its arguments there. A new option goes last, and needs a default
+    features: tuple[Feature, ...]
+    tensor: Literal["dtype", "presence"] | None = None  # what a `Request` keeps of a tensor
 
 
-def checked_integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not _is_scalar(value):
-        raise InputError(f"{name} must be an integer, got {shown(value)}")
-    if isinstance(value, (int, torch.SymInt)):
-        return value  # type: ignore[return-value]  # a length stays symbolic
-    try:
-        return index(value)
-    except TypeError:
-        raise InputError(f"{name} must be an integer, got {shown(value)}") from None
+# fmt: off
+_ROWS = (
+    Option("causal", False, "checked_flag", 10, "bool causal",
+           (Feature("causal", "causal=True"),)),
+    Option("softmax_scale", None, "checked_number", 11, "float? scale",
+           (Feature("nonpositive_scale", "softmax_scale={r.softmax_scale}",
+                    lambda r: r.softmax_scale <= 0),)),
+    Option("window_size", NO_WINDOW, "checked_window", 12, "int left, int right",
+           (Feature("window", "window_size={r.window_size}"),)),
+    Option("softcap", 0.0, "checked_softcap", 14, "float softcap",
+           (Feature("softcap", "softcap={r.softcap}"),)),
+    Option("sinks", None, "checked_sinks", 3, "Tensor? sinks",
+           (Feature("sinks", "sinks",
+                    fix="call it without sinks and with return_lse=True, then hotshoe.apply_sinks"),
+            Feature("sink_gradients", "a gradient for sinks (sinks.requires_grad=True)",
+                    lambda r: r.sink_gradients, f"pass sinks.detach(), or {ANOTHER_PROVIDER}")),
+           tensor="dtype"),
+    Option("key_mask", None, "checked_key_mask", 5, "Tensor? key_mask",
+           (Feature("key_mask", "key_mask"),),
+           tensor="presence"),
+    Option("mask", None, "checked_mask", 4, "Tensor? mask",
+           (Feature("bool_mask", "a bool mask", lambda r: r.mask == "bool"),
+            Feature("float_mask", "a {r.mask} mask", lambda r: r.mask != "bool"),
+            Feature("mask_gradients", "a gradient for mask (mask.requires_grad=True)",
+                    lambda r: r.mask_gradients, "pass mask.detach(), or backend='reference'")),
+           tensor="dtype"),
+    Option("return_lse", False, "checked_flag", 17, "bool return_lse=True",
+           (Feature("lse", "return_lse=True"),)),
+    Option("deterministic", False, "checked_flag", 15, "bool deterministic",
+           (Feature("deterministic", "deterministic=True"),)),
+)
+
+# What a call asks for through q, k and v themselves.
+INPUT_FEATURES = (
+    Feature("packed", "packed sequences (varlen_attention)", lambda r: r.packed),
+    Feature("gqa", "{r.heads} query heads over {r.kv_heads} KV heads",
+            lambda r: r.heads != r.kv_heads),
+    Feature("value_dim", "v's head size {r.value_dim} beside q's {r.head_dim}",
+            lambda r: r.value_dim != r.head_dim),
+    Feature("gradients", "gradients (an input has requires_grad=True)", lambda r: r.gradients,
+            f"call it under torch.no_grad(), or {ANOTHER_PROVIDER}"),
+    Feature("external_backward", "a backward pass that starts from a given out and lse",
+            lambda r: r.external_backward),
+)
+# fmt: on
+
+OPTIONS = {option.name: option for option in _ROWS}
+FEATURES = {
+    feature.name: feature
+    for features in (INPUT_FEATURES, *(option.features for option in _ROWS))
+    for feature in features
+}
 
 
-def checked_scale(value: object) -> float | None:
-    return None if value is None else _finite("softmax_scale", value)
+def features(*names: str) -> frozenset[str]:
+    """A set of features, with a check that no name is misspelt."""
+    if unknown := set(names) - FEATURES.keys():
+        raise ValueError(f"there is no feature {min(unknown)!r}; there are {', '.join(FEATURES)}")
+    return frozenset(names)
 
 
-def checked_softcap(value: object) -> float:
-    return 0.0 if value is None else max(_finite("softcap", value), 0.0)
-
-
-def checked_window(value: object) -> tuple[int, int]:
-    if value is None:
-        return NO_WINDOW
-    if not isinstance(value, (tuple, list)) or len(value) != 2:
-        raise InputError(f"window_size must be a pair (left, right), got {shown(value)}")
-    return _window_side(value[0], value), _window_side(value[1], value)
-
-
-def _window_side(side: object, window: object) -> int:
-    if side is None:
-        return -1
-    reach = index(checked_integer("each side of window_size", side))
-    if reach < -1:
-        raise InputError(
-            f"each side of window_size must be at least 0, or -1 or None for no limit, "
-            f"got {shown(window)}"
-        )
-    return reach if reach < _LONGEST else -1
-
-
-def _finite(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not _is_scalar(value):
-        raise InputError(f"{name} must be a number, got {shown(value)}")
-    if isinstance(value, torch.Tensor) and modes.requires_grad(value):
-        raise InputError(f"{name} gets no gradient, yet it has requires_grad=True: scale q instead")
-    if isinstance(value, torch.Tensor) and modes.varies(value):
-        raise InputError(f"{name} must be constant under jvp and vmap: scale q instead")
-    number = value if isinstance(value, int) else float(value)  # a huge int overflows float()
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-        number = guard_scalar(number)
-    if not -_FLOAT32_MAX <= number <= _FLOAT32_MAX:
-        raise InputError(f"{name} must be finite in float32, got {shown(number)}")
-    return float(number)
-
-
-def _is_scalar(value: object) -> bool:
-    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-        return True
-    if isinstance(value, torch.Tensor):
-        return value.ndim == 0 and not value.is_meta and not value.is_complex()
-    return isinstance(value, numbers.Real) or type(value).__name__ in ("bool", "bool_")  # NumPy's
+def named_tuple(required: Sequence[str], defaults: Mapping[str, object]) -> Any:
+    """A base class whose fields come from the table, and so are unknown to a type checker."""
+    return namedtuple("Fields", [*required, *defaults], defaults=defaults.values())

@@ -1,31 +1,9 @@
 """A call without its tensors or lengths: all that the choice of a provider depends on."""
 
-from enum import Enum
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-NO_WINDOW = (-1, -1)
-
-
-class Feature(str, Enum):
-    """Something that a call can ask for and a provider can lack."""
-
-    PACKED = "packed"
-    GQA = "gqa"
-    VALUE_DIM = "value_dim"
-    CAUSAL = "causal"
-    WINDOW = "window"
-    SOFTCAP = "softcap"
-    SINKS = "sinks"
-    KEY_MASK = "key_mask"
-    BOOL_MASK = "bool_mask"
-    FLOAT_MASK = "float_mask"
-    NONPOSITIVE_SCALE = "nonpositive_scale"
-    LSE = "lse"
-    DETERMINISTIC = "deterministic"
-    GRADIENTS = "gradients"
-    SINK_GRADIENTS = "sink_gradients"
-    MASK_GRADIENTS = "mask_gradients"
-    EXTERNAL_BACKWARD = "external_backward"
+from hotshoe.core.options import INPUT_FEATURES, OPTIONS, named_tuple
 
 
 class Hints(NamedTuple):
@@ -38,68 +16,62 @@ class Hints(NamedTuple):
 
 NO_HINTS = Hints()
 
+# The fields that every request has, such as "cuda:0", "bfloat16", 32, 8, 128, 128.
+GEOMETRY = ("device", "dtype", "heads", "kv_heads", "head_dim", "value_dim")
+_DEFAULTS = {
+    "packed": False,
+    **{it.name: False if it.tensor == "presence" else it.default for it in OPTIONS.values()},
+    "gradients": False,  # for any input
+    "sink_gradients": False,
+    "mask_gradients": False,
+    "external_backward": False,  # the caller will run `Kernel.backward` itself
+    "deterministic_algorithms": False,  # torch's global switch, which sets `deterministic` too
+}
+# Fields that mean nothing without another.
+_DEPENDENTS = {
+    "gradients": ("sink_gradients", "mask_gradients"),
+    "sinks": ("sink_gradients",),
+    "mask": ("mask_gradients",),
+}
 
-class Request(NamedTuple):
-    """Plain constants only: it keys caches, crosses `torch.compile`, and needs no torch."""
 
-    device: str  # "cpu", "cuda:0"
-    dtype: str  # "bfloat16"
-    heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    packed: bool = False
-    causal: bool = False
-    softmax_scale: float | None = None  # None is the default, head_dim ** -0.5
-    window_size: tuple[int, int] = NO_WINDOW
-    softcap: float = 0.0
-    sinks: str | None = None  # their dtype
-    key_mask: bool = False
-    mask: str | None = None  # its dtype
-    return_lse: bool = False
-    deterministic: bool = False
-    gradients: bool = False  # for any input
-    sink_gradients: bool = False
-    mask_gradients: bool = False
-    external_backward: bool = False  # the caller will run `Kernel.backward` itself
-    deterministic_algorithms: bool = False  # torch's global switch, which sets `deterministic` too
+class Request(named_tuple(GEOMETRY, _DEFAULTS)):  # type: ignore[misc]
+    """Plain constants only, so that it can key caches and cross `torch.compile`.
+
+    A tensor option is held as the name of its dtype, or as True.
+    """
+
+    __slots__ = ()
+    _replace: Callable[..., "Request"]
 
     @property
     def device_type(self) -> str:
-        return self.device.partition(":")[0]
+        return str(self.device).partition(":")[0]
 
     @property
-    def options(self) -> dict[str, object]:
-        """The options that differ from their defaults."""
-        values = self._asdict()
+    def options(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
         return {
-            name: values[name]
-            for name, default in self._field_defaults.items()
-            if values[name] != default
+            name: getattr(self, name)
+            for name, default in _DEFAULTS.items()
+            if getattr(self, name) != default
         }
 
     @property
-    def features(self) -> frozenset[Feature]:
-        asked = {
-            Feature.PACKED: self.packed,
-            Feature.GQA: self.heads != self.kv_heads,
-            Feature.VALUE_DIM: self.value_dim != self.head_dim,
-            Feature.CAUSAL: self.causal,
-            Feature.WINDOW: self.window_size != NO_WINDOW,
-            Feature.SOFTCAP: self.softcap > 0,
-            Feature.SINKS: self.sinks is not None,
-            Feature.KEY_MASK: self.key_mask,
-            Feature.BOOL_MASK: self.mask == "bool",
-            Feature.FLOAT_MASK: self.mask not in (None, "bool"),
-            Feature.NONPOSITIVE_SCALE: self.softmax_scale is not None and self.softmax_scale <= 0,
-            Feature.LSE: self.return_lse,
-            Feature.DETERMINISTIC: self.deterministic,
-            Feature.GRADIENTS: self.gradients,
-            Feature.SINK_GRADIENTS: self.sink_gradients,
-            Feature.MASK_GRADIENTS: self.mask_gradients,
-            Feature.EXTERNAL_BACKWARD: self.external_backward,
-        }
-        return frozenset(feature for feature, wanted in asked.items() if wanted)
+    def features(self) -> frozenset[str]:
+        """The names of the features that the call asks for."""
+        given = (OPTIONS[name].features for name in self.options if name in OPTIONS)
+        return frozenset(
+            feature.name
+            for features in (INPUT_FEATURES, *given)
+            for feature in features
+            if feature.is_asked is None or feature.is_asked(self)
+        )
+
+    def without(self, *names: str) -> "Request":
+        """With these fields, and those that depend on them, back at their defaults."""
+        reset = [field for name in names for field in (name, *_DEPENDENTS.get(name, ()))]
+        return Request(**self._asdict() | {field: _DEFAULTS[field] for field in reset})
 
     def __str__(self) -> str:
         size = f"{self.head_dim}"

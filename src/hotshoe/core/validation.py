@@ -1,74 +1,107 @@
-"""From a caller's arguments to a `Call`, or an `InputError` that names the culprit."""
+"""Checks of a caller's values. Each returns the form that providers see, or raises `InputError`.
 
+The options table names these functions. Each is called with the option's name, its value, q and k.
+"""
+
+import numbers
+import reprlib
+from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, Packing, accumulation_dtype, may_autocast
+from hotshoe import _torch
+from hotshoe.core import modes
 from hotshoe.core.errors import InputError
-from hotshoe.core.modes import demands_determinism
-from hotshoe.core.offsets import Boundaries, checked_packing
-from hotshoe.core.options import (
-    checked_flag,
-    checked_scale,
-    checked_softcap,
-    checked_window,
-    shown,
-)
+from hotshoe.core.options import NO_WINDOW
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_FLOAT32_MAX = 3.4e38
+_LONGEST = 2**31 - 1  # no sequence is longer, so a wider window is unlimited
 
 Window = tuple[int | None, int | None] | list[int | None] | list[int]
-RawPacking = tuple[Boundaries, Boundaries | None, int | None, int | None]
 
 
-def checked_call(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: RawPacking | None = None,
-    key_mask: Tensor | None = None,
-    mask: Tensor | None = None,
-    sinks: Tensor | None = None,
-    causal: bool = False,
-    softmax_scale: float | None = None,
-    window_size: Window | None = None,
-    softcap: float | None = None,
-    return_lse: bool = False,
-    deterministic: bool = False,
-) -> Call:
-    """`offsets` holds `cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k` of a packed call."""
-    check_tensor("q", q)
-    device = q.device
-    check_tensor("k", k, device)
-    check_tensor("v", v, device)
-    if mask is not None:
-        check_tensor("mask", mask, device)
-    if may_autocast(q):
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
-        mask = None if mask is None else _autocast(mask)
-    _check_dtypes(q, k, v)
-    _check_shapes(q.shape, k.shape, v.shape, packed=offsets is not None)
-    packing: Packing | None = None
-    if offsets is not None:
-        packing = checked_packing(*offsets, q.shape[0], k.shape[0], device)
-    return Call(
-        q,
-        k,
-        v,
-        packing,
-        None if key_mask is None else _checked_key_mask(key_mask, k),
-        None if mask is None else _checked_mask(mask, q, k),
-        None if sinks is None else checked_sinks(sinks, q),
-        checked_flag("causal", causal),
-        checked_scale(softmax_scale),
-        checked_window(window_size),
-        checked_softcap(softcap),
-        checked_flag("return_lse", return_lse),
-        checked_flag("deterministic", deterministic) or demands_determinism(),
-    )
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of LSE for inputs of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def shown(value: object) -> str:
+    """A short form of a caller's value, for messages."""
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return reprlib.repr(value)
+
+
+def checked_flag(name: str, value: Any, *inputs: Tensor) -> bool:
+    if value is True or value is False:
+        return bool(value)
+    if isinstance(value, torch.SymBool) or (_is_scalar(value) and value in (0, 1)):
+        return bool(value)
+    raise InputError(f"{name} must be True or False, got {shown(value)}")
+
+
+def checked_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not _is_scalar(value):
+        raise InputError(f"{name} must be an integer, got {shown(value)}")
+    if isinstance(value, (int, torch.SymInt)):
+        return value  # type: ignore[return-value]  # a length stays symbolic
+    try:
+        return index(value)
+    except TypeError:
+        raise InputError(f"{name} must be an integer, got {shown(value)}") from None
+
+
+def checked_softcap(name: str, value: object, *inputs: Tensor) -> float:
+    return 0.0 if value is None else max(checked_number(name, value), 0.0)
+
+
+def checked_window(name: str, value: object, *inputs: Tensor) -> tuple[int, int]:
+    if value is None:
+        return NO_WINDOW
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise InputError(f"{name} must be a pair (left, right), got {shown(value)}")
+    return _window_side(value[0], value), _window_side(value[1], value)
+
+
+def _window_side(side: object, window: object) -> int:
+    if side is None:
+        return -1
+    reach = index(checked_integer("each side of window_size", side))
+    if reach < -1:
+        raise InputError(
+            f"each side of window_size must be at least 0, or -1 or None for no limit, "
+            f"got {shown(window)}"
+        )
+    return reach if reach < _LONGEST else -1
+
+
+def checked_number(name: str, value: Any, *inputs: Tensor) -> float:
+    if isinstance(value, bool) or not _is_scalar(value):
+        raise InputError(f"{name} must be a number, got {shown(value)}")
+    if isinstance(value, Tensor) and modes.requires_grad(value):
+        raise InputError(f"{name} gets no gradient, yet it has requires_grad=True: scale q instead")
+    if isinstance(value, Tensor) and modes.varies(value):
+        raise InputError(f"{name} must be constant under jvp and vmap: scale q instead")
+    number = value if isinstance(value, int) else float(value)  # a huge int overflows float()
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        number = guard_scalar(number)
+    if not -_FLOAT32_MAX <= number <= _FLOAT32_MAX:
+        raise InputError(f"{name} must be finite in float32, got {shown(number)}")
+    return float(number)
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        return True
+    if isinstance(value, Tensor):
+        return value.ndim == 0 and not value.is_meta and not value.is_complex()
+    return isinstance(value, numbers.Real) or type(value).__name__ in ("bool", "bool_")  # NumPy's
 
 
 def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:
@@ -81,10 +114,10 @@ def check_tensor(name: str, value: Any, device: torch.device | None = None) -> N
         raise InputError(f"{name} is on {value.device}, and the other inputs are on {device}")
 
 
-def checked_sinks(sinks: Tensor, like: Tensor) -> Tensor:
-    """One sink per head of `like`. Several carry no value, so they fold into one exactly."""
-    check_tensor("sinks", sinks, like.device)
-    heads = like.shape[-2]
+def checked_sinks(name: str, sinks: Tensor, q: Tensor, *inputs: Tensor) -> Tensor:
+    """One sink for each head of q. A sink has no value, so several fold into one exactly."""
+    check_tensor(name, sinks, q.device)
+    heads = q.shape[-2]
     if sinks.dtype not in FLOATS or sinks.ndim not in (1, 2) or sinks.shape[-1] != heads:
         raise InputError(
             f"sinks must be a float tensor of shape ({heads},) or (n, {heads}), got {shown(sinks)}"
@@ -93,7 +126,7 @@ def checked_sinks(sinks: Tensor, like: Tensor) -> Tensor:
         return sinks
     if sinks.shape[0] == 1:
         return sinks[0]
-    return log_sum_exp(sinks.to(accumulation_dtype(like.dtype)))
+    return log_sum_exp(sinks.to(accumulation_dtype(q.dtype)))
 
 
 def log_sum_exp(terms: Tensor) -> Tensor:
@@ -102,50 +135,8 @@ def log_sum_exp(terms: Tensor) -> Tensor:
     return terms.masked_fill(empty, 0.0).logsumexp(0).masked_fill(empty, -torch.inf)
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and device != "meta" and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
-
-
-def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
-    dtype = q.dtype
-    if k.dtype != dtype or v.dtype != dtype:
-        raise InputError(f"q, k and v must share a dtype, got {dtype}, {k.dtype} and {v.dtype}")
-    if dtype not in FLOATS:
-        raise InputError(f"q, k and v must be bfloat16, float16, float32 or float64, got {dtype}")
-
-
-def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, packed: bool) -> None:
-    ndim = 3 if packed else 4
-    if len(q) != ndim or len(k) != ndim or len(v) != ndim:
-        problem = (
-            "varlen_attention takes q, k and v as (tokens, heads, head size)"
-            if packed
-            else "attention takes q, k and v as (batch, length, heads, head size)"
-        )
-    elif not packed and (k[0] != q[0] or v[0] != q[0]):
-        problem = "q, k and v must have the same batch size"
-    elif k[-3] != v[-3] or k[-2] != v[-2]:
-        problem = "k and v must have the same length and number of heads"
-    elif q[-1] != k[-1]:
-        problem = "q and k must have the same head size"
-    elif q[-1] == 0 or v[-1] == 0 or q[-2] == 0 or k[-2] == 0:
-        problem = "q, k and v need at least one head, and a head size of at least 1"
-    elif q[-2] % k[-2] != 0:
-        problem = (
-            f"q's {q[-2]} heads must be a multiple of k's {k[-2]} "
-            f"(heads come after the length, unlike in SDPA)"
-        )
-    else:
-        return
-    raise InputError(f"{problem}, got q {tuple(q)}, k {tuple(k)} and v {tuple(v)}")
-
-
-def _checked_key_mask(key_mask: Tensor, k: Tensor) -> Tensor:
-    check_tensor("key_mask", key_mask, k.device)
+def checked_key_mask(name: str, key_mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    check_tensor(name, key_mask, k.device)
     if key_mask.shape != k.shape[:2]:
         raise InputError(
             f"key_mask must have shape (batch, keys) = {tuple(k.shape[:2])}, "
@@ -168,7 +159,7 @@ def _zeros_and_ones_as_bool(key_mask: Tensor) -> Tensor:
     stray = (key_mask != 0) & (key_mask != 1)
     problem = "key_mask must hold only 0 and 1"
     if not key_mask.is_cpu:
-        torch._assert_async(~stray.any(), problem)
+        _torch.assert_async(~stray.any(), problem)
     elif stray.any():
         raise InputError(f"{problem}, got {key_mask[stray][0].item()}")
     return (key_mask != 0).contiguous()
@@ -184,7 +175,9 @@ def _(info: object, dims: tuple[int], key_mask: Tensor) -> tuple[Tensor, int]:
     return _zeros_and_ones_as_bool(key_mask), dims[0]
 
 
-def _checked_mask(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def checked_mask(name: str, mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    check_tensor(name, mask, q.device)
+    mask = modes.autocast(mask)
     if mask.dtype != torch.bool and mask.dtype not in FLOATS:
         raise InputError(f"mask must be bool (True is visible) or float (added), got {mask.dtype}")
     scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])

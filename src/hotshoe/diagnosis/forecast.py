@@ -111,7 +111,7 @@ def wrong_gpu(provider: str | None, machine: Machine) -> Reason | None:
         return None
     host = Host("cuda", machine.facts.get("gpu", ""), capability)
     limits = Capabilities(("cuda",), (), frozenset(), nvidia=GPUS[provider], rocm=False)
-    return next(iter(limits.obstacles(host)), None)
+    return next(iter(limits.unavailable_reasons(host)), None)
 
 
 def _generation(source: Source) -> str | None:

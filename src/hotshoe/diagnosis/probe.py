@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hotshoe.conformance import first_use, trial
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.errors import InputError, Reason, RefusalError, UnsupportedError
 from hotshoe.core.host import Host, detect_host
@@ -19,7 +20,7 @@ from hotshoe.hub.builds import dotted
 from hotshoe.hub.target import detect_target
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.providers.registry import PROVIDERS
-from hotshoe.selection import choice, first_use, names, trial
+from hotshoe.selection import choice, names
 
 
 def best_device() -> str:
@@ -77,15 +78,17 @@ def _status(provider: Provider) -> Status:
     try:
         kernel = provider.load()
     except RefusalError as error:
-        reason, obstacles = error.reasons[0], provider.capabilities.obstacles(host)
+        reason, obstacles = error.reasons[0], provider.capabilities.unavailable_reasons(host)
         if obstacles and reason.code == "not-installed" and not provider.remote:
             reason = Reason(reason.code, reason.message, f"none here: {obstacles[0].message}")
         return Status.of(provider.name, state_for(reason), reason)
-    if obstacles := kernel.capabilities.obstacles(host):
+    if obstacles := kernel.capabilities.unavailable_reasons(host):
         return Status.of(provider.name, "wrong-device", obstacles[0])
     refusal = None
     for request in _requests(kernel.capabilities, host):
-        reasons = tuple(kernel.capabilities.refusals(request, detect_host(request.device)))
+        reasons = tuple(
+            kernel.capabilities.unsupported_reasons(request, detect_host(request.device))
+        )
         if not reasons:
             try:
                 _try(provider, kernel, request)

@@ -43,8 +43,9 @@ def ring_attention(
     With `cu_seqlens_q`, which describes the whole pack, the tensors are (T, H, D).
     """
     job = functools.partial(
-        checked_job, q, k, v, layout, replicated, cu_seqlens_q, cu_seqlens_k, key_mask, sinks,
-        causal, softmax_scale, window_size, softcap, return_lse, deterministic,
+        checked_job, q, k, v, layout, replicated, cu_seqlens_q, cu_seqlens_k, key_mask=key_mask,
+        causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
+        sinks=sinks, return_lse=return_lse, deterministic=deterministic,
     )  # fmt: skip
     return attend(job, group, backend, as_ring=True)
 
@@ -75,7 +76,8 @@ def ulysses_attention(
     pass and its own sinks are used.
     """
     job = functools.partial(
-        checked_job, q, k, v, layout, replicated, cu_seqlens_q, cu_seqlens_k, key_mask, sinks,
-        causal, softmax_scale, window_size, softcap, return_lse, deterministic,
+        checked_job, q, k, v, layout, replicated, cu_seqlens_q, cu_seqlens_k, key_mask=key_mask,
+        causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
+        sinks=sinks, return_lse=return_lse, deterministic=deterministic,
     )  # fmt: skip
     return attend(job, group, backend, as_ring=False)

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotshoe import _torch
 from hotshoe.core import modes
 from hotshoe.core.call import Call
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
-from hotshoe.core.request import NO_WINDOW, Request
+from hotshoe.core.options import NO_WINDOW
+from hotshoe.core.request import Request
 from hotshoe.distributed import exchange
 from hotshoe.distributed.backward_header import with_backward_header
 from hotshoe.distributed.exchange import Trade, head_shares
@@ -44,8 +46,8 @@ def attend(
         job = make_job()
         _refuse_transforms(job.call)
         team.check_serves(job.call.q.device)
-        worker = _worker(job, team, merges, backend)
-        header.facts |= {"the provider": worker.provider, **job.facts}
+        worker = _worker(job, team, merges, backend, module)
+        header.facts |= {"the provider": worker.choice.provider, **job.facts}
         own = (tensor.shape[1] - sum(job.replicated) for tensor in job.call[:2])
         header.own = [*own, worker.may_refuse]
     q_lengths, k_lengths, may_refuse = header.everyone
@@ -59,11 +61,11 @@ def attend(
         with Header(team, "the end of an attention call"):
             if worker.refusal is not None:
                 raise worker.refusal
-    worker.leave_receipt(module)
+    worker.leave_receipt()
     if any(job.replicated):
         results = _with_copies(results, team, job.replicated, queries)
     if call.needs_gradients():
-        results = with_backward_header(header, results, worker.kernel.lse_gradient)
+        results = with_backward_header(header, results, worker.choice.kernel.lse_gradient)
     out, *rest = results
     finished = [out, *(lse.squeeze(3).mT.contiguous() for lse in rest)]
     if job.cu_seqlens is not None:
@@ -78,7 +80,7 @@ def _refuse_transforms(call: Call) -> None:
     if any(map(modes.has_tangent, call)):
         message = "an input carries a forward-mode tangent, which other ranks would not receive"
         reason = Reason("unsupported-forward-gradients", message, "use reverse-mode gradients")
-    elif torch._C._are_functorch_transforms_active():
+    elif _torch.transforms_active():
         message = "it was called under a torch.func transform"
         reason = Reason("unsupported-transform", message, "use backward() or torch.autograd.grad")
     else:
@@ -86,11 +88,13 @@ def _refuse_transforms(call: Call) -> None:
     raise UnsupportedError("hotshoe cannot distribute this call", [reason])
 
 
-def _worker(job: Job, team: Team, merges: bool, backend: Backend | None) -> Worker:
+def _worker(
+    job: Job, team: Team, merges: bool, backend: Backend | None, module: ModulePath | None
+) -> Worker:
     request = job.call.request()._replace(packed=job.cu_seqlens is not None)
     if merges:  # the sinks are a term of the merge, and no business of the provider's
-        request = request._replace(
-            return_lse=True, sinks=None, sink_gradients=False, external_backward=request.gradients
+        request = request.without("sinks")._replace(
+            return_lse=True, external_backward=request.gradients
         )
     heads, kv_heads = head_shares(request.heads, request.kv_heads, team.ulysses.size)
 
@@ -100,7 +104,7 @@ def _worker(job: Job, team: Team, merges: bool, backend: Backend | None) -> Work
 
     band = job.call.band()  # a part of it may be causal, or hide nothing
     bands = [band, NO_WINDOW, *[CAUSAL] * (band[1] >= 0)] if merges else []
-    return Worker(backend, share(0), share(team.ulysses.rank), bands)
+    return Worker(backend, module, share(0), share(team.ulysses.rank), bands)
 
 
 def _whole(job: Job, queries: int, keys: int) -> Whole:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import accumulation_dtype
+from hotshoe.core.validation import accumulation_dtype
 from hotshoe.distributed.layout import (
     Runs,
     as_slice,

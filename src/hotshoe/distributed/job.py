@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hotshoe.core.call import Call
+from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.offsets import Boundaries, Offsets
-from hotshoe.core.options import checked_integer, shown
-from hotshoe.core.validation import checked_call
+from hotshoe.core.options import OPTIONS
+from hotshoe.core.validation import checked_integer, shown
 from hotshoe.distributed.layout import Layout, check_layout
 
 
@@ -34,15 +34,9 @@ class Job(NamedTuple):
             "replicated": self.replicated,
             "cu_seqlens_q": self.cu_seqlens and self.cu_seqlens[0],
             "cu_seqlens_k": self.cu_seqlens and self.cu_seqlens[1],
+            **{name: getattr(request, name) for name in OPTIONS},
             "key_mask": "given" if request.key_mask else None,
-            "mask": request.mask,
-            "causal": call.causal,
             "softmax_scale": call.scale(),
-            "window_size": call.window_size,
-            "softcap": call.softcap,
-            "sinks": request.sinks,
-            "return_lse": call.return_lse,
-            "deterministic": call.deterministic,
             "requires_grad of q, k or v": call._replace(sinks=None).needs_gradients(),
             "requires_grad of sinks": request.sink_gradients,
         }
@@ -56,17 +50,14 @@ def checked_job(
     replicated: tuple[int, int] | None,
     cu_seqlens_q: Boundaries | None,
     cu_seqlens_k: Boundaries | None,
-    key_mask: Tensor | None,
-    sinks: Tensor | None,
-    *options: Any,
+    **options: Any,
 ) -> Job:
-    """`options` are those of `checked_call`, from `causal` onwards."""
     check_layout(layout)
-    for name, tensor in (("q", q), ("k", k), ("v", v), ("key_mask", key_mask), ("sinks", sinks)):
+    for name, tensor in dict(q=q, k=k, v=v, **options).items():
         check_local(name, tensor)
     cu_seqlens = None
     if cu_seqlens_q is not None:
-        if key_mask is not None:
+        if options["key_mask"] is not None:
             raise InputError("key_mask belongs to dense calls, yet cu_seqlens_q is given")
         of_q = _listed(cu_seqlens_q)
         cu_seqlens = of_q, of_q if cu_seqlens_k is None else _listed(cu_seqlens_k)
@@ -78,7 +69,7 @@ def checked_job(
         q, k, v = _batch_of_one("q", q), _batch_of_one("k", k), _batch_of_one("v", v)
     elif cu_seqlens_k is not None:
         raise InputError("cu_seqlens_k belongs to packed calls: give cu_seqlens_q")
-    call = checked_call(q, k, v, None, key_mask, None, sinks, *options)
+    call = checked_call(q, k, v, **options)
     return Job(call, layout, _checked_replicated(replicated, call), cu_seqlens)
 
 

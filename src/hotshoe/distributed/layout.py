@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import Literal, get_args
 
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import shown
+from hotshoe.core.validation import shown
 
 Layout = Literal["contiguous", "balanced"]
 

@@ -194,7 +194,7 @@ class _Differentiable(torch.autograd.Function):
             out, lse = (result.detach() for result in ring.forward(start, call))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, call.key_mask, call.mask, out, lse)
-        ctx.ring, ctx.options = ring, {name: getattr(call, name) for name in Call._field_defaults}
+        ctx.ring, ctx.options = ring, call.options()
         ctx.options.update(key_mask=None, mask=None, sinks=None)  # so checkpointing can free them
         return out, lse
 

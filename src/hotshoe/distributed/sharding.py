@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import checked_integer, shown
-from hotshoe.core.validation import check_tensor
+from hotshoe.core.validation import check_tensor, checked_integer, shown
 from hotshoe.distributed.backward_header import with_backward_header
 from hotshoe.distributed.exchange import everywhere
 from hotshoe.distributed.header import Header

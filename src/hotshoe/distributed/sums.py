@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, accumulation_dtype
+from hotshoe.core.call import Call
+from hotshoe.core.validation import accumulation_dtype
 from hotshoe.distributed.layout import as_slice
 
 _CACHED_ELEMENTS = 2**17  # a CPU merges this many at a time, so the fp32 copies stay in its cache

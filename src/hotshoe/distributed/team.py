@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from hotshoe.core.errors import HotshoeError, InputError
-from hotshoe.core.options import shown
+from hotshoe.core.validation import shown
 
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
 Messages = Iterable[tuple[int, Tensor]]  # each with its peer

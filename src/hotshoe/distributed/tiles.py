@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from hotshoe.core.request import NO_WINDOW
+from hotshoe.core.options import NO_WINDOW
 from hotshoe.distributed.layout import Runs, placed
 
 Band = tuple[int, int]  # how far a query sees to the left and to the right; -1 is unlimited

@@ -1,19 +1,20 @@
 """The provider that serves one distributed call on this rank, settled before anything is sent."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, Packing
-from hotshoe.core.environment import forced_isa
+from hotshoe.core import layout
+from hotshoe.core.call import Call, Result
 from hotshoe.core.errors import UnsupportedError
-from hotshoe.core.request import NO_WINDOW, Request
+from hotshoe.core.layout import Packing
+from hotshoe.core.options import NO_WINDOW
+from hotshoe.core.request import Request
 from hotshoe.distributed.tiles import CAUSAL, Band
-from hotshoe.selection import receipts, scope
-from hotshoe.selection.choice import choose
+from hotshoe.observe import receipts
+from hotshoe.selection import dispatch
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend
 
@@ -33,30 +34,34 @@ class Worker:
     """
 
     def __init__(
-        self, backend: Backend | None, common: Request, request: Request, bands: Sequence[Band]
+        self,
+        backend: Backend | None,
+        module: ModulePath | None,
+        common: Request,
+        request: Request,
+        bands: Sequence[Band],
     ) -> None:
-        self.provider, self.kernel = choose(scope.current_backend(backend), common, forced_isa())
+        chosen = dispatch.choice_for(backend, common)
         for other in (request, *(request._replace(**under_band(band)) for band in bands)):
             if other != common:
-                choose(self.provider, other, forced_isa())
-        self._request = request
-        self._builds: dict[str, None] = {}
+                dispatch.choice_for(chosen.provider, other)
+        self.choice = replace(chosen, request=request)
+        self._module = module
+        self._kinds: dict[tuple[Any, ...], None] = {}
         # A refusal that depends on values comes late, and has to wait until the others can hear it.
-        self.may_refuse = bool(self.kernel.reservations(request))
+        self.may_refuse = bool(chosen.kernel.value_dependent_reasons(request))
         self.refusal: UnsupportedError | None = None
 
-    def forward(self, call: Call, lengths: Lengths) -> tuple[Tensor, Tensor | None]:
+    def forward(self, call: Call, lengths: Lengths) -> Result:
         given = self._as_given(call, lengths)
         try:
-            out, lse = self.kernel.forward(given)
+            out, lse = dispatch.forward(self.choice, given, self._module, self._note)
         except UnsupportedError as error:
             if not self.may_refuse:
                 raise
             self.refusal = error
             return call.empty_out().zero_(), call.empty_lse().zero_() if call.return_lse else None
-        if receipts.are_wanted():
-            self._builds[self.kernel.build_for(given)] = None
-        if self._request.packed:
+        if given.packing is not None:
             return out[None], None if lse is None else lse[None]
         return out, lse
 
@@ -67,30 +72,25 @@ class Worker:
 
     def gradients(self, call: Call, lengths: Lengths, *results: Any) -> Sequence[Tensor]:
         """The call's share of dq, dk and dv, from the merged `out, lse, d_out, d_lse`."""
-        if not self._request.packed:
-            return self.kernel.backward(call, *results)[:3]
-        flat: list[Any] = [None if tensor is None else tensor[0] for tensor in results]
-        shares = self.kernel.backward(self._as_given(call, lengths), *flat)
-        return [share[None] for share in shares[:3]]
+        given = self._as_given(call, lengths)
+        if given.packing is not None:
+            results = tuple(None if tensor is None else tensor[0] for tensor in results)
+        shares = dispatch.backward(self.choice, given, results, self._note)[:3]
+        return shares if given.packing is None else [share[None] for share in shares]
 
-    def leave_receipt(self, module: ModulePath | None) -> None:
-        """One call, however many tiles it took; none if no kernel ran on this rank."""
-        path = None if module is None else module.text
-        for build in self._builds:
-            receipts.note(receipts.Kind(self.provider, build, self._request, path))
+    def leave_receipt(self) -> None:
+        """Count one call for all of its tiles, or none if no kernel ran on this rank."""
+        for kind in self._kinds:
+            receipts.note(*kind)
+
+    def _note(self, *kind: Any) -> None:
+        self._kinds[kind] = None
 
     def _as_given(self, call: Call, lengths: Lengths) -> Call:
-        if not self._request.packed:
+        if not self.choice.request.packed:
             return call
         queries, keys = [n for n, _ in lengths], [n for _, n in lengths]
-        cu_seqlens_q = _offsets(queries, call.q.device)
-        cu_seqlens_k = cu_seqlens_q if keys == queries else _offsets(keys, call.q.device)
-        longest = max(queries, default=0), max(keys, default=0)
-        packing = Packing(cu_seqlens_q, cu_seqlens_k, *longest)
+        of_q = layout.of_lengths(queries, call.q.device)
+        of_k = of_q if keys == queries else layout.of_lengths(keys, call.q.device)
         q, k, v = (tensor.squeeze(0) for tensor in call[:3])
-        return call._replace(q=q, k=k, v=v, packing=packing)
-
-
-def _offsets(lengths: list[int], device: torch.device) -> Tensor:
-    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-    return offsets.to(device, non_blocking=True)
+        return call._replace(q=q, k=k, v=v, packing=Packing(of_q, of_k))

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import shown
+from hotshoe.core.validation import shown
 
 MAX_PIXELS = 4096 * 4096
 MAX_PIXELS_IN_FILE = 16 * MAX_PIXELS  # over all the frames of an animation

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import shown
+from hotshoe.core.validation import shown
 from hotshoe.gate.report import SIDES, Check, Kernel, counted, judged
 from hotshoe.hub.sources import PREFIX, source_named
 from hotshoe.providers.registry import FAMILIES

@@ -15,7 +15,7 @@ from torchmetrics.functional.image import (
 )
 
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import shown
+from hotshoe.core.validation import shown
 from hotshoe.gate.images import RADIUS, Frame, check_alike, frames_of
 from hotshoe.gate.report import Check, Score, counted, judged, lowest
 

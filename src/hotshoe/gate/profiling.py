@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch.autograd import profiler
 
+from hotshoe import _torch
 from hotshoe.core.errors import InputError
 from hotshoe.gate import stock
 from hotshoe.gate.kernels import PROFILER, Sighting, Sightings
@@ -44,7 +44,7 @@ def within(module: str | None) -> profiler.record_function:
 @contextlib.contextmanager
 def collecting(seen: Sightings) -> Iterator[None]:
     """Add the attention ops that this thread runs in the block."""
-    if torch.autograd._profiler_enabled():
+    if _torch.profiler_enabled():
         raise InputError("the gate needs torch's profiler, and it is already running")
     profile = profiler.profile()
     try:

@@ -16,7 +16,7 @@ from hotshoe.core.environment import receipts_folder
 from hotshoe.core.errors import InputError
 from hotshoe.gate import paths
 from hotshoe.gate.kernels import OTHER_PROCESS, RECEIPTS, Sighting, Sightings
-from hotshoe.selection import receipt_files, receipts
+from hotshoe.observe import receipt_files, receipts
 
 Folder = str | os.PathLike[str]
 

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import shown
+from hotshoe.core.validation import shown
 from hotshoe.gate.images import Frame, check_alike, frames_of
 from hotshoe.gate.kernels import OTHER_PROCESS, Expect, Expectation, Sightings
 from hotshoe.gate.metrics import Thresholds, latent_error, latents_of, scored
 from hotshoe.gate.paths import user_path
-from hotshoe.gate.places import Place
 from hotshoe.gate.receipt_folders import Folder
 from hotshoe.gate.report import SIDES, Check, Pair, Report, Score, counted, judged, lowest, rank
-from hotshoe.gate.samples import Sampler
 from hotshoe.gate.watch import Watch
+from hotshoe.observe.places import Place
+from hotshoe.observe.samples import Sampler
 
 
 @dataclass(frozen=True)

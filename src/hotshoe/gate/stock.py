@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call
+from hotshoe import _torch
+from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import HotshoeError
-from hotshoe.core.validation import checked_call
 from hotshoe.gate.kernels import SDPA
 from hotshoe.gate.paths import real
 from hotshoe.hub.loading import IN_CACHE, Loaded
@@ -78,7 +78,7 @@ def kernel_of_op(op: str) -> tuple[str, str]:
     for module in list(sys.modules.values()):  # a Hub build keeps its namespace in `ops`
         state = getattr(module, "__dict__", {})
         ops = state.get("ops")
-        is_owner = isinstance(ops, torch._ops._OpNamespace) and ops.name == namespace
+        is_owner = isinstance(ops, _torch.OpNamespace) and ops.name == namespace
         if is_owner and (hub := _hub_kernel(state.get("__file__") or "")):
             return hub
     return kernel_of_function(namespace, op, {})

@@ -15,22 +15,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
 
-from hotshoe.core.call import Call
+from hotshoe import _torch
+from hotshoe.core.call import Call, Result
 from hotshoe.core.modes import is_capturing
-from hotshoe.gate import places, profiling, receipt_folders, stock
+from hotshoe.gate import profiling, receipt_folders, stock
 from hotshoe.gate.kernels import PYTHON_CALL, Sighting, Sightings
-from hotshoe.gate.places import Place, Places
 from hotshoe.gate.receipt_folders import Folder
-from hotshoe.gate.samples import Sampler
-from hotshoe.selection import receipts
-from hotshoe.selection.dispatch import run, watcher
-from hotshoe.selection.module_paths import ModulePath
-from hotshoe.selection.names import Backend
+from hotshoe.observe import places, receipts
+from hotshoe.observe.places import Place, Places
+from hotshoe.observe.receipts import watcher
+from hotshoe.observe.samples import Sampler
 
-_SDPA = torch._C._nn.scaled_dot_product_attention
+_SDPA = _torch.sdpa
 _innermost: ContextVar["Watch | None"] = ContextVar("hotshoe.gate.watch", default=None)
 
 
@@ -91,13 +89,11 @@ class Watch:
             stack.enter_context(_profile_function(self._on_event))
             self._running = stack.pop_all()
 
-    def _hotshoe_call(
-        self, call: Call, backend: Backend | None, module: ModulePath | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def _hotshoe_call(self, call: Call, module: str | None, run: Callable[[], Result]) -> Result:
         for enclosing in self._open:
             enclosing.is_wrapper = True
         with self._aside(), receipts.record() as log:
-            out, lse = run(call, backend, module)
+            out, lse = run()
         place = self._places.of(sys._getframe())
         for it in receipt_folders.of_log(log) if module is None else ():
             # The receipt of an unattached call names no module, but the stack does.
@@ -118,9 +114,9 @@ class Watch:
             if subject is _SDPA if is_sdpa else event == "return":
                 self._end(self._open.pop(), subject)
 
-    @torch._disable_dynamo
+    @_torch.without_dynamo
     def _begin(self, frame: FrameType, is_sdpa: bool) -> None:
-        if torch._guards.CompileContext.try_get() is not None or places.is_in_provider(frame):
+        if _torch.compile_context() is not None or places.is_in_provider(frame):
             return
         for enclosing in self._open:
             enclosing.is_wrapper = True
@@ -133,7 +129,7 @@ class Watch:
             begun.cleanup.enter_context(profiling.accounted())
         self._open.append(begun)
 
-    @torch._disable_dynamo
+    @_torch.without_dynamo
     def _end(self, ended: _StockCall, result: Any) -> None:
         ended.cleanup.close()
         out = result[0] if isinstance(result, (tuple, list)) and result else result
@@ -169,7 +165,7 @@ class Watch:
         if is_capturing(out):
             return out
         self.within_reach[place] += 1
-        with self._aside(), torch._C.DisableTorchFunction():
+        with self._aside(), _torch.without_function_modes():
             if self._sampler is not None and (call := as_call()) is not None:
                 rows = out.detach()
                 if heads_first:
@@ -189,7 +185,7 @@ class Watch:
             watcher.reset(token)
 
 
-skip_code(Watch._on_event.__code__)  # type: ignore[no-untyped-call, unused-ignore]
+_torch.skip_code(Watch._on_event.__code__)
 
 
 class _OneCall(TorchFunctionMode):
@@ -197,7 +193,7 @@ class _OneCall(TorchFunctionMode):
         super().__init__()
         self._after = after
 
-    @torch._disable_dynamo
+    @_torch.without_dynamo
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

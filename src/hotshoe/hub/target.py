@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 
+from hotshoe import _torch
 from hotshoe.core.errors import InputError
 from hotshoe.hub.builds import Backend, Pair, dotted
 
@@ -78,6 +79,6 @@ def _torch_backend() -> Backend:
         return Backend("metal")
     if xpu := getattr(torch.version, "xpu", None):  # "20250300" is 2025.3
         return Backend("xpu", (int(xpu[:4]), int(xpu[4:6])))
-    if torch._C._get_privateuse1_backend_name() == "npu":
+    if _torch.custom_device_name() == "npu":
         return Backend("cann")
     return Backend("neuron" if hasattr(torch, "neuron") else "cpu")

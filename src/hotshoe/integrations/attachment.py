@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import checked_flag
+from hotshoe.core.validation import checked_flag
 from hotshoe.integrations import coverage, drift, function_mode, reading, survey
 from hotshoe.integrations.sites import SITE, Changes, Documents, Site
 from hotshoe.integrations.survey import Found, Route

@@ -6,14 +6,13 @@ A saved program names these ops, and may be loaded where no host library is inst
 import torch
 from torch import Tensor
 
-from hotshoe.core import modes
+from hotshoe import _torch
 from hotshoe.integrations import reading, refusals, survey
-from hotshoe.selection.tracing import keep_in_graph
 
 KEEP_STOCK = "attach with separate_documents=False to let them see each other, as stock does"
 
 
-@modes.constant
+@_torch.constant
 def class_computes_attention(kind: type, *children: str) -> bool:
     """`survey.examine` by the class and the children's names, which are constants of a trace."""
     return survey.route_by_names(kind, reading.names_in_class(kind), children) is not None
@@ -57,10 +56,10 @@ def real_but_the_first(real: Tensor) -> Tensor:
 def _refuse_if(condition: Tensor, message: str, fix: str) -> None:
     """Off the CPU this is an assertion on the device, which a CUDA graph can hold."""
     if not condition.is_cpu:
-        torch._assert_async(~condition, f"{message}: {fix}")
+        _torch.assert_async(~condition, f"{message}: {fix}")
     elif condition:
         raise refusals.unsupported("compiled-mask", message, fix)
 
 
 for _op in (refuse, refuse_restarts, _refuse_restarted_positions, refuse_looking_ahead):
-    keep_in_graph(_op)
+    _torch.keep_in_graph(_op)

@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hotshoe.core.call import Call
-from hotshoe.core.options import checked_flag
-from hotshoe.core.validation import checked_call
+from hotshoe.core.call import Call, checked_call
+from hotshoe.core.validation import checked_flag
 from hotshoe.distributed.attend import attend
 from hotshoe.distributed.job import Job
 from hotshoe.integrations.refusals import private_interface, refuse_dropout, unsupported
@@ -69,6 +68,6 @@ def _masked(call: Call, attn_mask: Tensor) -> Call:
             f"own keys, and it is {tuple(attn_mask.shape)}"
         )
         raise unsupported("context-parallel", problem, _STOCK)
-    checked = checked_call(call.q, call.k, call.v, None, key_mask, mask)
+    checked = checked_call(call.q, call.k, call.v, key_mask=key_mask, mask=mask)
     mask = None if checked.mask is None else checked.mask.expand(batch, heads, 1, keys)
     return call._replace(key_mask=checked.key_mask, mask=mask)

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 
 from torch import nn
 
+from hotshoe import _torch
 from hotshoe.core.call import DTYPE_NAMES
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
-from hotshoe.core.options import shown
 from hotshoe.core.request import Request
+from hotshoe.core.validation import shown
 from hotshoe.integrations.survey import Found, Route
 from hotshoe.selection import names, scope
 from hotshoe.selection.choice import plan_for
@@ -131,7 +132,7 @@ def _head_size(module: nn.Module) -> int | None:
             return int(state[name])
     heads = next((state[name] for name in _HEAD_COUNTS if isinstance(state.get(name), int)), None)
     for name, parts in _QUERY_PROJECTIONS.items():
-        projection = module._modules.get(name)
+        projection = _torch.children(module).get(name)
         if hasattr(projection, "out_channels"):  # a VAE's convolution, which makes one head
             return int(projection.out_channels) // (parts * (heads or 1))  # type: ignore
         if heads and hasattr(projection, "out_features"):

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hotshoe import _torch
+from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import checked_flag
-from hotshoe.core.validation import checked_call
+from hotshoe.core.validation import checked_flag
 from hotshoe.integrations import drift
 from hotshoe.integrations.context_parallel import across_ranks, splits_tokens
 from hotshoe.integrations.enums import add_member
@@ -62,7 +63,7 @@ def _attention(
     if attn_mask is not None and attn_mask.shape == (batch, keys):  # as its native backend reads it
         attn_mask = attn_mask[:, None, None]
     key_mask, mask = split_mask(attn_mask, batch, keys)
-    call = checked_call(query, key, value, None, key_mask, mask, None, False, scale)
+    call = checked_call(query, key, value, key_mask=key_mask, mask=mask, softmax_scale=scale)
     is_causal = checked_flag("is_causal", is_causal)
     if not return_lse:
         return run_top_left(site, call) if is_causal else site.run(call)
@@ -152,7 +153,7 @@ def connect(module: nn.Module, site: Site | None, changes: Changes) -> None:
         native = attention_dispatch.AttentionBackendName.NATIVE
         backend = native if site is None else _AttachedBackend(site, list(dict.fromkeys(files)))
         processor = changes.private_copy(processor, _attention_backend=backend).copy
-        holder: Any = module._modules if isinstance(processor, nn.Module) else vars(module)
+        holder: Any = _torch.children(module) if isinstance(processor, nn.Module) else vars(module)
         changes.put(holder, "processor", processor)
     if site is not None:
         changes.put(vars(module), SITE, site)

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch._C._dynamo import eval_frame
 
+from hotshoe import _torch
 from hotshoe.core.errors import UnsupportedError
 from hotshoe.integrations import survey
 from hotshoe.integrations.refusals import refuse
@@ -36,7 +36,7 @@ _last_registration = [object()]  # a new object whenever any module is given a s
 
 def _note_registration(module: nn.Module, name: str, child: nn.Module | None) -> None:
     """Some models assign the same child again at every step, which changes nothing."""
-    if not torch.compiler.is_compiling() and module._modules.get(name) is not child:
+    if not torch.compiler.is_compiling() and _torch.children(module).get(name) is not child:
         _last_registration[0] = object()
 
 
@@ -48,8 +48,8 @@ def never_compiled_alone(hook: _Hook) -> _Hook:
 
     Compiled alone, a hook that all models share would use up torch's limit of recompilations.
     """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(hook.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    skip = _torch.SKIP_FRAME
+    _torch.set_frame_strategy(hook.__code__, _torch.FrameStrategy(skip, skip))
     return hook
 
 
@@ -62,7 +62,7 @@ def watch_attention(module: nn.Module, check: Check, changes: Changes) -> None:
     changes.put(vars(module), _CHECK, check)
     changes.put(vars(module), _FORWARD_FILE, _forward_file(module))
     changes.put(vars(module), _KNOWN_FORWARD, survey.replaced_forward(module))
-    if _before_attention not in module._forward_pre_hooks.values():
+    if _before_attention not in _torch.forward_pre_hooks(module).values():
         changes.on_undo(module.register_forward_pre_hook(_before_attention).remove)
         changes.on_undo(module.register_forward_hook(_after_attention).remove)
 
@@ -138,15 +138,15 @@ def watch_modules(
                 continue
             owners = [  # a child that holds its parent would make the walk endless
                 name
-                for name, child in module._modules.items()
+                for name, child in _torch.children(module).items()
                 if child in earlier and module in child.modules()
             ]
             changes.put(vars(module), _IS_ATTENTION, module in attention)
             changes.put(vars(module), _HAS_ATTENTION, not inside.isdisjoint(attention))
-            changes.put(vars(module), _SKIPPED, (*skipped(module._modules), *owners))
+            changes.put(vars(module), _SKIPPED, (*skipped(_torch.children(module)), *owners))
         for module in _entry_points(component, served):
             changes.put(vars(module), _LAST_WALK, [None])
-            if _check_modules not in module._forward_pre_hooks.values():
+            if _check_modules not in _torch.forward_pre_hooks(module).values():
                 changes.on_undo(module.register_forward_pre_hook(_check_modules).remove)
     if callable(model) and not isinstance(model, nn.Module):
         changes.put(vars(model), _PIPELINE, _WatchedPipeline(type(model), skipped(components)))
@@ -195,7 +195,7 @@ def _find_unattached(module: nn.Module, is_thorough: bool) -> str | None:
         return ""
     if not is_thorough and not state.get(_HAS_ATTENTION, True):
         return None
-    for name, child in module._modules.items():
+    for name, child in _torch.children(module).items():
         if child is None or name in state.get(_SKIPPED, ()):
             continue
         if not is_thorough and _LAST_WALK in child.__dict__:
@@ -213,7 +213,8 @@ def _computes_attention(module: nn.Module) -> bool:
         from hotshoe.integrations.compiled import class_computes_attention
 
         return not is_known and (
-            survey.has_processor(module) or class_computes_attention(type(module), *module._modules)
+            survey.has_processor(module)
+            or class_computes_attention(type(module), *_torch.children(module))
         )
     forward = survey.replaced_forward(module)
     if (is_known and forward is None) or (id(module), id(forward)) in _harmless:

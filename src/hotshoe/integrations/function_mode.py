@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hotshoe import _torch
 from hotshoe.integrations import drift, reading, survey
 from hotshoe.integrations.refusals import refuse
 from hotshoe.integrations.sdpa import sdpa_at
@@ -24,7 +25,7 @@ from hotshoe.integrations.sites import (
 
 _DEMAND = "_hotshoe_demand"
 _ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention
-_TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+_TORCH_SDPA = _torch.sdpa
 _SDPAS = (_TORCH_SDPA, _ATEN_SDPA, _ATEN_SDPA.default)
 _SOFTMAXES = (torch.softmax, Tensor.softmax, functional.softmax)
 _PROJECTIONS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
@@ -57,7 +58,7 @@ def connect(module: nn.Module, site: Site | None, demand: str, changes: Changes)
     for name in dict.fromkeys(names):
         if not name.startswith("__") and not _is_routed(module, name):
             changes.put(state, name, _RoutedMethod(module, name).bound)
-    if demand != ANYTHING and _check_routing not in module._forward_pre_hooks.values():
+    if demand != ANYTHING and _check_routing not in _torch.forward_pre_hooks(module).values():
         changes.on_undo(module.register_forward_pre_hook(_check_routing).remove)
     if site is not None:
         site.takes_sdpa = True
@@ -169,7 +170,7 @@ class _Router(SiteMode):
             return func(*args, **kwargs) if self.site is None else serve(self.site, *args, **kwargs)
 
 
-@torch._disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
+@_torch.without_dynamo  # unlike torch.compiler.disable, it does not import the compiler
 def _multi_head_attention(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """torch's own code for the projections and masks, with its name for SDPA bound to ours."""
     bound = _MULTI_HEAD.bind(*args, **kwargs)

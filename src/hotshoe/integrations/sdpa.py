@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call
+from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import InputError
-from hotshoe.core.options import checked_flag
-from hotshoe.core.validation import check_tensor, checked_call
+from hotshoe.core.validation import check_tensor, checked_flag
 from hotshoe.integrations.refusals import refuse_dropout
 from hotshoe.integrations.sites import UNATTACHED, Site, innermost_site_mode
 from hotshoe.selection.names import Backend, spelled
@@ -74,8 +73,8 @@ def sdpa_at(
             attn_mask = _folded(attn_mask, batch, "attn_mask")
     key_mask, mask = split_mask(attn_mask, q.shape[0], k.shape[2])
     call = checked_call(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None,
-        key_mask, mask, None, bottom_right, scale,
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2),
+        key_mask=key_mask, mask=mask, causal=bottom_right, softmax_scale=scale,
     )  # fmt: skip
     out = (run_top_left(site, call) if is_causal else site.run(call)).transpose(1, 2)
     if ndim == 4:
@@ -113,23 +112,10 @@ def run_top_left(site: Site, call: Call) -> Tensor:
     if not is_traced and queries == keys:
         return site.run(call._replace(causal=True))
     shared = torch.minimum(queries, keys) if is_traced else min(queries, keys)  # type: ignore[arg-type]
-    square = site.run(_corner(call, slice(shared), slice(shared))._replace(causal=True))
+    square = site.run(call.sliced(slice(shared), slice(shared))._replace(causal=True))
     if not is_traced and queries < keys:
         return square
-    return torch.cat([square, site.run(_corner(call, slice(shared, None), slice(None)))], 1)
-
-
-def _corner(call: Call, rows: slice, columns: slice) -> Call:
-    mask = call.mask
-    if mask is not None:
-        mask = mask.expand(-1, -1, call.q.shape[1], call.k.shape[1])[:, :, rows, columns]
-    return call._replace(
-        q=call.q[:, rows],
-        k=call.k[:, columns],
-        v=call.v[:, columns],
-        key_mask=None if call.key_mask is None else call.key_mask[:, columns],
-        mask=mask,
-    )
+    return torch.cat([square, site.run(call.sliced(slice(shared, None), slice(None)))], 1)
 
 
 def _one_batch_dimension(

@@ -3,13 +3,12 @@
 import copy
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hotshoe import _torch
 from hotshoe.core.call import Call
 from hotshoe.integrations.refusals import refuse
 from hotshoe.selection import dispatch
@@ -78,20 +77,20 @@ class SiteMode(TorchFunctionMode):
         self.site: Site | None = getattr(module, SITE)
         self.served = False
 
-    def serving(self) -> AbstractContextManager[None]:
+    def serving(self) -> Any:
         """Around a call, so that no enclosing mode takes it again."""
         self.served = True
-        return torch._C.DisableTorchFunction()
+        return _torch.without_function_modes()
 
 
 def innermost_site_mode() -> SiteMode | None:
-    modes = torch.overrides._get_current_function_mode_stack()
+    modes = _torch.function_modes()
     return next((mode for mode in reversed(modes) if isinstance(mode, SiteMode)), None)
 
 
 def refuse_skipped_scores() -> None:
     """diffusers' layer skip replaces torch's SDPA by a function mode, which would see no call."""
-    for mode in torch.overrides._get_current_function_mode_stack():
+    for mode in _torch.function_modes():
         if type(mode).__name__ == "AttentionScoreSkipFunctionMode":
             refuse(
                 "module",

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hotshoe import _torch
 from hotshoe.integrations import reading
 from hotshoe.integrations.reading import DISPATCH, SDPA, SOFTMAX
 
@@ -54,7 +55,7 @@ def components(model: Any) -> dict[str, nn.Module]:
 
 
 def is_compiled_wrapper(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules
+    return _torch.is_compiled_wrapper(module)
 
 
 def walk(root: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -75,11 +76,13 @@ def examine(path: str, module: nn.Module) -> Found | None:
     if (forward := replaced_forward(module)) is not None:
         names = reading.names_in_callable(forward)
         passes_on = names & {_INTERFACE, "processor", "forward"}
-        if not passes_on and (route := route_by_names(type(module), names, module._modules)):
+        if not passes_on and (
+            route := route_by_names(type(module), names, _torch.children(module))
+        ):
             return Found(path, module, *route)
     if has_processor(module):
         return _examine_processor(path, module)
-    route = route_by_names(type(module), reading.names_in_module(module), module._modules)
+    route = route_by_names(type(module), reading.names_in_module(module), _torch.children(module))
     return None if route is None else Found(path, module, *route)
 
 
@@ -124,7 +127,7 @@ def _home_of(function: object) -> object:
 
 def has_processor(module: nn.Module) -> bool:
     """Whether it is one of diffusers' attention modules, which leave the work to a processor."""
-    processor = vars(module).get("processor", module._modules.get("processor"))
+    processor = vars(module).get("processor", _torch.children(module).get("processor"))
     if not callable(processor):
         return False
     return hasattr(module, "set_processor") or hasattr(processor, "_attention_backend")

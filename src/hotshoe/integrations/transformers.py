@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hotshoe import _torch
+from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
-from hotshoe.core.options import shown
-from hotshoe.core.validation import checked_call
+from hotshoe.core.validation import shown
 from hotshoe.integrations import drift
 from hotshoe.integrations.refusals import (
     changed_interface,
@@ -142,8 +143,9 @@ def _attention(
     if offsets is not None:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
     call = checked_call(
-        q, k, v, offsets, key_mask, None if mask is None else mask.to(q.device), s_aux,
-        causal and not top_left, scaling, window, softcap, False, bool(deterministic),
+        q, k, v, offsets, key_mask=key_mask, mask=None if mask is None else mask.to(q.device),
+        causal=causal and not top_left, softmax_scale=scaling, window_size=window,
+        softcap=softcap, sinks=s_aux, deterministic=bool(deterministic),
     )  # fmt: skip
     out = run_top_left(site, call) if top_left else site.run(call)
     if offsets is not None:
@@ -310,7 +312,7 @@ def _check_models_that_select_us() -> None:
                 'load it with attn_implementation="eager"',
             )
             raise UnsupportedError(f"hotshoe cannot serve {type(model).__name__}", [reason])
-        if name == NAME and _check_outputs not in model._forward_pre_hooks.values():
+        if name == NAME and _check_outputs not in _torch.forward_pre_hooks(model).values():
             model.register_forward_pre_hook(_check_outputs, with_kwargs=True)
         return name
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import Cache, masking_utils
 from transformers.masking_utils import (
     bidirectional_mask_function,
@@ -20,8 +19,8 @@ from transformers.masking_utils import (
     sdpa_mask,
 )
 
-from hotshoe.core.offsets import Offsets
-from hotshoe.core.validation import RawPacking
+from hotshoe import _torch
+from hotshoe.core.offsets import Offsets, RawPacking
 from hotshoe.integrations import transformers_documents as documents
 from hotshoe.integrations.compiled import real_but_the_first, refuse_looking_ahead
 from hotshoe.integrations.refusals import unsupported
@@ -193,7 +192,7 @@ class Visibility:
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
+        args, kwargs = _torch.tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotshoe.core import visibility
+from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError
-from hotshoe.core.validation import RawPacking, checked_call
+from hotshoe.core.offsets import RawPacking
 from hotshoe.integrations.refusals import private_interface, unsupported
 from hotshoe.integrations.sdpa import split_mask
 from hotshoe.integrations.sites import Site
@@ -130,8 +132,8 @@ class HotshoeImpl(AttentionImpl):  # type: ignore[misc]
                 False,
             )
         call = checked_call(
-            query, key, value, offsets, key_mask, mask, None,
-            causal, self.softmax_scale, None, None, False, self.deterministic,
+            query, key, value, offsets, key_mask=key_mask, mask=mask,
+            causal=causal, softmax_scale=self.softmax_scale, deterministic=self.deterministic,
         )  # fmt: skip
         out = self.site.run(call)
         return out if offsets is None else out.reshape(*rows, *out.shape[1:])
@@ -163,13 +165,8 @@ def _within_documents(
     """A packed call takes no mask, so beside one the offsets become a mask too."""
     if query.shape[0] != 1:
         raise InputError(f"a pack with attn_mask must be a batch of 1, got {query.shape[0]}")
-    packing = checked_call(query[0], key[0], key[0], offsets).packing
-    assert packing is not None
-    cu_q, cu_k = packing[:2]
-    i, j = (torch.arange(t.shape[1], dtype=torch.int32, device=t.device) for t in (query, key))
-    after = torch.searchsorted(cu_q, i, right=True)
-    stop = i - cu_q[after] + cu_k[after] + 1 if causal else cu_k[after]
-    visible = (j >= cu_k[after - 1, None]) & (j < stop[:, None])
+    visible = visibility.visible(checked_call(query[0], key[0], key[0], offsets, causal=causal))
+    assert visible is not None
     if mask is None or mask.dtype == torch.bool:
         return visible if mask is None else mask & visible
     return torch.where(visible, mask, -torch.inf)

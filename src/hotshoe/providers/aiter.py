@@ -1,10 +1,11 @@
 """`aiter`: AMD's kernels for ROCm."""
 
 from hotshoe.core.capabilities import Capabilities, not_with
-from hotshoe.core.request import Feature
-from hotshoe.providers import identity, loading
+from hotshoe.core.options import features
+from hotshoe.providers import loading
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel
+from hotshoe.providers.flash.dialect import HALVES, Dialect
+from hotshoe.providers.flash.kernel import FlashKernel
 
 _INSTALL = "`pip install amd-aiter`"
 
@@ -12,9 +13,21 @@ DIALECT = Dialect(
     Capabilities(
         devices=("cuda",),
         dtypes=HALVES,
-        features=FEATURES - {Feature.SINK_GRADIENTS, Feature.EXTERNAL_BACKWARD},
+        features=features(
+            "packed",
+            "gqa",
+            "causal",
+            "window",
+            "softcap",
+            "key_mask",
+            "lse",
+            "deterministic",
+            "gradients",
+            "value_dim",
+            "sinks",
+        ),
         max_head_dim=256,
-        rules=(not_with(Feature.GRADIENTS, Feature.SOFTCAP),),  # backward is never told of it
+        rules=(not_with("gradients", "softcap"),),  # its backward pass ignores softcap
         nvidia=(),
         sink_dtypes=(*HALVES, "float32"),
     )
@@ -23,7 +36,7 @@ DIALECT = Dialect(
 
 def _load() -> Kernel:
     module = loading.import_provider("aiter", _INSTALL)
-    identity.require_functions(module, "amd-aiter", "PyPI's aiter is another project", _INSTALL)
+    loading.require_functions(module, "amd-aiter", "PyPI's aiter is another project", _INSTALL)
     version = loading.installed_version("amd-aiter")
     return FlashKernel(module, DIALECT, loading.build_text("amd-aiter", version, "aiter"))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotshoe.core import modes
-from hotshoe.core.call import Call, Gradients
+from hotshoe.core.call import Call, Gradients, Result
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.errors import Reason, UnsupportedError
 from hotshoe.core.host import Host
@@ -25,10 +25,10 @@ class Kernel(ABC):
     routes_by_length = True  # whether lengths can send one kind of call down several paths
 
     @abstractmethod
-    def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def forward(self, call: Call) -> Result:
         """`out`, and `lse` if asked for, in hotshoe's conventions and joined to autograd.
 
-        Only calls that `capabilities` admits arrive. torch.compile traces this method.
+        It gets only calls that `capabilities` admits. torch.compile traces this method.
         """
 
     def backward(
@@ -36,11 +36,11 @@ class Kernel(ABC):
     ) -> Gradients:
         """This call's share of the gradients, where `out` and `lse` may cover more keys.
 
-        A kernel has it if it admits the request with `external_backward=True`.
+        A kernel offers this if it admits a request with `external_backward=True`.
         """
         reason = Reason(
             "unsupported-external-backward",
-            "it has no backward pass that starts from a given out and lse",
+            "this provider has no backward pass that starts from a given out and lse",
             "name a provider that has one",
         )
         raise UnsupportedError(f"{self.build} cannot compute these gradients", [reason])
@@ -70,7 +70,7 @@ class Kernel(ABC):
             inputs = {
                 name: it.detach().requires_grad_(name in wanted) for name, it in tensors.items()
             }
-            out, again = self.forward(call._replace(**inputs))  # type: ignore[arg-type]
+            out, again = self.forward(call._replace(**inputs))
             results, incoming = [out], [d_out]
             if again is not None and self.lse_gradient:
                 results, incoming = [out, again], [d_out, d_lse]
@@ -79,22 +79,22 @@ class Kernel(ABC):
         return Gradients(**{name: it.contiguous() for name, it in zip(wanted, found, strict=True)})
 
     def build_for(self, call: Call) -> str:
-        """`build`, for a kernel that picks among others call by call."""
+        """The build to name in this call's receipt. SDPA, for one, picks a kernel call by call."""
         return self.build
 
     def build_now(self, traced: str) -> str:
-        """For a saved program, in which `build_for` said `traced`, perhaps on another machine."""
+        """The build to name when a saved program runs. `traced` is what it was when exported."""
         return self.build
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
-        """If not, `auto` takes it only where nothing else but `reference` is left."""
+        """`auto` takes a slow kernel only where nothing else but `reference` is left."""
         return True
 
-    def reservations(self, request: Request) -> tuple[Reason, ...]:
-        """Why the tensors' values may yet make it refuse this call. `auto` then passes it over."""
+    def value_dependent_reasons(self, request: Request) -> tuple[Reason, ...]:
+        """Refusals that the tensors' values could cause later. If any, `auto` skips this kernel."""
         return ()
 
-    def bare(self, call: Call) -> Callable[[], object] | None:
+    def bare_call(self, call: Call) -> Callable[[], object] | None:
         """The provider's own function with its arguments bound, for timing hotshoe against it."""
         return None
 

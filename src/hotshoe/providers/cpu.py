@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from hotshoe.core.call import Call, Gradients
+from hotshoe import _torch
+from hotshoe.core.call import Call, Gradients, Result
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import InputError, Reason, UnavailableError
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature, Hints, Request
+from hotshoe.core.options import features
+from hotshoe.core.request import Hints, Request
 from hotshoe.providers.base import Provider
 from hotshoe.providers.gradients import sink_gradient
 from hotshoe.providers.opaque import OpaqueKernel
@@ -22,12 +24,29 @@ from hotshoe.providers.opaque import OpaqueKernel
 CAPABILITIES = Capabilities(
     devices=("cpu",),
     dtypes=("bfloat16", "float16", "float32"),
-    features=frozenset(Feature) - {Feature.MASK_GRADIENTS},
+    features=features(
+        "packed",
+        "gqa",
+        "value_dim",
+        "causal",
+        "window",
+        "softcap",
+        "sinks",
+        "key_mask",
+        "bool_mask",
+        "float_mask",
+        "nonpositive_scale",
+        "lse",
+        "deterministic",
+        "gradients",
+        "sink_gradients",
+        "external_backward",
+    ),
     max_head_dim=1024,
 )
 _EXTENSION = "hotshoe._cpu"
 _FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # timed on AMD Zen 3 and Zen 5
-_PLAIN = {Feature.GQA, Feature.CAUSAL, Feature.LSE, Feature.DETERMINISTIC, Feature.GRADIENTS}
+_PLAIN = features("gqa", "causal", "lse", "deterministic", "gradients")
 _REBUILD = (
     "install GCC 11 or Clang 14 or newer, then reinstall hotshoe from its source with "
     "`pip install --force-reinstall --no-deps --no-cache-dir .`"
@@ -44,7 +63,7 @@ class CpuKernel(OpaqueKernel):
         self.native = extension.Kernel(isa)
         self._native_call = extension.Call
 
-    def compute(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def compute(self, call: Call) -> Result:
         out = call.empty_out()
         lse = call.empty_lse() if call.return_lse else None
         self.native.forward(
@@ -101,26 +120,25 @@ class CpuKernel(OpaqueKernel):
 
 
 def _arguments(call: Call) -> tuple[object, ...]:
-    q, k, v, packing, key_mask, mask, sinks, causal, _, (left, right), softcap, _, _ = call
+    packing, key_mask, mask, sinks = call.packing, call.key_mask, call.mask, call.sinks
     return (
-        _array("q", q, is_rows=True),
-        _array("k", k, is_rows=True),
-        _array("v", v, is_rows=True),
-        None if packing is None else _array("cu_seqlens_q", packing.cu_seqlens_q),
-        None if packing is None else _array("cu_seqlens_k", packing.cu_seqlens_k),
+        _array("q", call.q, is_rows=True),
+        _array("k", call.k, is_rows=True),
+        _array("v", call.v, is_rows=True),
+        None if packing is None else _array("cu_seqlens_q", packing.q.offsets),
+        None if packing is None else _array("cu_seqlens_k", packing.k.offsets),
         None if key_mask is None else _array("key_mask", key_mask),
         None if mask is None else _array("mask", mask),
         None if sinks is None else _array("sinks", sinks.float()),
         call.scale(),
-        left,
-        0 if causal else right,
-        softcap,
+        *call.band(),
+        call.softcap,
     )
 
 
 def _array(name: str, tensor: Tensor, is_rows: bool = False) -> object:
     """Any strides are read in place, except those within a head's row."""
-    if tensor._is_zerotensor():  # it has no memory
+    if _torch.is_zero_tensor(tensor):  # it has no memory
         tensor = tensor.clone()
     is_contiguous = tensor.is_contiguous()
     reach = tensor.numel() if is_contiguous else _reach(tensor)
@@ -146,15 +164,15 @@ def _extension() -> Any:
         return importlib.import_module(_EXTENSION)
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError) and error.name == _EXTENSION:
-            message = "it was not built: the install found no C++ compiler"
+            message = "the kernel was not built: the install found no C++ compiler"
             reason = Reason("not-built", message, _REBUILD)
         else:
-            reason = Reason("import-failed", f"it will not load: {error}", _REBUILD)
+            reason = Reason("import-failed", f"the kernel will not load: {error}", _REBUILD)
         raise UnavailableError("hotshoe's CPU kernel is unavailable", [reason]) from error
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this processor runs, best first."""
+    """The instruction sets that this processor runs, best first."""
     return tuple(_extension().instruction_sets())
 
 

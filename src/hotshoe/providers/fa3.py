@@ -5,13 +5,15 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from hotshoe.core.capabilities import ANOTHER_PROVIDER, Capabilities, Rule, lacking, not_with
+from hotshoe.core.capabilities import Capabilities, Rule, not_with, unsupported
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature, Request
-from hotshoe.providers import identity, loading
+from hotshoe.core.options import ANOTHER_PROVIDER, features
+from hotshoe.core.request import Request
+from hotshoe.providers import loading
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel
+from hotshoe.providers.flash.dialect import HALVES, Dialect
+from hotshoe.providers.flash.kernel import FlashKernel
 
 _MATE = "flash_attn_3.interface"  # Moore Threads' port, for MUSA
 _CONFIGS = ("flash_attn_config", "flash_attn_3.flash_attn_config")
@@ -34,7 +36,7 @@ def head_sizes(request: Request, host: Host) -> Iterator[Reason]:
     size, value_size = request.head_dim, request.value_dim
     trains = request.gradients or request.external_backward
     if size > 256:
-        message = f"q has head size {size}, and its limit is 256"
+        message = f"q has head size {size}, and this provider's limit is 256"
         yield Reason("unsupported-head-dim", message, ANOTHER_PROVIDER)
     elif value_size != size:
         pairs = (128 < size <= 192 and 96 < value_size <= 128) or (
@@ -42,15 +44,15 @@ def head_sizes(request: Request, host: Host) -> Iterator[Reason]:
         )
         if not pairs or (host.capability or (9, 0))[0] != 9:
             condition = "(only on 9.0: up to 192 with up to 128, or 64 with up to 512)"
-            yield lacking(Feature.VALUE_DIM, request, condition)
+            yield unsupported("value_dim", request, condition)
     if request.deterministic and trains and max(size, value_size) > 192:
-        yield lacking(Feature.DETERMINISTIC, request, "in a backward pass above head size 192")
+        yield unsupported("deterministic", request, "in a backward pass above head size 192")
 
 
 def ignores_deterministic(request: Request, host: Host) -> Iterator[Reason]:
     """Until September 2025 its backward pass took the flag, and was compiled without it."""
     if request.deterministic and (request.gradients or request.external_backward):
-        yield lacking(Feature.DETERMINISTIC, request, "in a backward pass: this build ignores it")
+        yield unsupported("deterministic", request, "in a backward pass: this build ignores it")
 
 
 # Upstream has no sinks. A fork whose signature has them gets them, once the first-use check agrees.
@@ -58,7 +60,21 @@ DIALECT = Dialect(
     Capabilities(
         devices=("cuda",),
         dtypes=HALVES,
-        features=FEATURES,
+        features=features(
+            "packed",
+            "gqa",
+            "causal",
+            "window",
+            "softcap",
+            "key_mask",
+            "lse",
+            "deterministic",
+            "gradients",
+            "value_dim",
+            "sinks",
+            "sink_gradients",
+            "external_backward",
+        ),
         max_head_dim=512,
         rules=(head_sizes,),
         # Its own test admits later GPUs too, and then a failed launch ends the process.
@@ -74,12 +90,22 @@ MATE = Dialect(
     Capabilities(
         devices=("musa",),
         dtypes=HALVES,
-        features=FEATURES - {Feature.SINK_GRADIENTS, Feature.EXTERNAL_BACKWARD},
+        features=features(
+            "packed",
+            "gqa",
+            "causal",
+            "window",
+            "softcap",
+            "key_mask",
+            "lse",
+            "deterministic",
+            "gradients",
+            "value_dim",
+            "sinks",
+        ),
         max_head_dim=512,
         # Its backward pass raises for softcap, and ignores the other two.
-        rules=(
-            not_with(Feature.GRADIENTS, Feature.SOFTCAP, Feature.WINDOW, Feature.DETERMINISTIC),
-        ),
+        rules=(not_with("gradients", "softcap", "window", "deterministic"),),
         sink_dtypes=("bfloat16",),
     ),
     dense_backward=False,
@@ -89,21 +115,21 @@ MATE = Dialect(
 def as_built(dialect: Dialect, flags: Mapping[str, object]) -> Dialect:
     """Features can be compiled out while the signatures stay whole."""
     if not flags:  # the list came with its fake kernels, after `deterministic` was mended
-        dialect = replace(dialect.ruled(ignores_deterministic), traceable=False)
+        dialect = replace(dialect.with_rules(ignores_deterministic), traceable=False)
     off = {name.partition("_DISABLE_")[2].upper() for name, value in flags.items() if value}
     removed = {
-        "BACKWARD": (Feature.GRADIENTS, Feature.SINK_GRADIENTS, Feature.EXTERNAL_BACKWARD),
-        "LOCAL": (Feature.WINDOW,),
-        "SOFTCAP": (Feature.SOFTCAP,),
+        "BACKWARD": ("gradients", "sink_gradients", "external_backward"),
+        "LOCAL": ("window",),
+        "SOFTCAP": ("softcap",),
     }
     dialect = dialect.without(*(it for flag in off & removed.keys() for it in removed[flag]))
     if "FP16" in off:
-        dialect = dialect.limited(dtypes=("bfloat16",))
+        dialect = dialect.with_limits(dtypes=("bfloat16",))
     if "SM8X" in off or "SM80" in off:
-        dialect = dialect.limited(nvidia=("9.0",))
+        dialect = dialect.with_limits(nvidia=("9.0",))
     if "SPLIT" in off:
         dialect = replace(dialect, splits_keys=lambda host: False)
-    return replace(dialect.ruled(_compiled_sizes(off)), varlen="VARLEN" not in off)
+    return replace(dialect.with_rules(_compiled_sizes(off)), varlen="VARLEN" not in off)
 
 
 def _compiled_sizes(off: set[str]) -> Rule:
@@ -116,7 +142,7 @@ def _compiled_sizes(off: set[str]) -> Rule:
             message = f"q has head size {size}, and this build was compiled up to {largest}"
             yield Reason("unsupported-head-dim", message, f"rebuild it, or {ANOTHER_PROVIDER}")
         if request.value_dim != size and f"HDIMDIFF{64 if size <= 64 else 192}" in off:
-            yield lacking(Feature.VALUE_DIM, request, "in this build")
+            yield unsupported("value_dim", request, "in this build")
 
     return rule
 
@@ -126,12 +152,12 @@ def _load() -> Kernel:
     for name, distribution, configs in LAYOUTS:
         try:
             module = loading.import_provider(name, _INSTALL)
-            identity.require_generation(module, 3)
+            loading.require_generation(module, 3)
             build = loading.build_text(distribution, loading.installed_version(distribution), name)
             # MATE also installs `flash_attn_interface`, where torchada may wrap its functions.
             is_mate = distribution == "flash_attn_3" and _MATE in sys.modules
             dialect = MATE if is_mate else as_built(DIALECT, _flags(configs))
-            return FlashKernel(module, _instead_of(broken, dialect, build), build)
+            return FlashKernel(module, _naming_broken_builds(broken, dialect, build), build)
         except UnavailableError as error:
             if not loading.is_absent(error):
                 broken.append(error)
@@ -142,19 +168,19 @@ def _load() -> Kernel:
     raise loading.unavailable(Reason("not-installed", f"there is none of {modules}", _INSTALL))
 
 
-def _instead_of(broken: list[UnavailableError], dialect: Dialect, build: str) -> Dialect:
-    """Where this build refuses what a broken one might have served, that is the cause to mend."""
+def _naming_broken_builds(broken: list[UnavailableError], dialect: Dialect, build: str) -> Dialect:
+    """If this build refuses a call that a broken build might serve, name the broken one too."""
     reasons = [reason for error in broken for reason in error.reasons]
     if not reasons:
         return dialect
     logging.getLogger("hotshoe").warning("fa3-standalone takes %s, since %s", build, reasons[0])
 
     def rule(request: Request, host: Host) -> Iterator[Reason]:
-        is_usual = not any(PROVIDER.capabilities.refusals(request, host))
-        if is_usual and any(dialect.capabilities.refusals(request, host)):
+        is_usual = not any(PROVIDER.capabilities.unsupported_reasons(request, host))
+        if is_usual and any(dialect.capabilities.unsupported_reasons(request, host)):
             yield from reasons
 
-    return dialect.ruled(rule)
+    return dialect.with_rules(rule)
 
 
 def _flags(configs: tuple[str, ...]) -> Mapping[str, object]:
@@ -170,13 +196,13 @@ def _flags(configs: tuple[str, ...]) -> Mapping[str, object]:
 def _as_published(request: Request, host: Host) -> Iterator[Reason]:
     """What holds before anything is imported: MATE on MUSA, and upstream elsewhere."""
     if request.device_type == "musa":
-        yield from MATE.capabilities.refusals(request, host)
+        yield from MATE.capabilities.unsupported_reasons(request, host)
     elif request.sinks is not None:
-        yield lacking(Feature.SINKS, request)
+        yield unsupported("sinks", request)
 
 
 PROVIDER = Provider(
     "fa3-standalone",
-    DIALECT.ruled(_as_published).limited(devices=("cuda", "musa")).capabilities,
+    DIALECT.with_rules(_as_published).with_limits(devices=("cuda", "musa")).capabilities,
     loading.once(_load),
 )

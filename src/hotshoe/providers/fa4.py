@@ -4,13 +4,15 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hotshoe.core.capabilities import ANOTHER_PROVIDER, Capabilities, lacking, not_with
+from hotshoe.core.capabilities import Capabilities, not_with, unsupported
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature, Request
-from hotshoe.providers import identity, loading
+from hotshoe.core.options import ANOTHER_PROVIDER, features
+from hotshoe.core.request import Request
+from hotshoe.providers import loading
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.flash import FEATURES, HALVES, Dialect, FlashKernel
+from hotshoe.providers.flash.dialect import HALVES, Dialect
+from hotshoe.providers.flash.kernel import FlashKernel
 
 _MODULE = "flash_attn.cute"
 _INSTALL = "`pip install --pre flash-attn-4`"
@@ -23,7 +25,20 @@ def dialect_of(version: str | None) -> Dialect:
         Capabilities(
             devices=("cuda",),
             dtypes=HALVES,
-            features=FEATURES - {Feature.EXTERNAL_BACKWARD},
+            features=features(
+                "packed",
+                "gqa",
+                "causal",
+                "window",
+                "softcap",
+                "key_mask",
+                "lse",
+                "deterministic",
+                "gradients",
+                "value_dim",
+                "sinks",
+                "sink_gradients",
+            ),
             max_head_dim=256,
             rules=(functools.partial(_by_generation, version),),
             nvidia=("8.x", "9.x", "10.x", "11.x", "12.x"),
@@ -37,11 +52,11 @@ def dialect_of(version: str | None) -> Dialect:
         splits_when_asked=True,
     )
     if loading.is_older(version, "4.0.0b26"):
-        dialect = dialect.without(Feature.SINK_GRADIENTS).limited(sink_dtypes=("bfloat16",))
+        dialect = dialect.without("sink_gradients").with_limits(sink_dtypes=("bfloat16",))
     if loading.is_older(version, "4.0.0b9"):  # its backward pass ignores softcap
-        return dialect.ruled(not_with(Feature.GRADIENTS, Feature.SOFTCAP))
+        return dialect.with_rules(not_with("gradients", "softcap"))
     if loading.is_older(version, "4.0.0b24"):
-        return dialect.ruled(_dense_softcap_backward)
+        return dialect.with_rules(_dense_softcap_backward)
     return dialect
 
 
@@ -54,27 +69,27 @@ def _by_generation(version: str | None, request: Request, host: Host) -> Iterato
     if major in (10, 11) and max(sizes) > 128 and sizes not in ((192, 128), (256, 256)):
         message = (
             f"q and v have head sizes {sizes[0]} and {sizes[1]}, and {here} "
-            f"it takes up to 128, or 192 and 128, or 256 and 256"
+            f"this provider takes up to 128, or 192 and 128, or 256 and 256"
         )
         yield Reason("unsupported-head-dim", message, ANOTHER_PROVIDER)
     if major == 8 and request.gradients:
-        yield lacking(Feature.GRADIENTS, request, here)
+        yield unsupported("gradients", request, here)
     is_deepseeks = sizes == (192, 128) and request.heads == request.kv_heads
     if major == 9 and request.gradients and sizes[0] != sizes[1] and not is_deepseeks:
         condition = f"with gradients {here}, but for 192 and 128 without grouped heads"
-        yield lacking(Feature.VALUE_DIM, request, condition)
+        yield unsupported("value_dim", request, condition)
     if major in (8, 12) and request.sinks is not None:
         if loading.is_older(version, "4.0.0b43"):
-            yield lacking(Feature.SINKS, request, f"{here} before 4.0.0b43")
+            yield unsupported("sinks", request, f"{here} before 4.0.0b43")
         elif request.gradients:
-            yield lacking(Feature.SINKS, request, f"with gradients {here}")
+            yield unsupported("sinks", request, f"with gradients {here}")
     if major == 12 and request.gradients and request.deterministic:
-        yield lacking(Feature.DETERMINISTIC, request, f"with gradients {here}")
+        yield unsupported("deterministic", request, f"with gradients {here}")
 
 
 def _dense_softcap_backward(request: Request, host: Host) -> Iterator[Reason]:
     if request.gradients and request.softcap > 0 and (request.packed or request.key_mask):
-        yield lacking(Feature.SOFTCAP, request, "with gradients of a pack before 4.0.0b24")
+        yield unsupported("softcap", request, "with gradients of a pack before 4.0.0b24")
 
 
 def _load() -> Kernel:
@@ -88,7 +103,7 @@ def _load() -> Kernel:
             raise loading.unavailable(absent) from None  # the failure is FlashAttention 2's
         (reason,) = error.reasons
         if "flash_attn_2_cuda" in reason.message:
-            fix = "it is imported through flash-attn, which is broken: mend or uninstall that"
+            fix = "mend or uninstall flash-attn, through which flash-attn-4 is imported"
             reason = replace(reason, fix=f"{fix}, then {_REINSTALL}")
         raise loading.unavailable(reason) from error.__cause__
     if getattr(module, "__version__", None) == "0.1.0":
@@ -97,7 +112,7 @@ def _load() -> Kernel:
             raise loading.unavailable(replace(absent, message=f"{absent.message}; {message}"))
         message += f", which overwrote flash-attn-4 {version}"
         raise loading.unavailable(Reason("namespace-collision", message, _REINSTALL))
-    identity.require_generation(module, 4)
+    loading.require_generation(module, 4)
     build = loading.build_text("flash-attn-4", version, _MODULE)
     return FlashKernel(module, dialect_of(version), build)
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from hotshoe.core import modes
-from hotshoe.core.call import Call, accumulation_dtype
-from hotshoe.core.capabilities import lacking
+from hotshoe.core.call import Call, Result
+from hotshoe.core.capabilities import unsupported
 from hotshoe.core.errors import UnsupportedError
-from hotshoe.core.request import Feature
+from hotshoe.core.validation import accumulation_dtype
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel
 from hotshoe.providers.gradients import dropped_lse_gradient, refuse_create_graph, refuse_if
@@ -24,10 +24,10 @@ class ForeignKernel(Kernel):
     guards_own_gradients = False  # whether `attend` sees to the derivatives that it lacks
 
     @abstractmethod
-    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def attend(self, call: Call) -> Result:
         """`forward` for a call that has queries and keys. An unwanted LSE is discarded."""
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def forward(self, call: Call) -> Result:
         if is_empty(call):
             return FOR_EMPTY_CALLS.forward(call)
         compiling = torch.compiler.is_compiling()
@@ -36,7 +36,7 @@ class ForeignKernel(Kernel):
         if not call.needs_gradients():
             return out, lse
         if not modes.requires_grad(out):
-            reason = lacking(Feature.GRADIENTS, call.request())
+            reason = unsupported("gradients", call.request())
             raise UnsupportedError(f"{self.build} has no backward pass", [reason])
         if lse is not None and not self.lse_gradient:
             guard: Any = _CompiledLseGuard if compiling else _LseGuard

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.autograd import forward_ad
 
+from hotshoe import _torch
 from hotshoe.core import modes
 from hotshoe.core.errors import Reason, UnsupportedError
 
-_USE_REFERENCE = "pass backend='reference'; under torch.compile it has none for a pack"
+_USE_REFERENCE = "pass backend='reference', which has them, except for a pack under torch.compile"
 _MISSING = {
     "forward": "an input carries a forward-mode tangent, which the kernel would drop",
     "second": "a gradient of the backward pass was asked for, and the kernel has none",
@@ -18,14 +17,14 @@ _MISSING = {
 
 
 def sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-    """From `delta = sum(out * d_out) - d_lse`, laid out like `lse`."""
+    """The gradient of the sinks, from `delta = sum(out * d_out) - d_lse`, laid out like `lse`."""
     weight = torch.exp(sinks.to(lse.dtype).unsqueeze(-1) - lse)
     per_row = (weight * delta).masked_fill(lse == -torch.inf, 0.0)
     return -per_row.sum_to_size(len(sinks), 1).squeeze(-1).to(sinks.dtype)
 
 
 def no_derivative(kind: str) -> UnsupportedError:
-    """`kind` is "forward" or "second"."""
+    """The refusal of a "forward" or a "second" derivative."""
     return _refusal(kind, _MISSING[kind], _USE_REFERENCE)
 
 
@@ -47,9 +46,9 @@ def _(info: object, dims: object, like: Tensor, incoming: Tensor, kind: str) -> 
 def refused_derivative(like: Tensor, incoming: Sequence[Tensor | None], kind: str) -> Tensor:
     """Raises at once, or in compiled code when the derivative is computed.
 
-    It depends on what is `incoming`, so that a compiler does not move it to the forward pass.
+    The op takes an `incoming` gradient, so that a compiler cannot move it to the forward pass.
     """
-    if not is_fake(like):
+    if not _torch.is_fake(like):
         raise no_derivative(kind)
     first = next(tensor for tensor in incoming if tensor is not None)
     refused: Tensor = _refuse_derivative(like.detach(), first.detach(), kind)
@@ -58,7 +57,7 @@ def refused_derivative(like: Tensor, incoming: Sequence[Tensor | None], kind: st
 
 def refuse_tangent(gradient: Tensor | None) -> None:
     """A hook for a result whose backward pass would drop the tangent of its gradient."""
-    if forward_ad._current_level >= 0 and modes.has_tangent(gradient):
+    if _torch.forward_ad_active() and modes.has_tangent(gradient):
         raise no_derivative("forward")
 
 
@@ -70,7 +69,7 @@ def refuse_create_graph(gradient: Tensor | None) -> None:
 
 
 def refuse_second_order(node: torch.autograd.graph.Node) -> None:
-    """For a node of torch's own, which says in its own words that it has no derivative."""
+    """Make a node of torch's that has no second derivative raise our refusal, with its fix."""
 
     def refuse(gradient: Tensor) -> None:
         raise no_derivative("second")
@@ -96,8 +95,8 @@ def _refusal(kind: str, message: str, fix: str) -> UnsupportedError:
 
 
 def refuse_if(condition: Tensor, error: UnsupportedError) -> None:
-    """It synchronises, except in a CUDA graph, where the device has to assert it."""
+    """Raise if `condition` holds. This synchronises; in a CUDA graph the device asserts instead."""
     if modes.is_capturing(condition):
-        torch._assert_async(~condition, str(error))
+        _torch.assert_async(~condition, str(error))
     elif condition:
         raise error

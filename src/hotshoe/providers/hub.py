@@ -5,52 +5,81 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from hotshoe.core.capabilities import Capabilities, lacking, not_with
+from hotshoe.core.capabilities import Capabilities, not_with, unsupported
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature, Request
+from hotshoe.core.options import features
+from hotshoe.core.request import Request
 from hotshoe.hub import loading as hub
 from hotshoe.hub.network import HUB_IS_AWAY, NOT_FOUND
 from hotshoe.hub.sources import PREFIX, SOURCES, Source, parse_source
 from hotshoe.providers import fa2, fa3, fa4, loading
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.flash import HALVES, Dialect, FlashKernel
+from hotshoe.providers.flash.dialect import HALVES, Dialect
+from hotshoe.providers.flash.kernel import FlashKernel
 from hotshoe.providers.imported import UNKNOWN
 
 
 def _hopper_sinks(request: Request, host: Host) -> Iterator[Reason]:
     off_hopper = (host.capability or (9, 0))[0] != 9
     if request.sinks is not None and (off_hopper or request.heads > 64):
-        yield lacking(Feature.SINKS, request, "except on compute capability 9.0, up to 64 heads")
+        yield unsupported("sinks", request, "except on compute capability 9.0, up to 64 heads")
 
 
 _FA3_OF_VLLM = (
     replace(fa3.DIALECT, traceable=False)
-    .without(Feature.SINK_GRADIENTS)
-    .limited(sink_dtypes=("bfloat16",))
-    .ruled(
+    .with_limits(
+        features=features(
+            "packed",
+            "gqa",
+            "causal",
+            "window",
+            "softcap",
+            "key_mask",
+            "lse",
+            "deterministic",
+            "gradients",
+            "value_dim",
+            "sinks",
+            "external_backward",
+        ),
+        sink_dtypes=("bfloat16",),
+    )
+    .with_rules(
         _hopper_sinks,
         fa3.ignores_deterministic,
-        not_with(Feature.VALUE_DIM, Feature.SINKS),
+        not_with("value_dim", "sinks"),
         # Its backward pass wants `out` at q's head size.
-        not_with(Feature.GRADIENTS, Feature.VALUE_DIM),
-        not_with(Feature.EXTERNAL_BACKWARD, Feature.VALUE_DIM),
+        not_with("gradients", "value_dim"),
+        not_with("external_backward", "value_dim"),
     )
 )
 # Both accept softcap and ignore it. The CPU's is a packed forward pass and nothing more.
 _FA2_ON_XPU = Dialect(
-    Capabilities(("xpu",), HALVES, fa2.DIALECT.capabilities.features - {Feature.SOFTCAP})
+    Capabilities(
+        ("xpu",),
+        HALVES,
+        features(
+            "packed",
+            "gqa",
+            "causal",
+            "window",
+            "key_mask",
+            "lse",
+            "deterministic",
+            "gradients",
+            "external_backward",
+        ),
+    )
 )
-_FORWARD = {Feature.PACKED, Feature.GQA, Feature.CAUSAL, Feature.KEY_MASK, Feature.DETERMINISTIC}
-_FA2_ON_CPU = Dialect(Capabilities(("cpu",), HALVES, frozenset(_FORWARD)), dense=False)
+_FORWARD = features("packed", "gqa", "causal", "key_mask", "deterministic")
+_FA2_ON_CPU = Dialect(Capabilities(("cpu",), HALVES, _FORWARD), dense=False)
 _EARLY_FA4 = fa4.dialect_of("4.0.0b8")  # of which v0 is a copy
 
 # For each repository, by the device of the build. The first is the usual one.
 _DIALECTS = {
     SOURCES["fa2-hub"].repository: {"cuda": fa2.DIALECT, "xpu": _FA2_ON_XPU, "cpu": _FA2_ON_CPU},
-    SOURCES["fa3-hub"].repository: {
-        "cuda": fa3.DIALECT.without(Feature.SINKS, Feature.SINK_GRADIENTS)
-    },
+    SOURCES["fa3-hub"].repository: {"cuda": fa3.DIALECT.without("sinks", "sink_gradients")},
     SOURCES["fa4-hub"].repository: {"cuda": _EARLY_FA4},
     SOURCES["fa3-hub-vllm"].repository: {"cuda": _FA3_OF_VLLM},
 }
@@ -59,7 +88,7 @@ _DEVICES = {"rocm": "cuda", "metal": "mps", "cann": "npu", "tpu": "xla"}
 
 @functools.cache
 def provider(target: str) -> Provider:
-    """For what follows `hub:`."""
+    """The provider named `hub:` and then `target`."""
     source = parse_source(PREFIX + target)
     return _provider(f"{PREFIX}{source}", source)
 
@@ -93,7 +122,7 @@ def _dialect(loaded: hub.Loaded) -> Dialect:
         later_fa4 = known is _EARLY_FA4 and loaded.version not in (None, "v0")
         return fa4.dialect_of(None) if later_fa4 else known
     nvidia = tuple(_admitted(loaded.archs)) if family == "cuda" else ()
-    return UNKNOWN.limited(devices=(device,), nvidia=nvidia or None)
+    return UNKNOWN.with_limits(devices=(device,), nvidia=nvidia or None)
 
 
 def _admitted(archs: list[str]) -> Iterator[str]:

@@ -1,7 +1,8 @@
-"""How every installed provider is imported: once, telling absent from broken."""
+"""How every installed provider is imported: once, telling absent from broken from impostor."""
 
 import importlib
 import importlib.metadata
+import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,11 +15,21 @@ from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import HotshoeError, Reason, UnavailableError
 from hotshoe.providers.base import Kernel
 
+DENSE, VARLEN = "flash_attn_func", "flash_attn_varlen_func"
+# Where each generation defines its functions. The first match counts.
+_HOMES = {
+    "flash_attn.cute.": 4,
+    "flash_attn.": 2,
+    "flash_attn_interface.": 3,
+    "flash_attn_3.": 3,
+    "fa3_fwd_interface.": 3,
+}
+
 _outcomes: dict[Callable[[], Kernel], Kernel | UnavailableError] = {}
 
 
 def once(load: Callable[[], Kernel], passing: tuple[str, ...] = ()) -> Callable[[], Kernel]:
-    """Keeps the kernel, or the first error: a second try at a broken import tells another story.
+    """Cache the kernel, or the first error: a second try at a broken import fails differently.
 
     An error with one of the `passing` codes is not kept.
     """
@@ -71,9 +82,33 @@ def import_provider(name: str, install: str) -> ModuleType:
         raise unavailable(reason) from error
 
 
+def require_functions(module: ModuleType, distribution: str, namesake: str, install: str) -> None:
+    """Packages share module names. `namesake` says what else goes by this module's name."""
+    if hasattr(module, DENSE) or hasattr(module, VARLEN):
+        return
+    message = f"the module {module.__name__} has no attention functions"
+    if version := installed_version(distribution):
+        message += f", though {distribution} {version} is installed"
+        fix = f"reinstall {distribution}, and see that no other {module.__name__} is on the path"
+        raise unavailable(Reason("import-failed", message, fix))
+    raise unavailable(Reason("not-installed", f"{message}; {namesake}", install))
+
+
+def require_generation(module: ModuleType, generation: int) -> None:
+    """A shim can re-export one generation's functions under another's name."""
+    for name in (DENSE, VARLEN):
+        function = getattr(module, name, None)
+        home = getattr(inspect.unwrap(function), "__module__", "") if callable(function) else ""
+        found = next((n for it, n in _HOMES.items() if f"{home}.".startswith(it)), generation)
+        if found != generation:
+            message = f"{module.__name__}.{name} is FlashAttention {found}, from {home}"
+            fix = f"name fa{found}, or take the module that re-exports it off the path"
+            raise unavailable(Reason("namespace-collision", message, fix))
+
+
 def failure_reason(error: Exception) -> Reason:
     text = described(error)
-    fix = "install what the error names; else reinstall or uninstall it"
+    fix = "install what the error names; else reinstall or uninstall the provider"
     return known_cause(text) or Reason("import-failed", text, fix)
 
 
@@ -93,7 +128,7 @@ def is_absent(error: UnavailableError) -> bool:
 
 
 def is_older(version: str | None, than: str) -> bool:
-    """An unknown version is not."""
+    """False for an unknown version."""
     try:
         return Version(str(version)) < Version(than)
     except InvalidVersion:

@@ -4,10 +4,10 @@ from abc import abstractmethod
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
 
+from hotshoe import _torch
 from hotshoe.core import modes
-from hotshoe.core.call import Call
+from hotshoe.core.call import Call, Result
 from hotshoe.providers import ops
 from hotshoe.providers.base import Kernel
 
@@ -19,11 +19,11 @@ class OpaqueKernel(Kernel):
         self._provider = provider
 
     @abstractmethod
-    def compute(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def compute(self, call: Call) -> Result:
         """`out`, and `lse` if it is asked for, from real tensors and outside autograd."""
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
-        if not torch.compiler.is_compiling() and _is_unobserved(call):
+    def forward(self, call: Call) -> Result:
+        if not torch.compiler.is_compiling() and _can_skip_op(call):
             return self.compute(call)
         return ops.attention(call, self._provider)
 
@@ -36,8 +36,8 @@ class OpaqueKernel(Kernel):
         return out, lse
 
 
-def _is_unobserved(call: Call) -> bool:
-    """Whether nothing in torch needs to see the op, which costs more than a small call."""
+def _can_skip_op(call: Call) -> bool:
+    """Whether nothing in torch needs to see the op. The op takes longer than a small call."""
     return (
         type(call.q) is type(call.k) is type(call.v) is Tensor
         and (call.mask is None or type(call.mask) is Tensor)
@@ -46,7 +46,7 @@ def _is_unobserved(call: Call) -> bool:
         and not modes.is_transformed()
         and not call.needs_gradients()
         and not call.q.is_meta
-        and not profiler._is_profiler_enabled
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._is_tracing()
+        and not _torch.is_profiling()
+        and not _torch.dispatch_mode_count()
+        and not torch.jit.is_tracing()
     )

@@ -6,67 +6,82 @@ and checked when the op runs, so a saved program runs in another process and on 
 Saved programs hold these schemas: a new argument goes last, with a default.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._subclasses.fake_tensor import is_fake
-from torch.autograd.forward_ad import _set_fwd_grad_enabled
-from torch.autograd.function import _SingleLevelFunction
 
+from hotshoe import _torch
 from hotshoe.core import modes
-from hotshoe.core.call import Call, Gradients, Packing
+from hotshoe.core.call import Call, Gradients, Result
+from hotshoe.core.layout import Layout, Packing
 from hotshoe.core.offsets import checked_packing
+from hotshoe.core.options import OPTIONS
 from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel
 from hotshoe.providers.gradients import refused_derivative
 
-_CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? mask, Tensor? key_mask, "
-    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, "
-    "bool causal, float? scale, int left, int right, float softcap, bool deterministic, "
-    "str kernel, bool return_lse=True"
+# Each thing that the op carries, with its place and its arguments in the schema.
+_PARTS = sorted(
+    [
+        (0, "inputs", "Tensor q, Tensor k, Tensor v"),
+        (6, "offsets", "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"),
+        (8, "longest", "SymInt max_seqlen_q, SymInt max_seqlen_k"),
+        (16, "provider", "str kernel"),
+        *((option.place, option.name, option.schema) for option in OPTIONS.values()),
+    ]
 )
-_TENSORS, _ARGUMENTS = 8, 18  # how many of those are tensors, and how many there are
+_WIDTHS = {name: schema.count(",") + 1 for _, name, schema in _PARTS}
+_CALL = ", ".join(schema for _, _, schema in _PARTS)
 _RESULTS = "Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, bool for_mask"
-_BEFORE_CALL = 5  # those, in the backward op
+_BEFORE_CALL = 5  # the number of those, which come first in the backward op
 _UNCHECKED = -1  # as `max_seqlen`: the op has to check the offsets itself
 
 _library = torch.library.Library("hotshoe", "FRAGMENT")
 
 
-def attention(call: Call, provider: str) -> tuple[Tensor, Tensor | None]:
-    if call.packing is not None and torch.jit.is_tracing():  # which would keep these for every call
-        call = call._replace(packing=Packing(*call.packing[:2], _UNCHECKED, _UNCHECKED))
-    out, lse = torch.ops.hotshoe.attention.default(
-        *(call.q, call.k, call.v, call.sinks, call.mask, call.key_mask),
-        *(call.packing or (None, None, 0, 0)),
-        *(call.causal, call.softmax_scale, *call.window_size, call.softcap, call.deterministic),
-        *(provider, call.return_lse),
-    )
+def attention(call: Call, provider: str) -> Result:
+    parts: dict[str, Any]
+    parts = {"inputs": call[:3], "offsets": (None, None), "longest": (0, 0), "provider": provider}
+    if call.packing is not None:
+        parts["offsets"] = call.packing.q.offsets, call.packing.k.offsets
+        # A trace would keep this call's bounds for every later one.
+        parts["longest"] = (_UNCHECKED, _UNCHECKED) if torch.jit.is_tracing() else call.longest()
+    parts.update(call.options())
+    arguments: list[Any] = []
+    for name, width in _WIDTHS.items():
+        arguments.extend(parts[name] if width > 1 else [parts[name]])
+    out, lse = torch.ops.hotshoe.attention.default(*arguments)
     return out, lse if call.return_lse else None
 
 
 def _unflatten(arguments: Sequence[Any]) -> tuple[Call, str]:
     """The call and its provider. torch leaves out the last arguments if they are defaults."""
-    q, k, v, sinks, mask, key_mask = arguments[:6]
-    packing = None if arguments[6] is None else Packing(*arguments[6:10])
-    causal, scale, left, right, softcap, deterministic, provider = arguments[10:17]
-    # Older programs leave `return_lse` out, even for the one provider that has no LSE.
-    return_lse = arguments[17] if len(arguments) == _ARGUMENTS else provider != "torch-sdpa"
-    options = (causal, scale, (left, right), softcap, return_lse, deterministic)
-    is_cpu = provider.startswith("cpu-")  # older programs name the instruction set too
-    return Call(q, k, v, packing, key_mask, mask, sinks, *options), "cpu" if is_cpu else provider
+    parts: dict[str, Any] = {}
+    start = 0
+    for name, width in _WIDTHS.items():
+        if start < len(arguments):
+            parts[name] = tuple(arguments[start : start + width]) if width > 1 else arguments[start]
+        start += width
+    inputs, offsets, longest = parts.pop("inputs"), parts.pop("offsets"), parts.pop("longest")
+    provider = parts.pop("provider")
+    # Programs of release 0.1.0 have no `return_lse`, and their `cpu` names an instruction set too.
+    parts.setdefault("return_lse", provider != "torch-sdpa")
+    packing = None if offsets[0] is None else Packing(*map(Layout, offsets, longest))
+    return Call(*inputs, packing, **parts), "cpu" if provider.startswith("cpu-") else provider
 
 
 def _checked(arguments: Sequence[Any]) -> tuple[Call, str]:
-    """`_unflatten` for real tensors."""
+    """`_unflatten`, with a check of any offsets that a trace left unchecked."""
     call, provider = _unflatten(arguments)
-    if call.packing is not None and call.packing.max_seqlen_q == _UNCHECKED:
-        tokens = len(call.q), len(call.k)
-        packing = checked_packing(*call.packing[:2], None, None, *tokens, call.q.device)
+    if call.packing is not None and call.packing.q.longest == _UNCHECKED:
+        offsets, tokens = (
+            (call.packing.q.offsets, call.packing.k.offsets),
+            (len(call.q), len(call.k)),
+        )
+        packing = checked_packing(*offsets, None, None, *tokens, call.q.device)
         call = call._replace(packing=packing)
     return call, provider
 
@@ -113,8 +128,8 @@ def _fake_backward(
 # Note [Levels]. torch runs an op's Autograd kernel once for each nested transform, on tensors of
 # that level alone. So only there can every tangent be seen. `torch.library.register_autograd`
 # would drop tangents without a word, and fails under `torch.func.grad`.
-class _Level(_SingleLevelFunction):
-    """`below()` runs the op for the levels further out, and then the kernel."""
+class _Level:
+    """An autograd function for one level. `below()` runs the outer levels, and then the kernel."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
@@ -164,7 +179,7 @@ class _AttentionBackward(_Level):
 def _is_plain_torch(arguments: Sequence[Any]) -> bool:
     """Whether autograd can follow the kernel's own ops. Those of a pack need its offsets."""
     call, provider = _unflatten(arguments)
-    return provider == "reference" and (call.packing is None or not is_fake(call.q))
+    return provider == "reference" and (call.packing is None or not _torch.is_fake(call.q))
 
 
 def _has_tangents(arguments: Sequence[Any]) -> bool:
@@ -172,28 +187,37 @@ def _has_tangents(arguments: Sequence[Any]) -> bool:
 
 
 def _needs_gradients(arguments: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+    return torch.is_grad_enabled() and any(
+        isinstance(it, Tensor) and it.requires_grad for it in arguments
+    )
 
 
-def _at_this_level(function: Any, op: Any, keys: Any, arguments: Sequence[Any], joins: bool) -> Any:
+@functools.cache
+def _as_function(steps: type) -> Any:
+    """Its base is private to torch, so the class is made only when a gradient is first needed."""
+    return type(steps.__name__, (steps, _torch.SingleLevelFunction), {})
+
+
+def _at_this_level(steps: type, op: Any, keys: Any, arguments: Sequence[Any], joins: bool) -> Any:
     was_enabled = torch.is_grad_enabled()
 
     def below() -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        with _torch.below_autograd():
+            return op.redispatch(keys & _torch.keys_after_autograd, *arguments)
 
-    def below_function() -> Any:  # which has switched differentiation off for every level
-        with torch.set_grad_enabled(was_enabled), _set_fwd_grad_enabled(True):
+    def below_function() -> Any:
+        # An autograd function switches differentiation off for every level.
+        with torch.set_grad_enabled(was_enabled), _torch.set_forward_grad_enabled(True):
             return below()
 
     if not joins:
         return below()
-    with enable_single_level_autograd_function():
-        return function.apply(*arguments, below_function)
+    with _torch.enable_single_level():
+        return _as_function(steps).apply(*arguments, below_function)
 
 
 def _forward_with_autograd(keys: Any, *arguments: Any) -> Any:
-    has_tangents = _has_tangents(arguments[:_TENSORS])
+    has_tangents = _has_tangents(arguments)
     if has_tangents and _is_plain_torch(arguments):
         call, provider = _unflatten(arguments)
         return _kernel(provider, call.request()).forward_for_op(call)
@@ -224,7 +248,9 @@ def _mapped(op: Any, fake: Any, first: int) -> Callable[..., Any]:
         size = info.batch_size
         stacks = list(map(stacked, arguments, dims))
         call, _ = _unflatten(stacks[first:])
-        if call.packing is None and call.sinks is None and call.mask is None:  # one larger batch
+        others = (value for name, value in call.options().items() if name != "key_mask")
+        if call.packing is None and not any(isinstance(it, Tensor) for it in others):
+            # Every tensor has the batch as its first dimension, so this is one larger batch.
             batch = call.q.shape[1]
             found = op(*each(lambda stack: stack.flatten(0, 1)))
             results = [it.unflatten(0, (size, batch if it.ndim > 1 else 0)) for it in found]
@@ -242,8 +268,8 @@ def _mapped(op: Any, fake: Any, first: int) -> Callable[..., Any]:
 def _define(name: str, schema: str, first: int, real: Any, fake: Any, autograd: Any) -> None:
     _library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
     op = getattr(torch.ops.hotshoe, name).default
-    _library.impl(name, torch._disable_dynamo(real), "CompositeExplicitAutograd")
-    _library.impl(name, torch._disable_dynamo(autograd), "Autograd", with_keyset=True)
+    _library.impl(name, _torch.without_dynamo(real), "CompositeExplicitAutograd")
+    _library.impl(name, _torch.without_dynamo(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, _mapped(op, fake, first), lib=_library)
 

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe.core import modes
-from hotshoe.core.call import Call, Gradients, accumulation_dtype, without_autocast
+from hotshoe.core import visibility
+from hotshoe.core.call import Call, Gradients, Result
 from hotshoe.core.capabilities import Capabilities
-from hotshoe.core.request import Feature
+from hotshoe.core.modes import without_autocast
+from hotshoe.core.options import features
+from hotshoe.core.validation import accumulation_dtype
 from hotshoe.providers.base import Provider
 from hotshoe.providers.gradients import sink_gradient
 from hotshoe.providers.opaque import OpaqueKernel
@@ -22,7 +24,25 @@ from hotshoe.providers.opaque import OpaqueKernel
 CAPABILITIES = Capabilities(
     devices=None,
     dtypes=("bfloat16", "float16", "float32", "float64"),
-    features=frozenset(Feature),
+    features=features(
+        "packed",
+        "gqa",
+        "value_dim",
+        "causal",
+        "window",
+        "softcap",
+        "sinks",
+        "key_mask",
+        "bool_mask",
+        "float_mask",
+        "nonpositive_scale",
+        "lse",
+        "deterministic",
+        "gradients",
+        "sink_gradients",
+        "mask_gradients",
+        "external_backward",
+    ),
 )
 _SCORES_PER_CHUNK = 2**22
 
@@ -30,14 +50,14 @@ _SCORES_PER_CHUNK = 2**22
 class _Sequence(NamedTuple):
     """One sequence with heads first, widened, its hidden keys zeroed."""
 
-    batch: int
+    call: Call  # dense, with a batch of one
     first: int  # the place of its first query, among those of all sequences
     q: Tensor  # (Hkv, G, Lq, D)
     k: Tensor  # (Hkv, Lk, D)
     v: Tensor  # (Hkv, Lk, Dv)
 
     def chunks(self) -> Iterator[slice]:
-        """Runs of queries; at least one."""
+        """Slices of the queries whose scores fit in memory. There is always at least one."""
         kv_heads, group, length, _ = self.q.shape
         step = max(1, _SCORES_PER_CHUNK // max(1, kv_heads * group * self.k.shape[1]))
         for start in range(0, max(1, length), step):
@@ -52,7 +72,7 @@ class ReferenceKernel(OpaqueKernel):
     build = f"plain torch {torch.__version__}"
     capabilities = CAPABILITIES
 
-    def compute(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def compute(self, call: Call) -> Result:
         with without_autocast(call.q):
             out, lse = _attention(call)
         return out, lse if call.return_lse else None
@@ -75,10 +95,10 @@ def _attention(call: Call) -> tuple[Tensor, Tensor]:
     outs, lses = [], []
     for sequence in _sequences(call):
         for rows in sequence.chunks():
-            scores, _ = _scores(call, sequence, rows)
+            scores, _ = _scores(sequence, rows)
             weights, total = _softmax(scores, call.sinks)
-            blind = (scores == -torch.inf).all(-1, keepdim=True)
-            values = _times(weights, sequence.v).masked_fill(blind, 0.0)
+            empty = (scores == -torch.inf).all(-1, keepdim=True)
+            values = _times(weights, sequence.v).masked_fill(empty, 0.0)
             outs.append(_tokens_first(values).to(call.q.dtype))
             lses.append(_tokens_first(total))
     if not outs:
@@ -106,11 +126,11 @@ def _gradients(
     for sequence in _sequences(call):
         dk, dv, d_mask_rows = torch.zeros_like(sequence.k), torch.zeros_like(sequence.v), []
         for rows in sequence.chunks():
-            scores, slope = _scores(call, sequence, rows)
+            scores, slope = _scores(sequence, rows)
             hidden = scores == -torch.inf
-            blind = hidden.all(-1, keepdim=True)
-            q = sequence.q[:, :, rows].masked_fill(blind, 0.0)
-            d_rows = sequence.rows_of(d_outs, rows).masked_fill(blind, 0.0)
+            empty = hidden.all(-1, keepdim=True)
+            q = sequence.q[:, :, rows].masked_fill(empty, 0.0)
+            d_rows = sequence.rows_of(d_outs, rows).masked_fill(empty, 0.0)
             if has_all_keys:
                 weights, _ = _softmax(scores, call.sinks)
             else:
@@ -118,7 +138,7 @@ def _gradients(
             weights = weights.masked_fill(hidden, 0.0)
             d_scores = weights * (_times(d_rows, sequence.v.mT) - sequence.rows_of(deltas, rows))
             if for_mask and call.mask is not None:
-                shape = _mask_rows(call.mask, sequence.batch, rows).shape
+                shape = visibility.mask_rows(sequence.call.mask, rows).shape[1:]
                 visible = d_scores.masked_fill(hidden, 0.0).flatten(0, 1)
                 d_mask_rows.append(visible.sum_to_size(shape))
             d_raw = (d_scores * slope).masked_fill(hidden, 0.0)
@@ -147,47 +167,32 @@ def _mask_gradient(by_item: list[Tensor], mask: Tensor) -> Tensor:
 
 
 def _sequences(call: Call) -> Iterator[_Sequence]:
-    if call.packing is None:
-        q, k, v = (tensor.unbind() for tensor in call[:3])
-    else:
-        queries, keys = (modes.listed(offsets.diff()) for offsets in call.packing[:2])
-        if not queries:
-            return
-        q, k, v = call.q.split(queries), call.k.split(keys), call.v.split(keys)
     first, kv_heads = 0, call.k.shape[-2]
-    for batch, tensors in enumerate(map(list, zip(q, k, v, strict=True))):
-        if call.key_mask is not None:
-            hidden = ~call.key_mask[batch, :, None, None]
-            tensors[1:] = [t.masked_fill(hidden, 0.0) for t in tensors[1:]]
-        own_q, own_k, own_v = (_heads_first(t, kv_heads) for t in tensors)
-        yield _Sequence(batch, first, own_q, own_k[:, 0], own_v[:, 0])
-        first += len(tensors[0])
+    for own in call.sequences():
+        q, k, v = (tensor.squeeze(0) for tensor in own[:3])
+        if own.key_mask is not None:
+            k, v = (tensor.masked_fill(~own.key_mask[0, :, None, None], 0.0) for tensor in (k, v))
+        q, k, v = (_heads_first(tensor, kv_heads) for tensor in (q, k, v))
+        yield _Sequence(own, first, q, k[:, 0], v[:, 0])
+        first += own.q.shape[1]
 
 
-def _scores(call: Call, sequence: _Sequence, rows: slice) -> tuple[Tensor, Tensor | float]:
+def _scores(sequence: _Sequence, rows: slice) -> tuple[Tensor, Tensor | float]:
     """(Hkv, G, rows, Lk), -inf where a key is hidden; and their slope with respect to q . k."""
+
+    def grouped(mask: Tensor) -> Tensor:
+        return torch.unflatten(mask[0].expand(call.q.shape[-2], -1, -1), 0, scores.shape[:2])
+
+    call = sequence.call
     scores = _times(sequence.q[:, :, rows], sequence.k.mT) * call.scale()
     slope: Tensor | float = call.scale()
     if call.softcap > 0:
         squashed = torch.tanh(scores / call.softcap)
         scores, slope = call.softcap * squashed, call.scale() * (1 - squashed * squashed)
-    if call.mask is not None:
-        mask = _mask_rows(call.mask, sequence.batch, rows)
-        mask = mask.expand(call.q.shape[-2], -1, -1).unflatten(0, scores.shape[:2])
-        if mask.dtype == torch.bool:
-            scores = scores.masked_fill(~mask, -torch.inf)
-        else:
-            scores = (scores + mask.to(scores.dtype)).masked_fill(mask == -torch.inf, -torch.inf)
-    if call.key_mask is not None:
-        scores = scores.masked_fill(~call.key_mask[sequence.batch], -torch.inf)
-    queries, keys = sequence.q.shape[2], sequence.k.shape[1]
-    position = torch.arange(rows.start, rows.stop, device=scores.device) + (keys - queries)
-    ahead = torch.arange(keys, device=scores.device) - position[:, None]
-    left, right = call.band()
-    if left >= 0:
-        scores = scores.masked_fill(ahead < -left, -torch.inf)
-    if right >= 0:
-        scores = scores.masked_fill(ahead > right, -torch.inf)
+    if call.mask is not None and call.mask.dtype != torch.bool:
+        scores = scores + grouped(visibility.mask_rows(call.mask, rows)).to(scores.dtype)
+    if (visible := visibility.visible(call, rows)) is not None:
+        scores = scores.masked_fill(grouped(~visible), -torch.inf)
     return scores, slope
 
 
@@ -206,10 +211,6 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
 def _times(grouped: Tensor, shared: Tensor) -> Tensor:
     """A group's heads become rows: broadcasting would copy `shared` for each of them."""
     return torch.unflatten(grouped.flatten(1, 2) @ shared, 1, grouped.shape[1:3])
-
-
-def _mask_rows(mask: Tensor, batch: int, rows: slice) -> Tensor:
-    return mask[batch if len(mask) > 1 else 0, :, rows if mask.shape[2] > 1 else slice(None)]
 
 
 def _heads_first(tokens: Tensor, kv_heads: int) -> Tensor:

@@ -4,40 +4,45 @@ from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
 
-from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking, not_with
+from hotshoe.core.capabilities import not_with, unsupported
 from hotshoe.core.causes import known_cause
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature, Request
+from hotshoe.core.options import ANOTHER_PROVIDER, features
+from hotshoe.core.request import Request
 from hotshoe.providers import fa2, fa3, fa4, loading
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.flash import Dialect, FlashKernel
+from hotshoe.providers.flash.dialect import Dialect
+from hotshoe.providers.flash.kernel import FlashKernel
 
 _MODULE = "vllm.vllm_flash_attn"
+_FEATURES = features(
+    "packed", "gqa", "causal", "window", "softcap", "key_mask", "lse", "deterministic"
+)
 
 
 def _few_heads(request: Request, host: Host) -> Iterator[Reason]:
     if request.sinks is not None and request.heads > 64:
-        yield lacking(Feature.SINKS, request, f"for {request.heads} heads; its limit is 64")
+        yield unsupported("sinks", request, f"for {request.heads} heads, only up to 64")
 
 
 def _beyond_256(request: Request, host: Host) -> Iterator[Reason]:
     sizes = request.head_dim, request.value_dim
     if max(sizes) > 256 and (sizes != (512, 512) or (host.capability or (9, 0))[0] != 9):
         message = (
-            f"q and v have head sizes {sizes[0]} and {sizes[1]}, and it takes up to 256, "
-            f"or 512 and 512 on compute capability 9.0"
+            f"q and v have head sizes {sizes[0]} and {sizes[1]}, and this provider takes up to "
+            f"256, or 512 and 512 on compute capability 9.0"
         )
         yield Reason("unsupported-head-dim", message, ANOTHER_PROVIDER)
 
 
 def _bundled(generation: int, dialect: Dialect) -> Dialect:
-    """Without `fa_version` it runs FlashAttention 2 on every GPU. None has a backward pass.
+    """vLLM's copy of one generation. Without `fa_version`, vLLM runs FlashAttention 2 everywhere.
 
-    Its ops have no fake kernels, and it splits keys unasked.
+    No copy has a backward pass or fake kernels, and each splits keys without being asked.
     """
-    dialect = dialect.without(Feature.GRADIENTS, Feature.SINK_GRADIENTS, Feature.EXTERNAL_BACKWARD)
-    dialect = dialect.limited(rocm=False, head_dim_step=8)
+    listed = _FEATURES if generation == 2 else _FEATURES | features("value_dim", "sinks")
+    dialect = dialect.with_limits(features=listed, rocm=False, head_dim_step=8)
     return replace(
         dialect,
         fixed=(("fa_version", generation),),
@@ -50,13 +55,13 @@ def _bundled(generation: int, dialect: Dialect) -> Dialect:
 
 _DIALECTS = {
     2: fa2.DIALECT,
-    3: fa3.DIALECT.limited(nvidia=("9.x",), sink_dtypes=("bfloat16",)).ruled(
-        _few_heads, not_with(Feature.VALUE_DIM, Feature.SINKS)
+    3: fa3.DIALECT.with_limits(nvidia=("9.x",), sink_dtypes=("bfloat16",)).with_rules(
+        _few_heads, not_with("value_dim", "sinks")
     ),
     # It carries a copy of its own, which may be one that takes only bfloat16 sinks.
     4: fa4.dialect_of(None)
-    .limited(nvidia=("9.x", "10.x", "11.x"), sink_dtypes=("bfloat16",), max_head_dim=512)
-    .ruled(_beyond_256),
+    .with_limits(nvidia=("9.x", "10.x", "11.x"), sink_dtypes=("bfloat16",), max_head_dim=512)
+    .with_rules(_beyond_256),
 }
 
 
@@ -69,13 +74,13 @@ def _provider(generation: int) -> Provider:
         _require_generation(module, generation)
         drops_sinks = generation == 4 and loading.is_older(version, "0.20.0")
         build = loading.build_text("vllm", version, f"{_MODULE}, fa_version={generation}")
-        return FlashKernel(module, dialect.without(*[Feature.SINKS] * drops_sinks), build)
+        return FlashKernel(module, dialect.without(*["sinks"] * drops_sinks), build)
 
     return Provider(f"fa{generation}-vllm", dialect.capabilities, loading.once(load))
 
 
 def _require_generation(module: ModuleType, generation: int) -> None:
-    """The attention function itself never asks."""
+    """vLLM's attention function does not check that the generation was built."""
     absent = Reason(
         "not-installed", f"this vLLM bundles no FlashAttention {generation}", "upgrade vllm"
     )

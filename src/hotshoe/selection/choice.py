@@ -3,16 +3,18 @@
 import functools
 import logging
 import warnings
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from hotshoe.conformance import first_use
+from hotshoe.core.call import Call, Result
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import FallbackWarning
 from hotshoe.core.host import detect_host
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import NO_HINTS, Hints, Request
-from hotshoe.providers import loading
+from hotshoe.providers import loading, ops
 from hotshoe.providers.base import Kernel
-from hotshoe.selection import first_use, names
+from hotshoe.selection import names
 from hotshoe.selection.resolver import Check, resolve
 
 _logger = logging.getLogger("hotshoe")
@@ -22,9 +24,18 @@ _warned: set[str] = set()
 _UNREMARKABLE = frozenset({"not-installed", "not-faster", "gpu-arch-unsupported"})
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class Choice:
+    """The kernel that serves a request."""
+
     provider: str
     kernel: Kernel
+    request: Request
+
+    def forward(self, call: Call) -> Result:
+        if self.kernel.needs_op(call):
+            return ops.attention(call, self.provider)
+        return self.kernel.forward(call)
 
 
 def plan_for(
@@ -44,7 +55,7 @@ def choose(backend: str, request: Request, isa: str | None, hints: Hints = NO_HI
     _logger.info("%s -> %s (%s) for %s", backend, plan.provider, plan.build, request)
     if names.AUTO in names.parse(backend):
         _warn_of_fallbacks(plan)
-    return Choice(plan.provider, kernel)
+    return Choice(plan.provider, kernel, request)
 
 
 def kernel_for(provider: str, request: Request) -> Kernel:
@@ -80,5 +91,5 @@ def _warn_of_fallbacks(plan: Plan) -> None:
 
 def _warn_once(subject: str, message: str) -> None:
     if subject not in _warned:
-        warnings.warn(f"hotshoe: {message}", FallbackWarning, stacklevel=6)
+        warnings.warn(f"hotshoe: {message}", FallbackWarning, stacklevel=7)
         _warned.add(subject)

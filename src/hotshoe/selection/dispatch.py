@@ -1,45 +1,31 @@
-"""The one path that every call takes: choose, run, leave a receipt."""
+"""The one path that every call takes: choose a kernel, run it, and leave a receipt."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, Gradients
+from hotshoe.core.call import Call, Gradients, Result
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.modes import is_capturing
 from hotshoe.core.plan import Plan
-from hotshoe.providers import ops
-from hotshoe.selection import receipts, scope
-from hotshoe.selection.choice import choose, plan_for
+from hotshoe.core.request import NO_HINTS, Hints, Request
+from hotshoe.observe import receipts
+from hotshoe.selection import scope
+from hotshoe.selection.choice import Choice, choose, plan_for
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend
 
-# While the gate watches, eager calls go to it. It clears this and calls `run` again.
-watcher: ContextVar[Callable[..., tuple[Tensor, Tensor | None]] | None] = ContextVar(
-    "hotshoe.watcher", default=None
-)
+Note = Callable[..., None]  # takes the arguments of `receipts.note`
 
 
-def run(
-    call: Call, backend: Backend | None, module: ModulePath | None = None
-) -> tuple[Tensor, Tensor | None]:
+def run(call: Call, backend: Backend | None, module: ModulePath | None = None) -> Result:
     """`module` is the caller's path in an attached model, for the receipt."""
     if torch.compiler.is_compiling():
         from hotshoe.selection import tracing  # it imports torch's compiler, which takes seconds
 
         return tracing.run(call, backend, module)
-    if (watch := watcher.get()) is not None:
-        return watch(call, backend, module)
-    request = call.request()
-    provider, kernel = choose(scope.current_backend(backend), request, forced_isa(), call.hints())
-    result = ops.attention(call, provider) if kernel.needs_op(call) else kernel.forward(call)
-    if receipts.are_wanted():
-        captured = is_capturing(call.q)
-        path = None if module is None else module.text
-        receipts.note(receipts.Kind(provider, kernel.build_for(call), request, path, captured))
-    return result
+    return forward(choice_for(backend, call.request(), call.hints()), call, module)
 
 
 def run_backward(
@@ -52,7 +38,7 @@ def run_backward(
 ) -> Gradients:
     """The call's share of the gradients, where `out` and `lse` may cover more keys than it has.
 
-    The caller vouches for their shapes, and for -inf as the `lse` of a row that sees no key.
+    Their shapes are not checked. A row that sees no key must have -inf as its `lse`.
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(run_backward)(call, backend, out, lse, d_out, d_lse)  # type: ignore[no-any-return]
@@ -62,14 +48,45 @@ def run_backward(
         mask_gradients=call.mask is not None and call.mask.requires_grad,
         external_backward=True,
     )
-    provider, kernel = choose(scope.current_backend(backend), request, forced_isa())
-    with torch.no_grad():
-        gradients = kernel.backward(call, out, lse, d_out, d_lse)
-    if receipts.are_wanted():
-        captured = is_capturing(call.q)
-        receipts.note(receipts.Kind(provider, kernel.build_for(call), request, None, captured))
-    return gradients
+    return backward(choice_for(backend, request), call, (out, lse, d_out, d_lse))
 
 
 def explain(call: Call, backend: Backend | None) -> Plan:
     return plan_for(scope.current_backend(backend), call.request(), hints=call.hints())[0]
+
+
+def choice_for(backend: Backend | None, request: Request, hints: Hints = NO_HINTS) -> Choice:
+    return choose(scope.current_backend(backend), request, forced_isa(), hints)
+
+
+def forward(
+    choice: Choice, call: Call, module: ModulePath | None = None, note: Note = receipts.note
+) -> Result:
+    """A distributed call chooses once and comes here for each of its tiles, with its own `note`."""
+    watcher = receipts.watcher.get()
+    if watcher is None:
+        return _forward(choice, call, module, note)
+    path = None if module is None else module.text
+    return watcher(call, path, lambda: _forward(choice, call, module, note))
+
+
+def backward(
+    choice: Choice, call: Call, results: tuple[Tensor | None, ...], note: Note = receipts.note
+) -> Gradients:
+    """`results` are `out`, `lse` and their two gradients."""
+    with torch.no_grad():
+        gradients = choice.kernel.backward(call, *results)  # type: ignore[arg-type]
+    _leave_receipt(choice, call, None, note)
+    return gradients
+
+
+def _forward(choice: Choice, call: Call, module: ModulePath | None, note: Note) -> Result:
+    result = choice.forward(call)
+    _leave_receipt(choice, call, module, note)
+    return result
+
+
+def _leave_receipt(choice: Choice, call: Call, module: ModulePath | None, note: Note) -> None:
+    if receipts.are_wanted():
+        build, path = choice.kernel.build_for(call), None if module is None else module.text
+        note(choice.provider, build, choice.request, path, is_capturing(call.q))

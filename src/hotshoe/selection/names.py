@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from hotshoe.core.errors import InputError
 from hotshoe.core.host import Host
-from hotshoe.core.options import shown
+from hotshoe.core.validation import shown
 from hotshoe.hub import sources
 from hotshoe.providers.base import Provider
 from hotshoe.providers.registry import FAMILIES, PREFIXES, PROVIDERS, auto_order
@@ -65,7 +65,7 @@ def left_to_auto(backend: str, host: Host) -> set[str]:
 
 
 def provider_named(name: str) -> Provider:
-    """`name` is canonical, and no family."""
+    """`name` must be a canonical name, and not a family's."""
     prefix, colon, target = name.partition(":")
     return PREFIXES[prefix](target) if colon else PROVIDERS[name]
 

@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch.autograd.function import BackwardCFunction
 
+from hotshoe import _torch
 from hotshoe.core.errors import Reason, UnsupportedError
 
 _MARKS_KEPT = 4096
@@ -45,7 +45,7 @@ class _Timeline:
     blocks: list[Block] = field(default_factory=lambda: [Block()])
 
     def at(self, node: Any) -> Block:
-        return self.blocks[bisect.bisect_right(self.starts, node._sequence_nr()) - 1]
+        return self.blocks[bisect.bisect_right(self.starts, _torch.node_number(node)) - 1]
 
 
 _timelines: dict[threading.Thread, _Timeline] = {}
@@ -59,7 +59,7 @@ def mark(block: Block) -> None:
             _timelines.pop(ended, None)
         _timelines[thread] = _Timeline()
     timeline = _timelines[thread]
-    next_node = torch.autograd._get_sequence_nr()
+    next_node = _torch.next_node_number()
     if timeline.starts[-1] == next_node:
         timeline.blocks[-1] = block
     else:
@@ -70,9 +70,14 @@ def mark(block: Block) -> None:
         timeline.blocks[:_MARKS_KEPT] = [_FORGOTTEN]
 
 
+def has_marks() -> bool:
+    """Whether any `use` block has been entered in this process."""
+    return bool(_timelines)
+
+
 def backend_of_forward() -> str | None:
-    """None if the node was built outside every `use` block."""
-    node = torch._C._current_autograd_node()
+    """The backend in force when the running node was built. None outside every `use` block."""
+    node = _torch.current_node()
     if node is None:
         return None
     thread = threading.current_thread()

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from hotshoe.conformance.first_use import is_crash
 from hotshoe.core.errors import ConformanceError, Reason, RefusalError, UnavailableError
 from hotshoe.core.host import Host
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import NO_HINTS, Hints, Request
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.selection import names
-from hotshoe.selection.first_use import is_crash
 
 # No later provider may hide these: an instruction set asked for by name, and a wrong answer.
 _FINAL_CODES = ("cpu-isa-unsupported", "wrong-")
 
-# The last word on a kernel that its data admits: None, or why it cannot serve after all.
+# Run on a kernel that its capabilities admit. It returns None, or why the kernel cannot serve.
 Check = Callable[[Provider, Kernel, Request], RefusalError | None]
 
 
@@ -44,7 +44,7 @@ def resolve(
             _reject_if_it_fails(check, provider, kernel, request, automatic)
         except _Rejection as rejection:
             cause = cause or rejection.__cause__
-            rejected[provider.name] = signed(provider, rejection.reasons)
+            rejected[provider.name] = attributed_to(provider, rejection.reasons)
             if any(reason.code.startswith(_FINAL_CODES) for reason in rejection.reasons):
                 break
         else:
@@ -54,7 +54,7 @@ def resolve(
 
 
 def _with_reserve(providers: Sequence[Provider], reserve: list[Provider]) -> Iterator[Provider]:
-    """`reserve` fills while this is read."""
+    """The providers, with `reserve` put before `reference`. The caller fills it while iterating."""
     yield from (provider for provider in providers if provider.name != "reference" or not reserve)
     if reserve:
         yield from reserve
@@ -68,22 +68,22 @@ class _Rejection(Exception):  # noqa: N818
 
 def _admitted(provider: Provider, request: Request, host: Host, automatic: bool) -> Kernel:
     if automatic and not provider.embedded:  # an import can take seconds: spare a useless one
-        _reject_for(provider.capabilities.refusals(request, host))
+        _reject_for(provider.capabilities.unsupported_reasons(request, host))
     try:
         kernel = provider.load()
     except UnavailableError as error:
-        refusals = provider.capabilities.refusals(request, host)
+        refusals = provider.capabilities.unsupported_reasons(request, host)
         raise _Rejection(*error.reasons, *refusals) from error.__cause__
-    _reject_for(kernel.capabilities.refusals(request, host))
+    _reject_for(kernel.capabilities.unsupported_reasons(request, host))
     if automatic:
-        _reject_for(kernel.reservations(request))
+        _reject_for(kernel.value_dependent_reasons(request))
     return kernel
 
 
 def _reject_if_it_fails(
     check: Check, provider: Provider, kernel: Kernel, request: Request, automatic: bool
 ) -> None:
-    """A kernel that raised gave no wrong answer, so `auto` goes on to the next."""
+    """Run the check. A kernel that crashed gave no wrong answer, so `auto` may try the next."""
     try:
         refusal = check(provider, kernel, request)
     except ConformanceError as error:
@@ -103,13 +103,13 @@ def _reject_for(reasons: Iterable[Reason]) -> None:
         raise _Rejection(*distinct)
 
 
-def signed(provider: Provider, reasons: Iterable[Reason]) -> tuple[Reason, ...]:
+def attributed_to(provider: Provider, reasons: Iterable[Reason]) -> tuple[Reason, ...]:
     return tuple(replace(reason, provider=provider.name) for reason in reasons)
 
 
 def _slower(provider: Provider, kernel: Kernel) -> Reason:
     return Reason(
         "not-faster",
-        f"its {kernel.build} build is not known to beat the next provider on this call",
+        f"the {kernel.build} build is not known to beat the next provider on this call",
         f"pass backend={provider.name!r} to run it anyway",
     )

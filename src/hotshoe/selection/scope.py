@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
+from hotshoe import _torch
 from hotshoe.core.environment import default_backend, forced_isa
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import detect_host
 from hotshoe.selection import names, recomputation
 from hotshoe.selection.names import Backend
-from hotshoe.selection.resolver import signed
+from hotshoe.selection.resolver import attributed_to
 
 _NO_BACKWARD = -1
-_backward_pass = torch._C._current_graph_task_id
 
 # The innermost `use`: its backend, and the backward pass in which it was entered.
 _scope: ContextVar[tuple[str | None, int]] = ContextVar("hotshoe.use", default=(None, _NO_BACKWARD))
@@ -41,30 +41,32 @@ def require(backend: Backend | None = None) -> str:
     host = detect_host(str(accelerator or "cpu"))
     for provider in names.candidates(backend, host):
         try:
-            obstacles = provider.load().capabilities.obstacles(host)
+            against = provider.load().capabilities.unavailable_reasons(host)
         except UnavailableError as error:
-            obstacles = (*error.reasons, *provider.capabilities.obstacles(host))
+            against = (*error.reasons, *provider.capabilities.unavailable_reasons(host))
             cause = cause or error.__cause__
-        if not obstacles:
+        if not against:
             return provider.name
-        reasons += signed(provider, obstacles)
+        reasons += attributed_to(provider, against)
     raise UnavailableError(f"backend {backend!r} cannot run here", reasons) from cause
 
 
 def current_backend(named: Backend | None = None) -> str:
-    """The one that a call names, or else the one in force."""
+    """The backend that a call names, or else the one in force."""
     if named is not None:
         return names.spelled(named)
     backend, entered_in = _scope.get()
-    backward_pass = _backward_pass()
-    if backward_pass not in (_NO_BACKWARD, entered_in):
+    if recomputation.has_marks() and _torch.current_backward_pass() not in (
+        _NO_BACKWARD,
+        entered_in,
+    ):
         backend = recomputation.backend_of_forward()
     return backend or default_backend() or names.AUTO
 
 
 @contextlib.contextmanager
 def _using(backend: str) -> Iterator[None]:
-    outer = _scope.set((backend, _backward_pass()))
+    outer = _scope.set((backend, _torch.current_backward_pass()))
     _mark_scope()
     try:
         yield
@@ -79,7 +81,7 @@ def _mark_scope() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """What compiled code reads.
+    """The settings as compiled code reads them.
 
     torch.compile cannot trace a ContextVar, but it guards a module's attribute by reading it
     again on every call. So a change of `use` or of the environment compiles anew.

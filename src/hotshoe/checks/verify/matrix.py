@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from hotshoe.conformance import trial
+from hotshoe.conformance.trial import Lengths, Measure
 from hotshoe.core.causes import described
 from hotshoe.core.errors import ConformanceError, UnsupportedError
 from hotshoe.core.host import detect_host
 from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.selection import trial
-from hotshoe.selection.trial import Lengths, Measure
 
 Status = Literal["passed", "refused", "wrong", "crashed"]
 
@@ -148,7 +148,9 @@ def judge(provider: Provider, case: Case, device: str) -> Outcome:
 
 
 def _outcome(kernel: Kernel, case: Case, request: Request) -> Outcome:
-    if reasons := dict.fromkeys(kernel.capabilities.refusals(request, detect_host(request.device))):
+    if reasons := dict.fromkeys(
+        kernel.capabilities.unsupported_reasons(request, detect_host(request.device))
+    ):
         return outcome_of(case, "refused", "; ".join(reason.message for reason in reasons))
     try:
         measures = _measures(kernel, case, request)

@@ -10,6 +10,7 @@ from hotshoe.compat import _cache, _calls, _packs
 from hotshoe.compat._arguments import integers, refuse_dropout
 from hotshoe.compat._cache_layout import Cache
 from hotshoe.compat._calls import Options
+from hotshoe.core.call import Result
 
 _Forward = tuple[Tensor, Tensor, Tensor, Tensor]
 _ROW_BLOCK = 128  # the backward pass pads its row sums by this
@@ -93,7 +94,7 @@ def paged(
     options: Options,
     seqused_k: Tensor | None = None,
     leftpad_k: Tensor | None = None,
-) -> _calls.Result:
+) -> Result:
     """Of `cu_seqlens_k`, only the lengths count."""
     lengths = integers("cu_seqlens_k", cu_seqlens_k).diff() if seqused_k is None else seqused_k
     cache = Cache(k, v, lengths, None, leftpad_k, table)

@@ -7,7 +7,8 @@ provider admits deterministic gradients only while that is on.
 import torch
 from torch import Tensor
 
-from hotshoe.core.request import NO_WINDOW
+from hotshoe import _torch
+from hotshoe.core.options import NO_WINDOW
 
 Window = tuple[int, int]
 
@@ -38,7 +39,7 @@ def flash_attn_varlen_func(
     window_size: Window = NO_WINDOW,
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = torch.ops.aten._flash_attention_forward(
+    out, lse, *_ = _torch.flash_attention(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, causal, False,
         scale=softmax_scale, **_sides(window_size),
     )  # fmt: skip
@@ -65,7 +66,7 @@ def _flash_attn_varlen_backward(
     deterministic: bool = False,
 ) -> None:
     rng_state = q.new_empty(2, dtype=torch.uint64)  # only dropout reads it
-    found = torch.ops.aten._flash_attention_backward(
+    found = _torch.flash_attention_backward(
         dout, q, k, v, out, softmax_lse, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         0.0, causal, rng_state, rng_state[0], scale=softmax_scale, **_sides(window_size),
     )  # fmt: skip

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hotshoe.core.capabilities import ANOTHER_PROVIDER, Capabilities, lacking
+from hotshoe import _torch
+from hotshoe.core.capabilities import Capabilities, unsupported
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature, Hints, Request
+from hotshoe.core.options import ANOTHER_PROVIDER, features
+from hotshoe.core.request import Hints, Request
 from hotshoe.providers import loading
 from hotshoe.providers.base import Provider
 from hotshoe.providers.builtin import masked
 from hotshoe.providers.builtin.masked import Block
-from hotshoe.providers.flash import HALVES
+from hotshoe.providers.flash.dialect import HALVES
 
 _LARGEST_BATCH = 65535
 
@@ -31,22 +33,24 @@ def _is_hopper_or_blackwell(host: Host) -> bool:
 def is_stocks_first_choice(host: Host) -> bool:
     """Whether SDPA tries cuDNN before its flash kernel, where it is about twice as fast."""
     is_trusted = _is_at_least(host, 91501) or loading.is_older(host.torch, "2.10.0.dev0")
-    return _is_hopper_or_blackwell(host) and is_trusted and not host.shuns_cudnn
+    return _is_hopper_or_blackwell(host) and is_trusted and not host.deprioritizes_cudnn
 
 
 def _by_version(request: Request, host: Host) -> Iterator[Reason]:
     if not _is_at_least(host, 90000):
-        yield Reason("not-installed", "it needs cuDNN 9 or newer", "let backend='auto' choose")
+        yield Reason(
+            "not-installed", "this provider needs cuDNN 9 or newer", "let backend='auto' choose"
+        )
         return
     if request.gradients and not _is_at_least(host, 91501):
         fault = "before cuDNN 9.15.1, whose backward pass fails at lengths not divisible by 128"
-        yield lacking(Feature.GRADIENTS, request, fault)
+        yield unsupported("gradients", request, fault)
     sizes = request.head_dim, request.value_dim
     is_deepseeks = sizes == (192, 128) and _is_at_least(host, 91100)
     is_wide = _is_at_least(host, 92201) and (sizes == (256, 256) or not request.gradients)
     if max(sizes) > 128 and not (_is_hopper_or_blackwell(host) and (is_deepseeks or is_wide)):
         message = (
-            f"q and v have head sizes {sizes[0]} and {sizes[1]}, and it takes up to 128; on "
+            f"q and v have head sizes {sizes[0]} and {sizes[1]}, and cuDNN takes up to 128; on "
             f"9.0 and 10.x also 192 and 128 from cuDNN 9.11, and 256 after cuDNN 9.22"
         )
         yield Reason("unsupported-head-dim", message, ANOTHER_PROVIDER)
@@ -54,7 +58,7 @@ def _by_version(request: Request, host: Host) -> Iterator[Reason]:
 
 def _unrepeatable(request: Request, host: Host) -> Iterator[Reason]:
     if request.deterministic and request.gradients:
-        yield lacking(Feature.DETERMINISTIC, request, "with gradients")
+        yield unsupported("deterministic", request, "with gradients")
 
 
 class CudnnKernel(masked.MaskedKernel):
@@ -62,7 +66,19 @@ class CudnnKernel(masked.MaskedKernel):
     capabilities = Capabilities(
         devices=("cuda",),
         dtypes=HALVES,
-        features=masked.FEATURES - {Feature.MASK_GRADIENTS},
+        features=features(
+            "packed",
+            "gqa",
+            "causal",
+            "window",
+            "key_mask",
+            "bool_mask",
+            "float_mask",
+            "deterministic",
+            "gradients",
+            "value_dim",
+            "lse",
+        ),
         max_head_dim=256,
         rules=(masked.exact_mask, _unrepeatable, _by_version),
         nvidia=("8.0+",),
@@ -71,7 +87,7 @@ class CudnnKernel(masked.MaskedKernel):
     )
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
-        """It builds a plan for each new length: at each decoding step and for each sequence."""
+        """cuDNN builds a plan for each new length: at each decoding step and for each sequence."""
         replans = hints.few_queries or request.packed
         # Stock SDPA passes over it too, if it is switched off or torch demands determinism.
         is_allowed = hints.allows_cudnn and not request.deterministic_algorithms
@@ -83,7 +99,7 @@ class CudnnKernel(masked.MaskedKernel):
         q, k, v, bias = *block[:3], masked.padded_bias(block)
         if len(q) > _LARGEST_BATCH:
             return self._launch_in_halves(block._replace(bias=bias), with_lse)
-        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        out, lse, *_ = _torch.cudnn_attention(
             q, k, v, bias, with_lse, 0.0, block.is_causal, False, scale=block.scale
         )
         return out, lse.reshape(q.shape[:3]) if with_lse else None  # it has a trailing 1

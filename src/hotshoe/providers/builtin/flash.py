@@ -7,20 +7,20 @@ import torch
 import torch.nn.attention
 from torch import Tensor
 
-from hotshoe.core import modes
-from hotshoe.core.call import Call, Gradients
-from hotshoe.core.capabilities import Capabilities, lacking
+from hotshoe import _torch
+from hotshoe.core.call import Call, Gradients, Result
+from hotshoe.core.capabilities import Capabilities, unsupported
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature, Request
+from hotshoe.core.options import features
+from hotshoe.core.request import Request
 from hotshoe.providers import fa2
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.providers.builtin import cuda_flash, masked
 from hotshoe.providers.builtin.masked import Block
-from hotshoe.providers.flash import FlashKernel
+from hotshoe.providers.flash.kernel import FlashKernel
 
 _BUILD = f"torch {torch.__version__}, flash"
-_CPU_OP = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
 class _CpuKernel(masked.MaskedKernel):
@@ -28,18 +28,31 @@ class _CpuKernel(masked.MaskedKernel):
     capabilities = Capabilities(
         devices=("cpu",),
         dtypes=("bfloat16", "float16", "float32", "float64"),
-        features=masked.FEATURES - {Feature.VALUE_DIM, Feature.MASK_GRADIENTS},
+        features=features(
+            "packed",
+            "gqa",
+            "causal",
+            "window",
+            "key_mask",
+            "bool_mask",
+            "float_mask",
+            "deterministic",
+            "gradients",
+            "lse",
+        ),
         rules=(masked.exact_mask,),
     )
 
-    def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def launch(self, block: Block, with_lse: bool) -> Result:
         block = masked.keeping_nan(block)
         bias = None if block.bias is None else block.bias.detach()
-        out, lse = _CPU_OP(*block[:3], 0.0, block.is_causal, attn_mask=bias, scale=block.scale)
+        out, lse = _torch.cpu_flash_attention(
+            *block[:3], 0.0, block.is_causal, attn_mask=bias, scale=block.scale
+        )
         return out, lse
 
 
-@modes.constant
+@_torch.constant
 def replacement() -> str | None:
     """What `activate_flash_attention_impl` has put behind torch's CUDA flash ops, if anything."""
     current = getattr(torch.nn.attention, "current_flash_attention_impl", None)
@@ -64,21 +77,30 @@ def _gpu_limits(request: Request, host: Host) -> Iterator[Reason]:
     little_shared_memory = major == 12 or (major == 8 and minor > 0)
     if request.gradients and little_shared_memory and 192 < request.head_dim <= 224:
         condition = f"at head size {request.head_dim} on compute capability {major}.{minor}"
-        yield lacking(Feature.GRADIENTS, request, condition)
+        yield unsupported("gradients", request, condition)
 
 
-_GPU = (
-    fa2.DIALECT.without(Feature.SOFTCAP)
-    .limited(head_dim_step=8)
-    .ruled(_gpu_limits, masked.repeatable_backward)
-)
+_GPU = fa2.DIALECT.with_limits(
+    features=features(
+        "packed",
+        "gqa",
+        "causal",
+        "window",
+        "key_mask",
+        "lse",
+        "deterministic",
+        "gradients",
+        "external_backward",
+    ),
+    head_dim_step=8,
+).with_rules(_gpu_limits, masked.repeatable_backward)
 
 
 def _by_device(request: Request, host: Host) -> Iterator[Reason]:
     if request.device_type == "cpu":
-        yield from _CpuKernel.capabilities.refusals(request, host)
+        yield from _CpuKernel.capabilities.unsupported_reasons(request, host)
     elif request.device_type == "cuda":
-        yield from _GPU.capabilities.refusals(request, host)
+        yield from _GPU.capabilities.unsupported_reasons(request, host)
 
 
 class TorchFlashKernel(Kernel):
@@ -95,7 +117,7 @@ class TorchFlashKernel(Kernel):
         self._cpu = _CpuKernel()
         self._gpu = FlashKernel(cuda_flash, _GPU, _BUILD)
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def forward(self, call: Call) -> Result:
         return self._for(call).forward(call)
 
     def backward(
@@ -106,11 +128,11 @@ class TorchFlashKernel(Kernel):
     def needs_op(self, call: Call) -> bool:
         return self._cpu.needs_op(call) if call.q.is_cpu else super().needs_op(call)
 
-    def bare(self, call: Call) -> Callable[[], object] | None:
-        return self._for(call).bare(call)
+    def bare_call(self, call: Call) -> Callable[[], object] | None:
+        return self._for(call).bare_call(call)
 
-    def reservations(self, request: Request) -> tuple[Reason, ...]:
-        return () if request.device_type == "cpu" else self._gpu.reservations(request)
+    def value_dependent_reasons(self, request: Request) -> tuple[Reason, ...]:
+        return () if request.device_type == "cpu" else self._gpu.value_dependent_reasons(request)
 
     def _for(self, call: Call) -> Kernel:
         if call.q.is_cpu:

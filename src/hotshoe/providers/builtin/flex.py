@@ -12,15 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, without_autocast
-from hotshoe.core.capabilities import ANOTHER_PROVIDER, Capabilities, lacking, not_with
+from hotshoe import _torch
+from hotshoe.core import visibility
+from hotshoe.core.call import Call, Result
+from hotshoe.core.capabilities import Capabilities, not_with, unsupported
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
-from hotshoe.core.request import NO_WINDOW, Feature, Request
+from hotshoe.core.modes import without_autocast
+from hotshoe.core.options import ANOTHER_PROVIDER, features
+from hotshoe.core.request import Request
 from hotshoe.providers import foreign
 from hotshoe.providers.base import Provider
 from hotshoe.providers.builtin.masked import bfloat16_from_ampere
-from hotshoe.providers.flash import HALVES, packs
+from hotshoe.providers.flash.dialect import HALVES
 
 _RECOMPILATIONS = 64  # torch specialises on lengths of 1, on short queries and on whole blocks
 _serial_numbers = itertools.count()
@@ -29,10 +33,10 @@ _serial_numbers = itertools.count()
 def _by_device(request: Request, host: Host) -> Iterator[Reason]:
     if request.device_type == "cpu":
         # The sinks are added through the LSE, and torch's CPU template returns none.
-        for feature in sorted(request.features & {Feature.LSE, Feature.SINKS, Feature.GRADIENTS}):
-            yield lacking(feature, request, "on a CPU")
+        for feature in sorted(request.features & {"lse", "sinks", "gradients"}):
+            yield unsupported(feature, request, "on a CPU")
         if shutil.which(os.environ.get("CXX", "g++")) is None:
-            message = "torch compiles it at first use, and finds no C++ compiler"
+            message = "torch compiles this provider at first use, and finds no C++ compiler"
             yield Reason("not-installed", message, "install g++")
         return
     if min(request.head_dim, request.value_dim) < 16:
@@ -43,27 +47,46 @@ def _by_device(request: Request, host: Host) -> Iterator[Reason]:
 
 def _has_triton(request: Request, host: Host) -> Iterator[Reason]:
     if request.device_type in ("cuda", "xpu") and find_spec("triton") is None:
-        yield Reason("not-installed", "torch compiles it with Triton", "`pip install triton`")
+        yield Reason(
+            "not-installed", "torch compiles this provider with Triton", "`pip install triton`"
+        )
 
 
 CAPABILITIES = Capabilities(
     devices=("cuda", "xpu", "cpu"),
     dtypes=(*HALVES, "float32"),
-    features=frozenset(Feature) - {Feature.EXTERNAL_BACKWARD},
+    features=features(
+        "packed",
+        "gqa",
+        "value_dim",
+        "causal",
+        "window",
+        "softcap",
+        "sinks",
+        "key_mask",
+        "bool_mask",
+        "float_mask",
+        "nonpositive_scale",
+        "lse",
+        "deterministic",
+        "gradients",
+        "sink_gradients",
+        "mask_gradients",
+    ),
     max_head_dim=256,
     # A mask's gradient is summed with atomic additions.
-    rules=(_by_device, not_with(Feature.MASK_GRADIENTS, Feature.DETERMINISTIC)),
+    rules=(_by_device, not_with("mask_gradients", "deterministic")),
     nvidia=("7.0+",),
 )
 
 
 class FlexKernel(foreign.ForeignKernel):
     build = f"torch {torch.__version__}, flex_attention"
-    capabilities = CAPABILITIES.ruled(_has_triton)
+    capabilities = CAPABILITIES.with_rules(_has_triton)
     lse_gradient = True
     routes_by_length = False
 
-    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def attend(self, call: Call) -> Result:
         q, k, v = (foreign.aligned(t if call.packing is None else t[None]) for t in call[:3])
         if call.key_mask is not None:
             k, v = (torch.where(call.key_mask[:, :, None, None], t, 0.0) for t in (k, v))
@@ -75,7 +98,7 @@ class FlexKernel(foreign.ForeignKernel):
             mask = None if mask is None else mask.detach()
         with_lse = call.return_lse or call.sinks is not None
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        first, last = _reach(call)
+        first, last = _key_range(call)
         run = _flex if torch.compiler.is_dynamo_compiling() else _compiled_for(call.request())
         with without_autocast(q):
             out, lse = run(
@@ -89,25 +112,15 @@ class FlexKernel(foreign.ForeignKernel):
         return out[0], None if lse is None else lse[0]
 
 
-def _reach(call: Call) -> tuple[Tensor, Tensor] | tuple[None, None]:
+def _key_range(call: Call) -> list[Tensor | None]:
     """Each query's first and last key. As tensors, no length becomes a constant of the kernel."""
-    if call.packing is None and call.band() == NO_WINDOW:
-        return None, None
-    if call.packing is None:
-        queries, keys = call.q.shape[1], call.k.shape[1]
-        position = torch.arange(keys - queries, keys, device=call.q.device)
-        first, last = torch.zeros_like(position), torch.full_like(position, keys - 1)
-    else:
-        sequence, place = packs.places(call)
-        cu_seqlens_q, cu_seqlens_k = (offsets.long() for offsets in call.packing[:2])
-        first, last = cu_seqlens_k[sequence], cu_seqlens_k[sequence + 1] - 1
-        position = last + 1 + place - cu_seqlens_q.diff()[sequence]
-    left, right = call.band()
-    first = first if left < 0 else first.maximum(position - left)
-    last = last if right < 0 else last.minimum(position + right)
+    bounds = [
+        None if bound is None else bound.clamp(-1, call.k.shape[-3]).int()
+        for bound in visibility.key_range(call)
+    ]
     if call.q.is_cpu and torch.compiler.is_dynamo_compiling():
-        return _in_memory(first.int()), _in_memory(last.int())
-    return first.int(), last.int()
+        return [None if bound is None else _in_memory(bound) for bound in bounds]
+    return bounds
 
 
 @torch.library.custom_op("hotshoe::in_memory", mutates_args=())
@@ -130,16 +143,16 @@ def _flex(
     scale: float,
     softcap: float,
     with_lse: bool,
-) -> tuple[Tensor, Tensor | None]:
+) -> Result:
     from torch.nn.attention import flex_attention as flex  # it imports torch's compiler
 
     bias = None if mask is None or mask.dtype == torch.bool else mask
     allowed, is_cpu = mask if bias is None else None, q.is_cpu
 
     def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        seen = j >= 0
-        if first is not None and last is not None:
-            seen = (j >= first[i]) & (j <= last[i])
+        seen = j >= (0 if first is None else first[i])
+        if last is not None:
+            seen = seen & (j <= last[i])
         if key_mask is not None:
             seen = seen & key_mask[b, j]
         return seen if allowed is None else seen & allowed[b, h, i, j]
@@ -152,7 +165,7 @@ def _flex(
         return score if bias is None else score + bias[b, h, i, j]
 
     blocks = None
-    if first is not None or key_mask is not None or allowed is not None:
+    if any(it is not None for it in (first, last, key_mask, allowed)):
         batch = q.shape[0] if key_mask is not None or allowed is not None else None
         heads = None if allowed is None else q.shape[1]
         blocks = flex.create_block_mask(visible, batch, heads, q.shape[2], k.shape[2], q.device)
@@ -166,13 +179,13 @@ def _flex(
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled_for(request: Request) -> Callable[..., tuple[Tensor, Tensor | None]]:
+def _compiled_for(request: Request) -> Callable[..., Result]:
     """torch counts recompilations by code object, so each kind of call gets its own copy."""
     code = _flex.__code__.replace(co_name=f"flex_{next(_serial_numbers)}")
     compiled = torch.compile(types.FunctionType(code, globals()), fullgraph=True)
 
-    def run(*arguments: Any) -> tuple[Tensor, Tensor | None]:
-        with torch._dynamo.config.patch(recompile_limit=_RECOMPILATIONS):
+    def run(*arguments: Any) -> Result:
+        with _torch.patch_dynamo_config(recompile_limit=_RECOMPILATIONS):
             out, lse = compiled(*arguments)
         return out, lse
 

@@ -9,23 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe.core import modes
-from hotshoe.core.call import Call, without_autocast
-from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking
+from hotshoe.core import modes, visibility
+from hotshoe.core.call import Call, Result
+from hotshoe.core.capabilities import unsupported
 from hotshoe.core.errors import Reason, UnsupportedError
 from hotshoe.core.host import Host
-from hotshoe.core.request import NO_WINDOW, Feature, Request
+from hotshoe.core.modes import without_autocast
+from hotshoe.core.options import ANOTHER_PROVIDER, NO_WINDOW
+from hotshoe.core.request import Request
 from hotshoe.providers import foreign
 from hotshoe.providers.flash import packs
 from hotshoe.providers.gradients import refuse_second_order
 
-FEATURES = frozenset(Feature) - {
-    Feature.SOFTCAP,
-    Feature.SINKS,
-    Feature.SINK_GRADIENTS,
-    Feature.NONPOSITIVE_SCALE,  # with is_causal it gives NaN
-    Feature.EXTERNAL_BACKWARD,
-}
 # A band that has to be written out as a mask covers this many queries at a time.
 _QUERIES_PER_BLOCK = 1024
 _WIDEST_VECTOR = 16  # float32 lanes
@@ -37,27 +32,27 @@ _READS_OFFSETS = Reason(
 
 
 def exact_mask(request: Request, host: Host) -> Iterator[Reason]:
-    """The kernels take an additive mask in q's dtype."""
+    """These kernels take an additive mask in q's dtype, and it must not be rounded to that."""
     mask, dtype = request.mask, request.dtype
     widens = dtype == "float64" or (dtype == "float32" and mask != "float64")
     if mask not in (None, "bool", dtype) and not widens:
-        message = f"mask is {mask}, and it would be rounded to q's {dtype}"
+        message = f"mask is {mask}, and this provider would round it to q's {dtype}"
         yield Reason("unsupported-mask-dtype", message, f"cast the mask, or {ANOTHER_PROVIDER}")
 
 
 def repeatable_backward(request: Request, host: Host) -> Iterator[Reason]:
-    """On an accelerator torch decides that for the whole process, and never for one call."""
+    """On an accelerator, only torch's global switch makes these backward passes deterministic."""
     trains = request.gradients or request.external_backward
     on_request_alone = request.deterministic and not request.deterministic_algorithms
     if on_request_alone and trains and request.device_type != "cpu":
-        reason = lacking(Feature.DETERMINISTIC, request, f"with gradients on {request.device_type}")
+        reason = unsupported("deterministic", request, f"with gradients on {request.device_type}")
         fix = f"call torch.use_deterministic_algorithms(True), or {ANOTHER_PROVIDER}"
         yield replace(reason, fix=fix)
 
 
 def bfloat16_from_ampere(request: Request, host: Host) -> Iterator[Reason]:
     if request.dtype == "bfloat16" and host.capability is not None and host.capability < (8, 0):
-        message = "q is bfloat16, which it takes from compute capability 8.0"
+        message = "q is bfloat16, which this provider takes from compute capability 8.0"
         yield Reason("unsupported-dtype", message, "cast q, k and v to float16")
 
 
@@ -82,20 +77,20 @@ class MaskedKernel(foreign.ForeignKernel):
     guards_own_gradients = True
 
     @abstractmethod
-    def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def launch(self, block: Block, with_lse: bool) -> Result:
         """`out` (B, H, Lq, Dv), and `lse` (B, H, Lq)."""
 
     def needs_op(self, call: Call) -> bool:
         """The loop over a pack's sequences reads its offsets, which cannot be traced."""
         return super().needs_op(call) or (call.packing is not None and not modes.has_values(call.q))
 
-    def bare(self, call: Call) -> Callable[[], object] | None:
+    def bare_call(self, call: Call) -> Callable[[], object] | None:
         if call.packing is not None or foreign.is_empty(call):
             return None
         part, *others = parts(call)
         return None if others else functools.partial(self.launch, block_of(part), False)
 
-    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def attend(self, call: Call) -> Result:
         outs, lses = [], []
         for part in parts(call):
             out, lse = self._attend_part(part)
@@ -107,7 +102,7 @@ class MaskedKernel(foreign.ForeignKernel):
             return out, lse
         return out[0], None if lse is None else lse[0]
 
-    def _attend_part(self, part: "Part") -> tuple[Tensor, Tensor | None]:
+    def _attend_part(self, part: "Part") -> Result:
         call = part.call
         if foreign.is_empty(call):
             return foreign.FOR_EMPTY_CALLS.forward(call)
@@ -145,11 +140,8 @@ def parts(call: Call) -> Iterator[Part]:
         return
     if modes.is_capturing(call.q):
         raise UnsupportedError("this pack cannot go into a CUDA graph", [_READS_OFFSETS])
-    # One split has one backward step. A slice for each sequence would fill a whole pack each.
-    queries, keys = (offsets.diff().tolist() for offsets in call.packing[:2])
-    tensors = ((call.q, queries), (call.k, keys), (call.v, keys))
-    for q, k, v in zip(*(t[None].split(lengths, 1) for t, lengths in tensors), strict=True):
-        yield from _runs(call._replace(q=q, k=k, v=v, packing=None))
+    for sequence in call.sequences():
+        yield from _runs(sequence)
 
 
 def _runs(call: Call) -> Iterator[Part]:
@@ -165,16 +157,8 @@ def _runs(call: Call) -> Iterator[Part]:
         rows = slice(first, first + q.shape[1])
         start = 0 if left < 0 else max(0, whole.offset + first - left)
         columns = slice(start, keys if right < 0 else max(0, whole.offset + rows.stop + right))
-        mask = call.mask
-        if mask is not None:
-            mask = mask.expand(-1, -1, queries, keys)[:, :, rows, columns]
-        run = call._replace(
-            q=q,
-            k=_tokens(call.k, k_runs, columns),
-            v=_tokens(call.v, v_runs, columns),
-            key_mask=None if call.key_mask is None else call.key_mask[:, columns],
-            mask=mask,
-        )
+        k, v = _tokens(call.k, k_runs, columns), _tokens(call.v, v_runs, columns)
+        run = call.sliced(rows, columns)._replace(q=q, k=k, v=v)
         yield Part(run, whole.offset + first - start)
 
 
@@ -188,6 +172,7 @@ def _tokens(whole: Tensor, runs: Sequence[Tensor], span: slice) -> Tensor:
 
 
 def _writes_band(part: Part) -> bool:
+    """Whether the band has to go into the mask, since `is_causal` cannot express it."""
     call = part.call
     if call.window_size != NO_WINDOW:
         return True
@@ -199,18 +184,13 @@ def _writes_band(part: Part) -> bool:
 def block_of(part: Part) -> Block:
     call = part.call
     k, v = call.k, call.v
-    visible = None
     if call.key_mask is not None:
         k, v = (torch.where(call.key_mask[:, :, None, None], t, 0.0) for t in (k, v))
-        visible = call.key_mask[:, None, None, :]
-    if _writes_band(part):
-        visible = _both(visible, _band(part))
-    bias = None
-    if call.mask is not None and call.mask.dtype == torch.bool:
-        visible = _both(visible, call.mask)
-    elif call.mask is not None:
-        bias = call.mask.to(call.q.dtype)
-        visible = _both(visible, bias != -torch.inf)
+    in_mask = call if _writes_band(part) else call._replace(causal=False)
+    visible = visibility.visible(in_mask, first=part.offset)
+    bias = (
+        None if call.mask is None or call.mask.dtype == torch.bool else call.mask.to(call.q.dtype)
+    )
     empty = None
     if visible is not None:
         empty = ~visible.any(-1)
@@ -223,24 +203,8 @@ def block_of(part: Part) -> Block:
     return Block(q, k, v, bias, is_causal, call.scale(), empty)
 
 
-def _band(part: Part) -> Tensor:
-    q, k = part.call.q, part.call.k
-    positions = torch.arange(q.shape[1], device=q.device)[:, None] + part.offset
-    keys = torch.arange(k.shape[1], device=q.device)
-    left, right = part.call.band()
-    visible = keys >= positions - left if left >= 0 else None
-    if right >= 0:
-        visible = _both(visible, keys <= positions + right)
-    assert visible is not None
-    return visible[None, None]
-
-
-def _both(first: Tensor | None, second: Tensor) -> Tensor:
-    return second if first is None else first & second
-
-
 def with_all_heads(block: Block) -> Block:
-    """For a kernel without grouped queries."""
+    """With K and V repeated, for a kernel without grouped queries."""
     group = block.q.shape[1] // block.k.shape[1]
     if group == 1:
         return block
@@ -255,7 +219,7 @@ def keeping_nan(block: Block) -> Block:
         return block
     bias = block.q.new_zeros(1, 1, 1, keys)
     if block.is_causal:
-        bias = block.q.new_full((1, 1, queries, keys), -torch.inf).triu(1)
+        bias = block.q.new_full((1, 1, queries, keys), -torch.inf).triu(1)  # SDPA's `is_causal`
     return block._replace(bias=bias, is_causal=False)
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.attention import SDPBackend
 
+from hotshoe import _torch
 from hotshoe.core import modes
-from hotshoe.core.call import Call, without_autocast
+from hotshoe.core.call import Call, Result
 from hotshoe.core.capabilities import Capabilities
-from hotshoe.core.request import NO_WINDOW, Feature
+from hotshoe.core.modes import without_autocast
+from hotshoe.core.options import NO_WINDOW, features
 from hotshoe.providers import foreign
 from hotshoe.providers.base import Provider
 from hotshoe.providers.builtin import masked
@@ -27,16 +28,28 @@ class SdpaKernel(masked.MaskedKernel):
     capabilities = Capabilities(
         devices=None,
         dtypes=("bfloat16", "float16", "float32", "float64"),
-        features=masked.FEATURES - {Feature.LSE},
+        features=features(
+            "packed",
+            "gqa",
+            "causal",
+            "window",
+            "key_mask",
+            "bool_mask",
+            "float_mask",
+            "deterministic",
+            "gradients",
+            "value_dim",
+            "mask_gradients",
+        ),
         rules=(masked.exact_mask, masked.repeatable_backward),
     )
 
-    def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def launch(self, block: Block, with_lse: bool) -> Result:
         tensors, options = _arguments(block)
-        with torch._C.DisableTorchFunction():  # or an attached module would take this call too
+        with _torch.without_function_modes():  # or an attached module would take this call too
             return torch.ops.aten.scaled_dot_product_attention.default(*tensors, **options), None
 
-    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def attend(self, call: Call) -> Result:
         return _MATH.attend(call) if _transforms_math(call) else super().attend(call)
 
     def needs_op(self, call: Call) -> bool:
@@ -57,9 +70,9 @@ class SdpaKernel(masked.MaskedKernel):
 class _MathKernel(masked.MaskedKernel):
     """SDPA's own choice goes wrong under `vmap`, where a mask hides that it needs a gradient."""
 
-    def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def launch(self, block: Block, with_lse: bool) -> Result:
         tensors, options = _arguments(block)
-        return torch.ops.aten._scaled_dot_product_attention_math(*tensors, **options)[0], None
+        return _torch.math_attention(*tensors, **options)[0], None
 
 
 _MATH = _MathKernel()
@@ -71,14 +84,14 @@ def _transforms_math(call: Call) -> bool:
 
 
 def _likely_choice(call: Call) -> str:
-    """For a call whose own tensors cannot be shown to torch."""
+    """SDPA's choice for blank tensors, where this call's own are traced or wrapped."""
     sizes = [index(n) for t in (call.q, call.k, call.v) for n in t.shape[-2:]]
     gradients = call.needs_gradients()
     facts = (_has_bias(call), gradients, gradients and modes.requires_grad(call.mask))
     return _choice_for_blanks(call.q.device, call.q.dtype, *facts, *sizes)
 
 
-@modes.constant
+@_torch.constant
 def _choice_for_blanks(
     device: torch.device,
     dtype: torch.dtype,
@@ -93,7 +106,7 @@ def _choice_for_blanks(
         shape = (1, heads, _USUAL_LENGTH, size)
         return torch.empty(shape, device=device, dtype=dtype, requires_grad=trained)
 
-    with temporarily_clear_interpreter_stack():
+    with _torch.without_transforms():
         q, k, v = (blank(sizes[n], sizes[n + 1], gradients) for n in (0, 2, 4))
         bias = blank(1, _USUAL_LENGTH, mask_gradients) if has_bias else None
         return choice_for(Block(q, k, v, bias, False, 1.0, None))
@@ -123,7 +136,7 @@ def choice_for(block: Block) -> str:
     tensors, options = _arguments(block)
     try:
         with without_autocast(block.q):
-            choice = SDPBackend(torch._fused_sdp_choice(*tensors, **options))
+            choice = SDPBackend(_torch.sdpa_choice(*tensors, **options))
     except NotImplementedError:  # torch offers no way to ask on this device
         return f"its {block.q.device.type} kernel"
     name = choice.name.lower().removesuffix("_attention")

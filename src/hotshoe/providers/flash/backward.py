@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, Packing
+from hotshoe.core.call import Call
+from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.providers.flash.functions import NEUTRAL, defaults_of, required
 
 _TENSORS = ("dout", "q", "k", "v", "out", "softmax_lse", "dq", "dk", "dv")
 # Each must be there under one of its spellings, which drift from release to release.
 _OPTIONS = (("softmax_scale",), ("causal", "is_causal"), ("window_size", "window_size_left"))
 _KNOWN = {
-    *(*_TENSORS, *Packing._fields, *NEUTRAL),
+    *(*_TENSORS, *PACK_ARGUMENTS, *NEUTRAL),
     *(name for spellings in _OPTIONS for name in spellings),
     *("window_size_right", "softcap", "deterministic"),
 }
@@ -28,6 +29,7 @@ class Backward:
     def __call__(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        assert call.packing is not None
         dq, dk, dv = (t.new_zeros(t.shape) for t in (call.q, call.k, call.v))
         # A weight is exp(score - lse), so +inf makes an empty row's weights zero in every kernel.
         lse = lse.masked_fill(lse == -torch.inf, torch.inf).contiguous()
@@ -36,7 +38,7 @@ class Backward:
         values = {
             **NEUTRAL,
             **dict(zip(_TENSORS, tensors, strict=True)),
-            **dict(zip(Packing._fields, call.packing or (None,) * 4, strict=True)),
+            **call.packing.arguments(),
             **dict(softmax_scale=call.scale(), causal=call.causal, is_causal=call.causal),
             **dict(window_size=(left, right), window_size_left=left, window_size_right=right),
             **dict(softcap=call.softcap, deterministic=call.deterministic),
@@ -55,7 +57,7 @@ def find(module: object, forward: Callable[..., Any]) -> Backward | None:
             continue
         defaults = defaults_of(function)
         if (
-            defaults.keys() >= {*_TENSORS, *Packing._fields, *shared}
+            defaults.keys() >= {*_TENSORS, *PACK_ARGUMENTS, *shared}
             and all(defaults.keys() & spellings for spellings in _OPTIONS)
             and _KNOWN.issuperset(required(defaults))
         ):

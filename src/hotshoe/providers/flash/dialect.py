@@ -6,17 +6,9 @@ from typing import Any
 
 from hotshoe.core.capabilities import Capabilities, Rule
 from hotshoe.core.host import Host
-from hotshoe.core.request import Feature
+from hotshoe.core.options import features
 
 HALVES = ("bfloat16", "float16")
-
-# The most that the adapter can pass on. A module's signatures narrow it further.
-FEATURES = frozenset(Feature) - {
-    Feature.BOOL_MASK,
-    Feature.FLOAT_MASK,
-    Feature.MASK_GRADIENTS,
-    Feature.NONPOSITIVE_SCALE,  # the kernels scale after masking and after taking the maximum
-}
 
 
 @dataclass(frozen=True)
@@ -34,12 +26,13 @@ class Dialect:
     splits_keys: Callable[[Host], bool] = lambda host: True  # where it can, as decoding needs
     splits_when_asked: bool = False  # whether it splits keys only if it is given `num_splits=0`
 
-    def without(self, *features: Feature) -> "Dialect":
-        return self.limited(features=self.capabilities.features - set(features))
+    def without(self, *lacking: str) -> "Dialect":
+        """For a build or a release that lacks some of its provider's features."""
+        return self.with_limits(features=self.capabilities.features - features(*lacking))
 
-    def ruled(self, *rules: Rule) -> "Dialect":
-        return replace(self, capabilities=self.capabilities.ruled(*rules))
+    def with_rules(self, *rules: Rule) -> "Dialect":
+        return replace(self, capabilities=self.capabilities.with_rules(*rules))
 
-    def limited(self, **fields: Any) -> "Dialect":
+    def with_limits(self, **fields: Any) -> "Dialect":
         """With these fields of its capabilities replaced."""
         return replace(self, capabilities=replace(self.capabilities, **fields))

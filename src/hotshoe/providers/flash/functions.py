@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hotshoe.core.call import Call, Packing
+from hotshoe import _torch
+from hotshoe.core.call import Call
 from hotshoe.core.errors import Reason
-from hotshoe.core.request import NO_WINDOW, Feature
+from hotshoe.core.layout import PACK_ARGUMENTS
+from hotshoe.core.options import NO_WINDOW
 from hotshoe.providers.loading import unavailable
 
 _SINKS = ("sinks", "s_aux", "learnable_sink", "sink_ptr")
@@ -24,8 +26,8 @@ _REQUIRED = inspect.Parameter.empty
 
 
 def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """Its parameters in order. The key "**" stands for any keyword."""
-    function = getattr(function, "_init_fn", function)  # a torch.library.custom_op
+    """A function's parameters in order, with their defaults. "**" stands for any keyword."""
+    function = _torch.function_of_op(function)
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # a function of an extension
@@ -44,7 +46,7 @@ def required(defaults: Mapping[str, Any]) -> list[str]:
 
 
 class Function:
-    """Everything after q, k and v goes by keyword: no two providers agree on the order."""
+    """A dense or packed function. All but q, k and v go by keyword, since their order varies."""
 
     def __init__(
         self, function: Callable[..., Any], packed: bool, fixed: Mapping[str, object]
@@ -52,7 +54,7 @@ class Function:
         self.run = function
         defaults = defaults_of(function)
         if "**" in defaults and "causal" not in defaults:
-            defaults = {**dict.fromkeys((*_USUAL, *Packing._fields)), **defaults}
+            defaults = {**dict.fromkeys((*_USUAL, *PACK_ARGUMENTS)), **defaults}
         self.takes_scale = "softmax_scale" in defaults
         self.takes_causal = "causal" in defaults
         self.takes_window = "window_size" in defaults
@@ -74,8 +76,8 @@ class Function:
         # A fork's own default, such as a window of 4096, is too large for a trial to show.
         self.demands_window = "window_size" in demanded or not {*window[:2]} <= {None, -1}
         self.demands_softcap = bool(self.softcap and defaults[self.softcap])
-        sent = {*self.fixed, *Packing._fields * packed, *_USUAL[:3], self.softcap, "deterministic"}
-        needed = [*fixed, *Packing._fields[:2] * packed]
+        sent = {*self.fixed, *PACK_ARGUMENTS * packed, *_USUAL[:3], self.softcap, "deterministic"}
+        needed = [*fixed, *PACK_ARGUMENTS[:2] * packed]
         problems = [f"demands {name}" for name in demanded if name not in sent]
         if "**" not in defaults:
             problems += [f"has no parameter {name}" for name in needed if name not in defaults]
@@ -85,13 +87,13 @@ class Function:
             raise unavailable(Reason("api-changed", f"{name} {' and '.join(problems)}", fix))
 
     @property
-    def lacks(self) -> frozenset[Feature]:
-        """LSE is never among them: with no flag, only a result shows whether it is returned."""
+    def lacks(self) -> frozenset[str]:
+        """The features that its signature rules out. LSE may be returned even without a flag."""
         offered = {
-            Feature.CAUSAL: self.takes_causal or self.takes_window,
-            Feature.WINDOW: self.takes_window,
-            Feature.SOFTCAP: self.softcap,
-            Feature.SINKS: self.sinks,
+            "causal": self.takes_causal or self.takes_window,
+            "window": self.takes_window,
+            "softcap": self.softcap,
+            "sinks": self.sinks,
         }
         return frozenset(feature for feature, found in offered.items() if not found)
 
@@ -106,14 +108,12 @@ class Function:
         )
 
     def keywords(self, call: Call, asks_for_splits: bool) -> dict[str, Any]:
-        """For a call that it `serves`."""
+        """The keyword arguments for a call that this function `serves`."""
         keywords: dict[str, Any] = dict(self.fixed)
         if call.packing is not None:
-            keywords["cu_seqlens_q"] = call.packing.cu_seqlens_q
-            keywords["cu_seqlens_k"] = call.packing.cu_seqlens_k
-            if self.takes_lengths:
-                keywords["max_seqlen_q"] = call.packing.max_seqlen_q
-                keywords["max_seqlen_k"] = call.packing.max_seqlen_k
+            keywords.update(call.packing.arguments())
+            if not self.takes_lengths:
+                del keywords["max_seqlen_q"], keywords["max_seqlen_k"]
         if self.takes_scale:
             keywords["softmax_scale"] = call.scale()
         if self.takes_causal:

@@ -9,26 +9,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hotshoe.core import modes, stand_in
-from hotshoe.core.call import Call, Gradients, accumulation_dtype, without_autocast
-from hotshoe.core.capabilities import ANOTHER_PROVIDER, lacking, not_with
+from hotshoe.core import modes, stand_in, visibility
+from hotshoe.core.call import Call, Gradients, Result
+from hotshoe.core.capabilities import not_with, unsupported
 from hotshoe.core.errors import ConformanceError, Reason, UnsupportedError
 from hotshoe.core.host import Host, detect_host
-from hotshoe.core.options import shown
-from hotshoe.core.request import NO_WINDOW, Feature, Hints, Request
+from hotshoe.core.modes import without_autocast
+from hotshoe.core.options import ANOTHER_PROVIDER, NO_WINDOW, features
+from hotshoe.core.request import Hints, Request
+from hotshoe.core.validation import accumulation_dtype, shown
 from hotshoe.providers import foreign
 from hotshoe.providers.flash import backward, key_masks, packs
 from hotshoe.providers.flash.dialect import Dialect
 from hotshoe.providers.flash.functions import Function
 from hotshoe.providers.gradients import dropped_lse_gradient, sink_gradient
-from hotshoe.providers.loading import unavailable
+from hotshoe.providers.loading import DENSE, VARLEN, unavailable
 
-DENSE, VARLEN = "flash_attn_func", "flash_attn_varlen_func"
-_NATIVE_TO_SDPA = {Feature.GQA, Feature.CAUSAL, Feature.GRADIENTS}
-
-
-def has_functions(module: object) -> bool:
-    return hasattr(module, DENSE) or hasattr(module, VARLEN)
+_NATIVE_TO_SDPA = features("gqa", "causal", "gradients")
 
 
 class FlashKernel(foreign.ForeignKernel):
@@ -56,9 +53,9 @@ class FlashKernel(foreign.ForeignKernel):
 
         lacks = set(frozenset.intersection(*(function.lacks for function in functions)))
         if self._varlen is None:
-            lacks |= {Feature.PACKED, Feature.KEY_MASK}
+            lacks |= {"packed", "key_mask"}
         if self._backward is None:
-            lacks.add(Feature.EXTERNAL_BACKWARD)
+            lacks.add("external_backward")
         declared = dialect.capabilities
         self.capabilities = replace(
             declared,
@@ -66,7 +63,7 @@ class FlashKernel(foreign.ForeignKernel):
             rules=(*declared.rules, self._signature_rule, _masked_backward_rule),
         )
 
-    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def attend(self, call: Call) -> Result:
         if not torch.compiler.is_compiling() and modes.warns_of_nondeterminism():
             self._warn_if_nondeterministic(call)
         call = packs.simplified(call)
@@ -78,7 +75,7 @@ class FlashKernel(foreign.ForeignKernel):
             return self._run_dense(call)
         return packs.unpacked(call, *self._run(packs.packed(call)))
 
-    def bare(self, call: Call) -> Callable[[], object] | None:
+    def bare_call(self, call: Call) -> Callable[[], object] | None:
         if call.key_mask is not None or foreign.is_empty(call):
             return None
         call = packs.simplified(call)
@@ -111,14 +108,14 @@ class FlashKernel(foreign.ForeignKernel):
         can_be_asked = takes_splits or not self.dialect.splits_when_asked
         return can_be_asked and self.dialect.splits_keys(host)
 
-    def reservations(self, request: Request) -> tuple[Reason, ...]:
+    def value_dependent_reasons(self, request: Request) -> tuple[Reason, ...]:
         return (key_masks.UNPACKABLE,) if _masked_under_a_band(request) else ()
 
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
     ) -> Gradients:
         request = call.request()
-        declared = Feature.EXTERNAL_BACKWARD in self.capabilities.features
+        declared = "external_backward" in self.capabilities.features
         if self._backward is None or not declared or _masked_under_a_band(request):
             return super().backward(call, out, lse, d_out)
         if d_lse is not None:
@@ -184,7 +181,7 @@ class FlashKernel(foreign.ForeignKernel):
             sinks = None if sinks is None else sinks.detach()
         return call._replace(q=q, k=k, v=v, sinks=sinks), function
 
-    def _run_dense(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def _run_dense(self, call: Call) -> Result:
         """The queries that see no key come first, and never reach the kernel."""
         right = call.band()[1]
         empty = call.q.shape[1] - call.k.shape[1] - right
@@ -196,7 +193,7 @@ class FlashKernel(foreign.ForeignKernel):
             lse = foreign.with_empty_rows(call, pad(lse, (empty, 0)), is_empty)
         return pad(out, (0, 0, 0, 0, empty, 0)), lse
 
-    def _run(self, call: Call) -> tuple[Tensor, Tensor | None]:
+    def _run(self, call: Call) -> Result:
         call, function = self._prepared(call)
         keywords = function.keywords(call, self._asks_for_splits(call))
         with without_autocast(call.q):
@@ -204,15 +201,15 @@ class FlashKernel(foreign.ForeignKernel):
         out, lse = self._read(call, result)
         if lse is None and self.dialect.zeroes_empty_rows:
             return out, None
-        empty = packs.empty_rows(call)
+        empty = visibility.empty_rows(call)
         if empty is not None and not self.dialect.zeroes_empty_rows:
             out = out.masked_fill(empty[:, None, None], 0.0)
         if empty is not None and lse is not None:
             lse = foreign.with_empty_rows(call, lse, empty)
         return out, lse
 
-    def _read(self, call: Call, result: object) -> tuple[Tensor, Tensor | None]:
-        """By type, never by unpacking: a bare tensor would unpack along its batch."""
+    def _read(self, call: Call, result: object) -> Result:
+        """`out` and `lse` from what the function returned: a tensor, or a tuple that begins so."""
         items = result if isinstance(result, (tuple, list)) and len(result) else (result,)
         out, lse = items[0], items[1] if len(items) > 1 else None
         *batch, length, heads, _ = call.q.shape
@@ -222,10 +219,10 @@ class FlashKernel(foreign.ForeignKernel):
         if not call.return_lse:
             return out, None
         if not isinstance(lse, Tensor) or lse.numel() == 0:
-            reason = lacking(Feature.LSE, call.request())
+            reason = unsupported("lse", call.request())
             raise UnsupportedError(f"{self.build} returns no LSE", [reason])
         if call.packing is not None and lse.ndim == 3:
-            offsets, _, longest, _ = call.packing
+            offsets, longest, _ = call.packing.q
             if lse.shape[:2] == (offsets.shape[0] - 1, heads) and lse.shape[2] >= longest:
                 lse = packs.unpadded_lse(call, lse)
         if lse.shape != (*batch, heads, length):
@@ -233,12 +230,12 @@ class FlashKernel(foreign.ForeignKernel):
         return out, lse.to(accumulation_dtype(out.dtype))
 
     def _misshapen(self, name: str, found: object, expected: str) -> ConformanceError:
-        message = f"its {name} is {shown(found)}, where {expected} is due"
+        message = f"the provider's {name} is {shown(found)}, where {expected} is due"
         reason = Reason(f"wrong-{name}", message, "name another provider")
         return ConformanceError(f"{self.build} computed a wrong answer", [reason])
 
     def _signature_rule(self, request: Request, host: Host) -> Iterator[Reason]:
-        """One function has to take every option, and the two can differ."""
+        """One of the two functions has to take all of the call's options."""
         must_pack = request.packed or request.key_mask
         usable = (self._varlen,) if must_pack else (self._dense, self._varlen)
         shortfalls = [list(self._shortfalls(it, request)) for it in usable if it is not None]
@@ -246,18 +243,22 @@ class FlashKernel(foreign.ForeignKernel):
 
     def _shortfalls(self, function: Function, request: Request) -> Iterator[Reason]:
         for feature in sorted(function.lacks & request.features & self.capabilities.features):
-            yield lacking(feature, request, "beside this call's other options")
+            yield unsupported(feature, request, "beside this call's other options")
         if request.softmax_scale is not None and not function.takes_scale:
-            yield Reason("unsupported-softmax-scale", "it takes no softmax_scale", ANOTHER_PROVIDER)
+            yield Reason(
+                "unsupported-softmax-scale",
+                "this provider takes no softmax_scale",
+                ANOTHER_PROVIDER,
+            )
         if not function.takes_deterministic:
-            for backward_pass in (Feature.GRADIENTS, Feature.EXTERNAL_BACKWARD):
-                yield from not_with(backward_pass, Feature.DETERMINISTIC)(request, Host())
+            for backward_pass in ("gradients", "external_backward"):
+                yield from not_with(backward_pass, "deterministic")(request, Host())
 
 
 def _masked_under_a_band(request: Request) -> bool:
-    return request.key_mask and (request.causal or request.window_size != NO_WINDOW)
+    return bool(request.key_mask) and (request.causal or request.window_size != NO_WINDOW)
 
 
 def _masked_backward_rule(request: Request, host: Host) -> Iterator[Reason]:
     if request.external_backward and _masked_under_a_band(request):
-        yield lacking(Feature.EXTERNAL_BACKWARD, request, "for key_mask with causal or a window")
+        yield unsupported("external_backward", request, "for key_mask with causal or a window")

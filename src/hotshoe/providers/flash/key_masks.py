@@ -1,6 +1,6 @@
 """`key_mask` on kernels that have only packed sequences.
 
-Each item's hidden keys move to its front and become a sequence of their own, which has no queries.
+Each item's hidden keys move to its front and become a filler sequence, which has no queries.
 So the queries stay in place, no shape depends on the mask, and torch.compile sees one graph.
 
 Under a band (causal, or a window) that is exact as long as no query's distance to a key in its
@@ -13,19 +13,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hotshoe.core import modes
-from hotshoe.core.call import Call
+from hotshoe.core import layout, modes
+from hotshoe.core.call import Call, Result
 from hotshoe.core.errors import Reason, UnsupportedError
-from hotshoe.core.request import NO_WINDOW
+from hotshoe.core.options import NO_WINDOW
 from hotshoe.providers.flash import packs
 from hotshoe.providers.gradients import refuse_if
 
-Result = tuple[Tensor, Tensor | None]
-
 UNPACKABLE = Reason(
     "unsupported-key-mask",
-    "it drops hidden keys by packing, which would change what causal or window_size means for "
-    "a key_mask with holes among the queries, or with right padding under a left window",
+    "this provider drops hidden keys by packing, which would change what causal or window_size "
+    "means for a key_mask with holes among the queries, or with right padding under a left window",
     "pad on the left, or name a provider that takes masks: torch-flex, torch-sdpa, cpu",
 )
 
@@ -63,22 +61,16 @@ def hidden_first(call: Call) -> tuple[Call, Tensor]:
 
 
 def pack(call: Call, cut: Tensor | None = None, first: bool = True) -> Call:
-    """After `hidden_first`. With a `cut`, only the queries before it, or after it, get keys."""
-    assert call.key_mask is not None
+    """The result of `hidden_first` as a pack.
+
+    With a `cut`, only each item's queries before it get keys, or if not `first` those after it.
+    """
+    q, k = packs.layouts(call)
     visible = call.key_mask.sum(1)
-    hidden, none = call.k.shape[1] - visible, torch.zeros_like(visible)
-    queries = none + call.q.shape[1]
-    if cut is None:
-        q_lengths, k_lengths = [none, queries], [hidden, visible]
-    else:
-        q_lengths = [none, cut, queries - cut]
-        k_lengths = [hidden, visible, none] if first else [hidden, none, visible]
-    return packs.packed(call, (_offsets(q_lengths), _offsets(k_lengths)))
-
-
-def _offsets(lengths: list[Tensor]) -> Tensor:
-    ends = torch.stack(lengths, 1).flatten().cumsum(0)
-    return torch.nn.functional.pad(ends, (1, 0)).to(torch.int32)
+    k = k.narrowed(k.longest - visible, visible)
+    if cut is not None:
+        q = q.narrowed(None, cut) if first else q.narrowed(cut, q.longest - cut)
+    return packs.packed(call, layout.with_fillers(q, k))
 
 
 def _known_to_be_zero(counts: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe.checks.bench.layouts import Piece
+from hotshoe.bench.layouts import Piece
 
 Prepare = Callable[[Piece], Callable[[], Tensor]]
 

@@ -3,22 +3,22 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from hotshoe.core.environment import receipts_folder
-from hotshoe.core.request import Request
-from hotshoe.selection import receipt_files
+from hotshoe.core.request import GEOMETRY, Request
+from hotshoe.observe import receipt_files
 
+if TYPE_CHECKING:
+    from hotshoe.core.call import Call, Result
 
-class Kind(NamedTuple):
-    provider: str
-    build: str
-    request: Request
-    module: str | None = None
-    captured: bool = False
+# A kind of call: the arguments of `note`.
+_Kind = tuple[str, str, Request, str | None, bool]
+# It gets a call, the path of its module, and a function that runs the call. It returns the result.
+Watcher = Callable[["Call", str | None, Callable[[], "Result"]], "Result"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Receipt:
     def __str__(self) -> str:
         geometry = (self.heads, self.kv_heads, self.head_dim, self.value_dim)
         known = {name: value for name, value in self.options.items() if name in Request._fields}
-        request = Request(self.device, self.dtype, *geometry, **known)  # type: ignore[arg-type]
+        request = Request(self.device, self.dtype, *geometry, **known)
         calls = f"{self.calls} call{'' if self.calls == 1 else 's'}"
         place = f" in {self.module}" if self.module else ""
         captured = " captured in a CUDA graph" if self.captured else ""
@@ -52,7 +52,7 @@ class Log:
     """What `record` collects."""
 
     def __init__(self) -> None:
-        self._calls: Counter[Kind] = Counter()
+        self._calls: Counter[_Kind] = Counter()
         self._lock = threading.Lock()
 
     @property
@@ -65,13 +65,14 @@ class Log:
     def __str__(self) -> str:
         return "\n".join(map(str, self.receipts)) or "no attention calls"
 
-    def _count(self, kind: Kind) -> bool:
+    def _count(self, kind: _Kind) -> bool:
         """Whether the kind is new."""
         with self._lock:
             self._calls[kind] += 1
             return self._calls[kind] == 1
 
 
+watcher: ContextVar[Watcher | None] = ContextVar("hotshoe.watcher", default=None)  # of eager calls
 _logs: ContextVar[tuple[Log, ...]] = ContextVar("hotshoe.record", default=())
 _process_logs: dict[receipt_files.ReceiptFile, Log] = {}
 
@@ -91,7 +92,9 @@ def are_wanted() -> bool:
     return bool(_logs.get()) or receipts_folder() is not None
 
 
-def note(kind: Kind) -> None:
+def note(provider: str, build: str, request: Request, module: str | None, captured: bool) -> None:
+    """Count one call in every log that is open."""
+    kind = provider, build, request, module, captured
     for log in _logs.get():
         log._count(kind)
     folder = receipts_folder()
@@ -109,8 +112,9 @@ def process_log(file: receipt_files.ReceiptFile) -> Log:
     return _process_logs.get(file) or _process_logs.setdefault(file, Log())
 
 
-def _receipt(kind: Kind, calls: int) -> Receipt:
-    request = kind.request
+def _receipt(kind: _Kind, calls: int) -> Receipt:
+    provider, build, request, module, captured = kind
+    geometry = {name: getattr(request, name) for name in GEOMETRY}
     return Receipt(
-        kind.provider, kind.build, calls, kind.module, *request[:6], request.options, kind.captured
+        provider, build, calls, module, **geometry, options=request.options, captured=captured
     )

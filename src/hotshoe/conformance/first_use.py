@@ -2,14 +2,15 @@
 
 import copy
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
+from hotshoe import _torch
+from hotshoe.conformance import trial
+from hotshoe.conformance.trial import Lengths, Measure
 from hotshoe.core import stand_in
-from hotshoe.core.capabilities import ANOTHER_PROVIDER, spelling
+from hotshoe.core.capabilities import spelling
 from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import (
     ConformanceError,
@@ -18,29 +19,17 @@ from hotshoe.core.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from hotshoe.core.request import NO_WINDOW, Feature, Request
+from hotshoe.core.options import ANOTHER_PROVIDER, OPTIONS
+from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.providers.loading import failure_reason
-from hotshoe.selection import trial
-from hotshoe.selection.trial import Lengths, Measure
 
-# How to take each option out of a request, in the order in which blame is narrowed.
-_WITHOUT: Mapping[str, Mapping[str, Any]] = {
-    "external_backward": dict(external_backward=False),
-    "mask_gradients": dict(mask_gradients=False),
-    "sink_gradients": dict(sink_gradients=False),
-    "gradients": dict(gradients=False, sink_gradients=False, mask_gradients=False),
-    "deterministic": dict(deterministic=False),
-    "lse": dict(return_lse=False),
-    "sinks": dict(sinks=None, sink_gradients=False),
-    "softcap": dict(softcap=0.0),
-    "softmax_scale": dict(softmax_scale=None),
-    "mask": dict(mask=None, mask_gradients=False),
-    "key_mask": dict(key_mask=False),
-    "window": dict(window_size=NO_WINDOW),
-    "causal": dict(causal=False),
-    "packed": dict(packed=False),
-}
+# What is taken out of a failing request, in this order, to find the cause.
+_REMOVABLE = (
+    *("external_backward", "mask_gradients", "sink_gradients", "gradients"),
+    *reversed(OPTIONS),
+    "packed",
+)
 
 # Only torch's own GPU allocator has an exception for this. Drivers and libraries have words.
 _OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory", re.I)
@@ -116,9 +105,7 @@ def _obstacle_behind(error: Exception) -> Reason | None:
     """Some providers import or compile their kernel at the first call."""
     if isinstance(error, ImportError) or known_cause(described(error)):
         return failure_reason(error)
-    from torch._dynamo.exc import ShortenTraceback  # the base of its compilers' errors
-
-    if isinstance(error, ShortenTraceback):
+    if isinstance(error, _torch.CompilerError):
         fix = "mend the compiler that the message names, or name another provider"
         return Reason("compile-failed", described(error), fix)
     return None
@@ -140,9 +127,11 @@ def _narrowed(
     kernel: Kernel, request: Request, lengths: Lengths, failure: Exception | Measure
 ) -> tuple[Request, Exception | Measure]:
     """The request without every option that the failure does not need."""
-    plain = dict(gqa=dict(heads=request.kv_heads), value_dim=dict(value_dim=request.head_dim))
-    for fields in (*_WITHOUT.values(), *plain.values()):
-        simpler = request._replace(**fields)
+    plain = dict(heads=request.kv_heads, value_dim=request.head_dim)
+    for name in (*_REMOVABLE, *plain):
+        simpler = (
+            request._replace(**{name: plain[name]}) if name in plain else request.without(name)
+        )
         again = None if simpler == request else _failure(kernel, simpler, lengths)
         if again is not None and _nature(again) == _nature(failure):
             request, failure = simpler, again
@@ -160,8 +149,8 @@ def _blame(
     lengths: Lengths,
     failure: Exception | Measure,
 ) -> RefusalError:
-    culprits = {it.value: spelling(it, request) for it in sorted(request.features)}
-    if request.softmax_scale is not None and Feature.NONPOSITIVE_SCALE not in request.features:
+    culprits = {it: spelling(it, request) for it in sorted(request.features)}
+    if request.softmax_scale is not None and "nonpositive_scale" not in request.features:
         culprits["softmax_scale"] = "softmax_scale"
     subject = " together with ".join(culprits.values()) or f"plain {request.dtype} attention"
     if lengths.has_views:  # the tiny cases passed, so this is part of the cause

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import hotshoe
-from hotshoe.checks.bench.timing import best_times
+from hotshoe.bench.timing import best_times
 from hotshoe.core.errors import Reason, UnavailableError
 
 # Of the output's norm. Both sides round in the same dtype, through every layer.

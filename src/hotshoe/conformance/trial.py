@@ -5,20 +5,21 @@ import contextvars
 import math
 import re
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, product
-from typing import Any, Literal, NamedTuple
+from itertools import product
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
 
-from hotshoe.core import modes
-from hotshoe.core.call import Call, Packing
-from hotshoe.core.capabilities import lacking
+from hotshoe import _torch
+from hotshoe.core import layout, modes
+from hotshoe.core.call import Call
+from hotshoe.core.capabilities import unsupported
 from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import UnsupportedError
-from hotshoe.core.request import NO_WINDOW, Feature, Request
+from hotshoe.core.layout import Packing
+from hotshoe.core.options import NO_WINDOW, OPTIONS
+from hotshoe.core.request import Request
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel
 
@@ -31,9 +32,7 @@ _TOLERANCES = {
     "float64": (1e-5, 1e-5, 1e-5),  # kernels keep the scale in float32
 }
 _MUSA_RELATIVE_LSE = 3e-3  # what vLLM-Omni allows MATE, on top of the absolute tolerance
-_FORWARD_ONLY: dict[str, Any] = dict.fromkeys(
-    ("gradients", "sink_gradients", "mask_gradients", "external_backward"), False
-)
+_BACKWARD = ("gradients", "external_backward")
 # How FlashAttention and its forks turn down a dtype, a head size, and a v of another head size.
 _LIMIT = re.compile(r"\bonly\b.{0,40}\bsupport|\bmust be b?float|^v must have shape", re.IGNORECASE)
 _INPUTS = ("q", "k", "v", "sinks", "mask")
@@ -41,7 +40,7 @@ _INPUTS = ("q", "k", "v", "sinks", "mask")
 
 # How a tensor lies in memory. Hosts pass slices of a fused projection, and of a cache that has its
 # heads first.
-Layout = Literal["contiguous", "fused", "cache"]
+Strides = Literal["contiguous", "fused", "cache"]
 
 
 class Lengths(NamedTuple):
@@ -49,7 +48,7 @@ class Lengths(NamedTuple):
 
     queries: Sequence[int]
     keys: Sequence[int]
-    layouts: tuple[Layout, Layout, Layout] = ("contiguous",) * 3  # of q, k and v
+    layouts: tuple[Strides, Strides, Strides] = ("contiguous",) * 3  # of q, k and v
     batch: int = 2
 
     @property
@@ -127,7 +126,7 @@ def variants(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Length
     # With more heads the reference would be slow, and a group's sum of gradients blurred.
     heads = min(request.heads // request.kv_heads, 4 // request.kv_heads) * request.kv_heads
     yield long._replace(heads=heads), _LONG
-    yield long._replace(**_FORWARD_ONLY), _LONG_DECODING
+    yield long.without(*_BACKWARD), _LONG_DECODING
 
 
 def _tiny_variants(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Lengths]]:
@@ -144,7 +143,7 @@ def _tiny_variants(kernel: Kernel, request: Request) -> Iterator[tuple[Request, 
         if is_dense and window == (NO_WINDOW if request.causal else (-1, 0)):
             yield narrowed, _SQUARE  # only then is a top-left kernel's own causality used
         if window == NO_WINDOW and request.heads != request.kv_heads:
-            yield narrowed._replace(**_FORWARD_ONLY), _DECODING  # a group is folded into rows
+            yield narrowed.without(*_BACKWARD), _DECODING  # a group is folded into rows
     if is_dense and request.window_size != NO_WINDOW and right != 0 and not request.causal:
         past_the_keys = -1 if right < 0 else _MORE_QUERIES.keys[0] + 2  # see `packs.outruns_keys`
         yield request._replace(window_size=(left, past_the_keys)), _MORE_QUERIES
@@ -164,10 +163,8 @@ def case(request: Request, lengths: Lengths = TINY) -> Call:
     packing = key_mask = mask = sinks = None
     if request.packed:
         queries[0] += sum(queries) == request.heads  # or (H, T) and (T, H) would look alike
-        offsets = (torch.tensor([0, *accumulate(side)], device="cpu") for side in (queries, keys))
-        cu_seqlens_q, cu_seqlens_k = (placed(side, "int32") for side in offsets)
-        cu_seqlens_k = cu_seqlens_q if queries == keys else cu_seqlens_k
-        packing = Packing(cu_seqlens_q, cu_seqlens_k, max(queries), max(keys))
+        of_q, of_k = (layout.of_lengths(side, request.device) for side in (queries, keys))
+        packing = Packing(of_q, of_q if queries == keys else of_k)
         q_rows, k_rows = [sum(queries)], [sum(keys)]
     else:
         queries[0] += queries[0] == request.heads
@@ -188,30 +185,27 @@ def case(request: Request, lengths: Lengths = TINY) -> Call:
     if max(keys) > _LONG_WINDOW:  # or the mean of many values would hide a fault in a few
         _single_out_keys(q, k, packing)
     q, k, v = (
-        _laid_out(placed(values, request.dtype), layout).requires_grad_(request.gradients)
-        for values, layout in zip((q, k, v), lengths.layouts, strict=True)
+        _laid_out(placed(values, request.dtype), strides).requires_grad_(request.gradients)
+        for values, strides in zip((q, k, v), lengths.layouts, strict=True)
     )
-    return Call(
-        q, k, v, packing, key_mask, mask, sinks,
-        request.causal, request.softmax_scale, request.window_size, request.softcap,
-        request.return_lse, request.deterministic,
-    )  # fmt: skip
+    scalars = {name: getattr(request, name) for name, it in OPTIONS.items() if not it.tensor}
+    return Call(q, k, v, packing, key_mask=key_mask, mask=mask, sinks=sinks, **scalars)
 
 
 def _single_out_keys(q: Tensor, k: Tensor, packing: Packing | None) -> None:
     """Give a few keys, the last among them, a good share of the first sequence's weight."""
-    keys = k.shape[-3] if packing is None else int(packing.cu_seqlens_k[1])
+    keys = k.shape[-3] if packing is None else int(packing.k.offsets[1])
     lift = math.sqrt(math.log(keys) * math.sqrt(q.shape[-1]) / 2)  # adds ln(keys) / 2 to a score
     q[..., 0], k[..., 0] = lift, 0.0
     k[..., keys - 1 : keys, :, 0] = k[..., keys // 5 : keys : keys // 5, :, 0] = lift
 
 
-def _laid_out(values: Tensor, layout: Layout) -> Tensor:
+def _laid_out(values: Tensor, strides: Strides) -> Tensor:
     """The same values as a view of a larger tensor, whose other elements differ from them."""
-    if layout == "contiguous":
+    if strides == "contiguous":
         return values
     *batch, length, heads, size = values.shape
-    if layout == "fused":
+    if strides == "fused":
         view = values.new_ones(*batch, length, 3, heads, size).select(-3, 1)
     else:
         view = values.new_ones(*batch, heads, length + 8, size)[..., :length, :].transpose(-2, -3)
@@ -277,8 +271,8 @@ def results(kernel: Kernel, request: Request, call: Call, tried: Kernel) -> dict
             gradients = torch.autograd.grad(outputs, [*inputs.values()], seeds, allow_unused=True)
         for name, gradient in zip(inputs, gradients, strict=True):
             if gradient is None:
-                feature = {"sinks": Feature.SINK_GRADIENTS, "mask": Feature.MASK_GRADIENTS}
-                reason = lacking(feature.get(name, Feature.GRADIENTS), request)
+                feature = {"sinks": "sink_gradients", "mask": "mask_gradients"}
+                reason = unsupported(feature.get(name, "gradients"), request)
                 raise UnsupportedError(f"no gradient reaches {name}", [reason])
             tensors[f"d_{name}"] = gradient
     return tensors
@@ -298,11 +292,12 @@ def _exact(call: Call) -> Call:
         return tensor.detach().cpu().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
 
     fields = [copied(field) if isinstance(field, Tensor) else field for field in call]
-    exact = Call._make(fields)
+    exact = Call(*fields)
     if call.packing is None:
         return exact
-    offsets = copied(call.packing.cu_seqlens_q), copied(call.packing.cu_seqlens_k)
-    return exact._replace(packing=Packing(*offsets, *call.packing[2:]))
+    return exact._replace(
+        packing=Packing(*(it._replace(offsets=it.offsets.cpu()) for it in call.packing))
+    )
 
 
 def distance(found: Tensor, truth: Tensor) -> float:
@@ -329,13 +324,14 @@ def _isolated(device: torch.device) -> Iterator[None]:
     """On the caller's thread: on another, a kernel that compiles would wait for torch.compile."""
     accelerators = [device] if hasattr(getattr(torch, device.type, None), "get_rng_state") else []
     with (
-        temporarily_clear_interpreter_stack(),
-        _disable_current_modes(),
+        _torch.without_transforms(),
+        _torch.without_dispatch_modes(),
         _without_function_modes(),
         modes.with_autograd(),
-        torch._C._DisableAutocast(),
+        _torch.without_autocast(),
         _own_saved_tensors(),
         _untraced(),
+        torch.profiler.record_function("hotshoe::trial"),  # so that a watcher leaves its ops out
         torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
     ):
         yield
@@ -344,11 +340,11 @@ def _isolated(device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def _untraced() -> Iterator[None]:
     """Pauses `torch.jit.trace`. Inside an op it is paused already, and may not be touched."""
-    tracing = torch._C._get_tracing_state()
+    tracing = _torch.jit_trace()
     with contextlib.ExitStack() as stack:
         if tracing is not None:
-            stack.callback(torch._C._set_tracing_state, tracing)  # type: ignore[attr-defined]
-            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+            stack.callback(_torch.set_jit_trace, tracing)
+            _torch.set_jit_trace(None)
         yield
 
 
@@ -356,13 +352,13 @@ def _untraced() -> Iterator[None]:
 def _without_function_modes() -> Iterator[None]:
     """Switching them off altogether would break FlexAttention, which enters one of its own."""
     with contextlib.ExitStack() as stack:
-        for _ in range(torch._C._len_torch_function_stack()):
-            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        for _ in _torch.function_modes():
+            stack.enter_context(_torch.pop_function_mode())
         yield
 
 
 def _own_saved_tensors() -> contextlib.AbstractContextManager[object]:
     """Activation checkpointing counts what is saved, and the trial is not repeated."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+    if not _torch.allows_saved_tensor_hooks():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)

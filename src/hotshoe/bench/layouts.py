@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from hotshoe.checks.bench.shapes import Inputs
+from hotshoe.bench.shapes import Inputs
 
 
 class Piece(NamedTuple):

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 import hotshoe
-from hotshoe.checks.bench import limits
-from hotshoe.checks.bench.layouts import Layout, layouts
-from hotshoe.checks.bench.peers import PEERS, Peer
-from hotshoe.checks.bench.shapes import Inputs, Shape
-from hotshoe.checks.bench.timing import best_times
+from hotshoe.bench import limits
+from hotshoe.bench.layouts import Layout, layouts
+from hotshoe.bench.peers import PEERS, Peer
+from hotshoe.bench.shapes import Inputs, Shape
+from hotshoe.bench.timing import best_times
 from hotshoe.checks.results import Finding, Status
+from hotshoe.core.call import checked_call
 from hotshoe.core.causes import described
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import ConformanceError, RefusalError
-from hotshoe.core.validation import checked_call
 from hotshoe.selection.choice import choose
 
 _TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}
@@ -205,7 +205,7 @@ def _bare(inputs: Inputs, backend: str) -> Run | None:
     offsets = options.pop("cu_seqlens_q", None)
     packing = None if offsets is None else (offsets, None, None, None)
     call = checked_call(inputs.q, inputs.k, inputs.v, packing, **options)
-    return choose(backend, call.request(), forced_isa()).kernel.bare(call)
+    return choose(backend, call.request(), forced_isa()).kernel.bare_call(call)
 
 
 def _mismatch(found: Tensor, expected: Tensor) -> str | None:

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import hotshoe
-from hotshoe.checks.bench import memory
-from hotshoe.checks.bench.ranks import Ranks
-from hotshoe.checks.bench.shapes import Shape
-from hotshoe.checks.bench.timing import best_times
+from hotshoe.bench import memory
+from hotshoe.bench.ranks import Ranks
+from hotshoe.bench.shapes import Shape
+from hotshoe.bench.timing import best_times
 from hotshoe.checks.workers import cores
 from hotshoe.distributed import gather, ring_attention, shard, ulysses_attention
 from hotshoe.distributed.layout import Layout

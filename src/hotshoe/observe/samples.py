@@ -3,16 +3,17 @@
 import random
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hotshoe.conformance.trial import output_tolerance
+from hotshoe.core import visibility
 from hotshoe.core.call import Call
-from hotshoe.gate.places import Place
+from hotshoe.core.options import NO_WINDOW
+from hotshoe.observe.places import Place
 from hotshoe.providers import reference
-from hotshoe.selection.trial import output_tolerance
 
 _SEQUENCES, _HEADS, _ROWS = 4, 4, 32
 # Kernels keep scores in float32, so large scores blur the weights whatever the dtype.
@@ -99,35 +100,29 @@ class Sampler:
 
 
 def _taken(call: Call, out: Tensor, chance: random.Random) -> Iterator[tuple[_Rows, Tensor]]:
-    spans: list[tuple[int | slice, int | slice]]
-    if call.packing is None:
-        spans = [(batch, batch) for batch in range(len(call.q))]
-    else:
-        queries, keys = (pairwise(offsets.tolist()) for offsets in call.packing[:2])
-        spans = [(slice(*i), slice(*j)) for i, j in zip(queries, keys, strict=True)]
+    sequences = list(call.sequences())
+    outs = out.flatten(0, -3).split([it.q.shape[1] for it in sequences])
     heads = _some(call.q.shape[-2], _HEADS, chance)
-    for index in _some(len(spans), _SEQUENCES, chance):
-        query_span, key_span = spans[index]
-        q, k, v = call.q[query_span], call.k[key_span], call.v[key_span]
-        if len(q) and len(k):
-            rows = _some(len(q), _ROWS, chance)
-            found = _wide(out[query_span][rows][:, heads]).cpu()
-            yield _computed(call, index, q, k, v, rows, heads), found
+    for index in _some(len(sequences), _SEQUENCES, chance):
+        queries, keys = sequences[index].longest()
+        if queries and keys:
+            rows = _some(queries, _ROWS, chance)
+            yield _computed(sequences[index], rows, heads), _wide(outs[index][rows][:, heads]).cpu()
 
 
-def _computed(
-    call: Call, batch: int, q: Tensor, k: Tensor, v: Tensor, rows: list[int], heads: list[int]
-) -> _Rows:
-    bias = _bias(call, batch, len(q), len(k), rows, heads)
+def _computed(call: Call, rows: list[int], heads: list[int]) -> _Rows:
+    """`call` is one sequence."""
+    bias = _bias(call, rows, heads)
+    q, k, v = (tensor[0] for tensor in call[:3])
     kv_heads = [head // (q.shape[1] // k.shape[1]) for head in heads]
     q, k, v = _wide(q[rows][:, heads]), _wide(k[:, kv_heads]), _wide(v[:, kv_heads])
     inputs = tuple((it.shape, float(it.sum())) for it in (q, k, v))
     hidden = bias.isneginf().all(1).T[..., None]
     k, v = k.masked_fill(hidden, 0.0), v.masked_fill(hidden, 0.0)  # padding may hold anything
-    part = Call(
-        q[None], k[None], torch.cat([v, v.abs()], -1)[None], mask=bias[None],
+    part = call._replace(
+        q=q[None], k=k[None], v=torch.cat([v, v.abs()], -1)[None],
         sinks=None if call.sinks is None else _wide(call.sinks[heads]),
-        softmax_scale=call.scale(), softcap=call.softcap,
+        mask=bias[None], key_mask=None, causal=False, window_size=NO_WINDOW,
     )  # fmt: skip
     exact, magnitude = reference.PROVIDER.load().forward(part)[0][0].cpu().chunk(2, -1)
     largest_score = abs(call.scale()) * q.norm(dim=-1) * k.norm(dim=-1).amax(0)
@@ -140,22 +135,17 @@ def _computed(
     )
 
 
-def _bias(
-    call: Call, batch: int, queries: int, keys: int, rows: list[int], heads: list[int]
-) -> Tensor:
+def _bias(call: Call, rows: list[int], heads: list[int]) -> Tensor:
     """(heads, rows, keys): every mask and the band, since these rows have left their positions."""
-    bias = _wide(call.q.new_zeros(len(heads), len(rows), keys))
-    if call.mask is not None:
-        full = call.mask.expand(len(call.q), call.q.shape[-2], queries, keys)
-        mask = full[batch][:, rows][heads].to(bias.device)
-        bias = bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else _wide(mask)
-    if call.key_mask is not None:
-        bias = bias.masked_fill(~call.key_mask[batch].to(bias.device), -torch.inf)
-    position = torch.tensor(rows, device=bias.device) + (keys - queries)
-    ahead = torch.arange(keys, device=bias.device) - position[:, None]
-    left, right = call.band()
-    outside = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
-    return bias.masked_fill(outside, -torch.inf)
+
+    def taken(mask: Tensor) -> Tensor:
+        return mask[0].expand(call.q.shape[2], -1, -1)[heads].to(bias.device)
+
+    bias = _wide(call.q.new_zeros(len(heads), len(rows), call.k.shape[1]))
+    if call.mask is not None and call.mask.dtype != torch.bool:
+        bias = bias + _wide(taken(visibility.mask_rows(call.mask, rows)))
+    visible = visibility.visible(call, rows)
+    return bias if visible is None else bias.masked_fill(~taken(visible), -torch.inf)
 
 
 def _some(count: int, most: int, chance: random.Random) -> list[int]:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 import hotshoe
-from hotshoe.checks.bench import memory
-from hotshoe.checks.bench.shapes import Shape
-from hotshoe.checks.bench.timing import best_times
+from hotshoe.bench import memory
+from hotshoe.bench.shapes import Shape
+from hotshoe.bench.timing import best_times
 
 _LENGTHS = (3277, 32768)
 

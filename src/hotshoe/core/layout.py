@@ -1,0 +1,96 @@
+"""Where each sequence lies among the tokens of a tensor.
+
+Kernels take only packs with no gaps. Tokens that belong to no sequence, such as padding, are made
+into filler sequences, which have queries or keys but never both. So nothing is copied or read back
+from the device, unused queries give zeros, and unused tokens get zero gradients.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+class Layout(NamedTuple):
+    """The start and the length of each sequence. Sequences are in order, and never overlap."""
+
+    offsets: Tensor  # each sequence's start, and then the number of tokens
+    longest: int  # an upper bound on the length of a sequence, and of a gap between two
+    used: Tensor | None = None  # each sequence's length; None if each runs to the next one's start
+
+    def starts(self) -> Tensor:
+        return self.offsets[:-1]
+
+    def ends(self) -> Tensor:
+        return self.offsets[1:] if self.used is None else self.offsets[:-1] + self.used
+
+    def lengths(self) -> Tensor:
+        return self.offsets.diff() if self.used is None else self.used
+
+    def narrowed(self, skipped: Tensor | None, lengths: Tensor) -> "Layout":
+        """Each sequence starts `skipped` tokens later, and has this length."""
+        offsets = self.offsets if skipped is None else self.offsets + pad(skipped, (0, 1))
+        return Layout(offsets, self.longest, lengths)
+
+
+class Packing(NamedTuple):
+    """The layouts of a packed call. They have no gaps, and int32 offsets on q's device."""
+
+    q: Layout
+    k: Layout
+
+    def arguments(self) -> dict[str, Tensor | int]:
+        """As FlashAttention's packed functions take it."""
+        values = self.q.offsets, self.k.offsets, self.q.longest, self.k.longest
+        return dict(zip(PACK_ARGUMENTS, values, strict=True))
+
+
+PACK_ARGUMENTS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+
+
+def dense(batch: int, length: int, device: torch.device) -> Layout:
+    """The layout of a (batch, length, ...) tensor, once those two dimensions are flattened."""
+    return Layout(torch.arange(batch + 1, dtype=torch.int32, device=device) * length, length)
+
+
+def of_lengths(lengths: Sequence[int], device: torch.device | str) -> Layout:
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+    return Layout(offsets.to(device, non_blocking=True), max(lengths, default=0))
+
+
+def of_spans(starts: Tensor, ends: Tensor, tokens: int) -> Layout:
+    return Layout(pad(starts, (0, 1), value=tokens), tokens, ends - starts)
+
+
+def locate(layout: Layout, tokens: int) -> tuple[Tensor, Tensor]:
+    """For each token of a layout with no gaps: its sequence, and its position in that."""
+    token = torch.arange(tokens, dtype=torch.int32, device=layout.offsets.device)
+    sequence = torch.searchsorted(layout.offsets, token, right=True) - 1
+    return sequence, token - layout.offsets[sequence]
+
+
+def with_fillers(q: Layout, k: Layout) -> Packing:
+    """Before each sequence, and after the last, goes one filler for each layout that has gaps."""
+    q_gaps, k_gaps = (it.offsets if it.used is None else pad(it.ends(), (1, 0)) for it in (q, k))
+    # Where the filler of queries, the filler of keys and the sequence itself start.
+    starts = [(q_gaps, k_gaps)] if q.used is not None else []
+    starts += [(q.offsets, k_gaps)] if k.used is not None else []
+    starts += [(q.offsets, k.offsets)]
+    q_offsets, k_offsets = (torch.stack([it[n] for it in starts], 1).flatten() for n in (0, 1))
+    return Packing(Layout(q_offsets.int(), q.longest), Layout(k_offsets.int(), k.longest))
+
+
+def with_tail_fillers(own: Layout, other: Layout, tokens: int) -> tuple[Layout, Layout]:
+    """For offsets that end before `tokens`. Fillers keep to `longest`, which sizes a GPU launch."""
+    longest = max(own.longest, 1)
+    count = (tokens + longest - 1) // longest
+    steps = torch.arange(1, count + 1, device=own.offsets.device) * longest
+    ends = (own.offsets[-1] + steps).clamp(max=tokens).to(own.offsets.dtype)
+    empty = other.offsets[-1:].expand(count)
+    return (
+        Layout(torch.cat([own.offsets, ends]), longest),
+        Layout(torch.cat([other.offsets, empty]), other.longest),
+    )

@@ -1,0 +1,81 @@
+"""Which keys a query sees. Every mask that hotshoe builds comes from here.
+
+Within a sequence, the last query is level with the last key. A query sees the keys in the call's
+band around that position, unless `key_mask` or `mask` hides them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hotshoe.core import layout
+from hotshoe.core.call import Call
+
+
+def positions(call: Call, first: int | None = None) -> Tensor:
+    """The key that each query of a dense call is level with. `first` moves them all."""
+    queries = call.q.shape[1]
+    first = call.k.shape[1] - queries if first is None else first
+    return torch.arange(first, first + queries, device=call.q.device)
+
+
+def key_range(call: Call, first: int | None = None) -> tuple[Tensor | None, Tensor | None]:
+    """Each query's first and last key, before any mask. In a dense call, None means no limit."""
+    left, right = call.band()
+    if call.packing is None:
+        if left < 0 and right < 0:
+            return None, None
+        level = positions(call, first)
+        return None if left < 0 else level - left, None if right < 0 else level + right
+    q, k = call.packing
+    sequence, position = layout.locate(q, call.q.shape[0])
+    start, end = k.starts()[sequence].long(), k.ends()[sequence].long()
+    if left < 0 and right < 0:
+        return start, end - 1
+    level = end - q.lengths()[sequence] + position
+    return (
+        start if left < 0 else start.maximum(level - left),
+        end - 1 if right < 0 else (end - 1).minimum(level + right),
+    )
+
+
+def visible(
+    call: Call, rows: slice | Sequence[int] | None = None, first: int | None = None
+) -> Tensor | None:
+    """True where a query sees a key, or None if all queries see all keys.
+
+    It is (batch, heads, queries, keys), each full or 1, and a pack counts as a batch of one.
+    `rows` picks some of the queries. `first` is as in `positions`.
+    """
+    rows = slice(None) if rows is None else rows
+    conditions = []
+    lowest, highest = key_range(call, first)
+    if lowest is not None or highest is not None:
+        keys = torch.arange(call.k.shape[-3], device=call.q.device)
+        conditions += [] if lowest is None else [keys >= lowest[rows][None, None, :, None]]
+        conditions += [] if highest is None else [keys <= highest[rows][None, None, :, None]]
+    if call.key_mask is not None:
+        conditions.append(call.key_mask[:, None, None])
+    if call.mask is not None:
+        mask = mask_rows(call.mask, rows)
+        conditions.append(mask if mask.dtype == torch.bool else mask != -torch.inf)
+    seen = None
+    for condition in conditions:
+        seen = condition if seen is None else seen & condition
+    return seen
+
+
+def mask_rows(mask: Tensor, rows: slice | Sequence[int]) -> Tensor:
+    """Some queries' part of a mask that may be the same for all of them."""
+    return mask if mask.shape[2] == 1 else mask[:, :, rows]
+
+
+def empty_rows(call: Call) -> Tensor | None:
+    """Which queries of a pack see no key. None if the offsets alone show that there are none."""
+    if call.packing is None or call.packing.q.offsets is call.packing.k.offsets:
+        return None
+    lowest, highest = key_range(call)
+    assert lowest is not None
+    assert highest is not None
+    return lowest > highest

@@ -1,0 +1,1 @@
+"""What really ran: receipts, and the ways of watching calls."""
