@@ -96,6 +96,11 @@ def command(capsys, *arguments):
             return end.code, *capsys.readouterr()
 
 
+def kernels(report):
+    """The provider and number of calls of each kernel, for the reference and the candidate."""
+    return [[(it.provider, it.calls) for it in side] for side in report.kernels.values()]
+
+
 def statuses(report):
     return {check.name: check.status for check in report.checks}
 

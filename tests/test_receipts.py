@@ -4,12 +4,13 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 
 import hotshoe
-from hotshoe.observe import receipt_files
+from hotshoe.observe import receipts
 from hotshoe.providers import cpu
 
 
@@ -39,7 +40,24 @@ def test_lengths_never_make_a_new_kind_and_all_else_does():
             call(length)
         for options in others:
             call(**options)
-    assert [receipt.calls for receipt in log.receipts] == [50] + [1] * len(others)
+    assert [(it.provider, it.calls, it.heads, it.dtype, it.options) for it in log.receipts] == [
+        ("cpu", 50, 2, "float32", {}),
+        ("cpu", 1, 1, "float32", {}),
+        ("cpu", 1, 2, "float16", {}),
+        ("cpu", 1, 2, "float32", {"causal": True}),
+        ("reference", 1, 2, "float32", {}),
+        ("cpu", 1, 2, "float32", {"softcap": 1.0}),
+        ("cpu", 1, 2, "float32", {"softcap": 2.0}),
+        ("cpu", 1, 2, "float32", {"sinks": "float32"}),
+    ]
+
+
+def test_changing_a_receipts_options_changes_no_other_receipt():
+    for _ in range(2):
+        with hotshoe.record() as log:
+            call(causal=True)
+        log.receipts[0].options.clear()
+        assert [it.options for it in log.receipts] == [{"causal": True}]
 
 
 def test_recording_nests_and_ends_with_its_block():
@@ -49,7 +67,7 @@ def test_recording_nests_and_ends_with_its_block():
             call()
         call()
     call()
-    assert (outer.receipts[0].calls, inner.receipts[0].calls) == (3, 1)
+    assert [it.calls for log in (outer, inner) for it in log.receipts] == [3, 1]
 
 
 def test_refused_calls_and_other_threads_leave_no_receipt():
@@ -59,7 +77,8 @@ def test_refused_calls_and_other_threads_leave_no_receipt():
         other = threading.Thread(target=call)
         other.start()
         other.join()
-    assert log.receipts == []
+        call(backend="reference")
+    assert [(it.provider, it.calls) for it in log.receipts] == [("reference", 1)]
 
 
 def run_with_folder(folder, body):
@@ -101,7 +120,7 @@ def test_a_killed_process_leaves_every_kind(tmp_path):
 
 def test_a_new_kind_is_appended_and_the_file_stays_whole(tmp_path, monkeypatch):
     monkeypatch.setenv("HOTSHOE_RECEIPTS", str(tmp_path))
-    monkeypatch.setattr(receipt_files, "_SECONDS_TO_SETTLE", 3600)
+    monkeypatch.setattr(receipts, "_SECONDS_TO_SETTLE", 3600)
     call(softcap=1.0)
     (path,) = tmp_path.iterdir()
     with path.open() as first:  # a rewrite would put another file in its place
@@ -128,3 +147,28 @@ def test_a_folder_that_cannot_be_written_is_an_error_every_time(tmp_path, monkey
     for _ in range(2):
         with pytest.raises(hotshoe.InputError, match="HOTSHOE_RECEIPTS"):
             call()
+
+
+def test_a_file_reads_back_as_the_receipts_that_were_recorded(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOTSHOE_RECEIPTS", str(tmp_path))
+    with hotshoe.record() as log:
+        call(window_size=(3, 1), sinks=torch.zeros(2))
+        call(backend="reference", softmax_scale=0.5)
+    (path,) = tmp_path.iterdir()
+    assert [it.provider for it in log.receipts] == ["cpu", "reference"]
+    assert receipts.read_file(path).receipts == log.receipts
+
+
+def test_a_file_from_release_0_1_0_opens_whole():
+    path = Path(__file__).parent / "data/receipts-0.1.0.json"
+    found, is_settled = receipts.read_file(path)
+    assert is_settled
+    assert [(it.provider, it.calls, it.module) for it in found] == [
+        ("reference", 3, None),
+        ("reference", 1, None),
+        ("reference", 1, None),
+        ("torch-sdpa", 2, "0"),
+    ]
+    assert str(found[1]).endswith("bfloat16 on cpu, 4/2 heads of 8/4, causal, window_size=(3, -1)")
+    stored = json.loads(path.read_text())["receipts"]
+    assert json.dumps([vars(it) for it in found]) == json.dumps(stored)

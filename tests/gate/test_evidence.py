@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hotshoe
-from gate_sides import Attention, Mixer, Toy, attached, detail, statuses, within
+from gate_sides import Attention, Mixer, Toy, attached, detail, kernels, statuses, within
 from hotshoe import gate
 from lanes import ROOT
 
@@ -22,8 +22,8 @@ run = partial(gate.run, seeds=[0])
 SERVER = """
 import sys
 import gate_sides
-from hotshoe.observe import receipt_files
-receipt_files._SECONDS_TO_SETTLE = 0.1
+from hotshoe.observe import receipts
+receipts._SECONDS_TO_SETTLE = 0.1
 toy = gate_sides.attached(sys.argv[1])
 for line in sys.stdin:
     print(toy(int(line)).flatten().tolist(), flush=True)
@@ -40,6 +40,8 @@ def test_stock_and_attached_reach_one_build_of_torchs_kernel(name):
     report = run(Toy(), attached(name), expect=name)
     assert report.passed, report
     assert [it.evidence for (it,) in report.kernels.values()] == ["the profiler", "receipts"]
+    ours = "torch-flash" if name == "torch-flash" else "torch-sdpa"
+    assert kernels(report) == [[("torch-flash", 4)], [(ours, 4)]]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -86,12 +88,14 @@ def test_one_stray_call_is_enough():
     report = run(on("cpu"), mostly, expect="cpu")
     assert report.verdict == "wrong-kernel"
     assert "ran torch-flash" in detail(report, "kernels")
+    assert kernels(report) == [[("cpu", 2)], [("cpu", 2), ("torch-flash", 1)]]
 
 
 def test_a_fallback_on_the_repeat_alone_is_caught():
     sides = iter([on("cpu"), on("reference")])
     report = run(on("cpu"), lambda seed: next(sides)(seed), expect="cpu")
     assert report.verdict == "wrong-kernel"
+    assert kernels(report) == [[("cpu", 4)], [("cpu", 2), ("reference", 2)]]
 
 
 def test_a_vae_on_another_kernel_must_be_declared():
@@ -100,8 +104,8 @@ def test_a_vae_on_another_kernel_must_be_declared():
     assert "expect names no kernel" in detail(run(a, b, expect={"denoiser": "cpu"}), "kernels")
     report = run(a, b, expect={"": "cpu", "vae": "torch-sdpa"})
     assert report.passed, report
-    found = {(it.component, it.provider) for it in report.kernels["candidate"]}
-    assert found == {("", "cpu"), ("vae", "torch-flash")}
+    found = [(it.component, it.provider, it.calls) for it in report.kernels["candidate"]]
+    assert found == [("vae", "torch-flash", 2), ("", "cpu", 4)]
 
 
 def test_a_declared_component_must_make_a_call():
@@ -113,6 +117,7 @@ def test_components_hold_for_a_side_that_calls_hotshoe_itself():
     a = Toy(on("cpu").denoiser, on("reference").denoiser)
     report = run(a, a, expect={"denoiser": "cpu", "vae": "reference"})
     assert report.passed, report
+    assert kernels(report) == [[("cpu", 4), ("reference", 2)]] * 2
 
 
 class Faint(nn.Module):
@@ -166,6 +171,7 @@ def test_a_stock_flash_function_is_seen_and_sampled(monkeypatch, tmp_path, provi
 
     report = run(on("cpu"), stock(), expect=("cpu", provider))
     assert (report.verdict, report.not_run) == ("pass", ("latents",)), report
+    assert kernels(report) == [[("cpu", 4)], [(provider, 4)]]
     assert "the candidate's attention" in detail(report, "sensitivity")
     report = run(on("cpu"), stock(softmax_scale=0.26), expect=("cpu", provider))
     assert "another mask or scale" in detail(report, "calls")
@@ -195,7 +201,7 @@ def test_compiled_sides_prove_their_kernels_and_the_rest_is_not_run():
         toy.denoiser.compile(backend="aot_eager", fullgraph=True)
     report = run(stock, ours, expect=("torch-flash", "cpu"))
     assert (report.verdict, report.not_run) == ("pass", ("latents", "calls", "sensitivity")), report
-    assert [it.calls for (it,) in report.kernels.values()] == [4, 4]
+    assert kernels(report) == [[("torch-flash", 4)], [("cpu", 4)]]
     assert run(stock, ours, expect="cpu").verdict == "wrong-kernel"
 
 
@@ -204,6 +210,7 @@ def test_calls_on_another_thread_are_seen():
         threaded = lambda backend: lambda seed: pool.submit(on(backend), seed).result()  # noqa: E731
         report = run(on("cpu"), threaded("cpu"), expect="cpu")
         assert (report.verdict, statuses(report)["calls"]) == ("pass", "not-run"), report
+        assert kernels(report) == [[("cpu", 4)]] * 2
         assert run(on("cpu"), threaded("reference"), expect="cpu").verdict == "wrong-kernel"
 
 

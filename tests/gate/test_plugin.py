@@ -106,7 +106,7 @@ OUTCOMES = {
     "skip_after_a_call": ("failure", "second thoughts"),
     "xfail": ("failure", "fa3 did not run"),
     "auto": ("failure", "allows a fallback"),
-    "no_name": ("failure", "with a provider or more"),
+    "no_name": ("failure", "with at least one provider"),
     "inherited": ("failure", "fa3 did not run"),
     "own_and_inherited": ("failure", "fa3 did not run"),
     "stacked": ("passed", ""),

@@ -7,7 +7,7 @@ import torch
 
 import hotshoe
 import models
-from gate_sides import detail, faulty_kernel, statuses, within
+from gate_sides import detail, faulty_kernel, kernels, statuses, within
 from hotshoe import gate
 
 OPTIONS = {
@@ -44,6 +44,7 @@ def side(dtype, packed=False, gain=2, **options):
 
 def calls_check(reference, candidate):
     report = gate.run(reference, candidate, expect="cpu", seeds=[0])
+    assert kernels(report) == [[("cpu", 2)]] * 2  # one run and its repeat
     return statuses(report)["calls"], detail(report, "calls")
 
 

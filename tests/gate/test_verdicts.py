@@ -8,7 +8,7 @@ from diffusers import DDIMPipeline
 
 import hotshoe
 import models
-from gate_sides import detail, faulty_kernel, qwen_image, statuses, within
+from gate_sides import detail, faulty_kernel, kernels, qwen_image, statuses, within
 from hotshoe import gate
 
 PAIR = ("torch-flash", "cpu")
@@ -85,11 +85,13 @@ def test_equal_images_from_another_kernel_are_wrong_kernel():
     assert report.verdict == "wrong-kernel"
     assert statuses(report)["images"] == "passed"
     assert "the candidate ran torch-flash" in detail(report, "kernels")
+    assert kernels(report) == [[("torch-flash", 2 * 4 + 1)]] * 2
 
 
 def test_ddpm_passes(ddpm_sides):
     report = gate.run(*ddpm_sides, expect=PAIR, seeds=[0])
     assert report.passed, report
+    assert kernels(report) == [[(name, 2 * 2 * 6)] for name in PAIR]  # runs, steps, layers
 
 
 @pytest.mark.parametrize("where", WHERE)

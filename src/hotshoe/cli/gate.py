@@ -13,15 +13,15 @@ import typer
 from hotshoe import gate as library
 from hotshoe.cli.output import JsonFlag, print_json, print_table
 from hotshoe.core.errors import InputError
-from hotshoe.gate.paths import user_path
+from hotshoe.observe.paths import user_path
 
 if TYPE_CHECKING:
     from hotshoe.gate import Report
 
 _SCORES_SHOWN = 20
 
-MinSsim = Annotated[float, typer.Option(help="The worst image must reach it.")]
-MinPsnr = Annotated[float | None, typer.Option(help="In dB; the worst image must reach it too.")]
+MinSsim = Annotated[float, typer.Option(help="The SSIM that the worst image must reach.")]
+MinPsnr = Annotated[float | None, typer.Option(help="The PSNR in dB that every image must reach.")]
 Page = Annotated[Path | None, typer.Option("--report", help="Write an HTML page to this file.")]
 
 
@@ -37,7 +37,7 @@ def gate(
     against: Annotated[
         str | None, typer.Option(help="The stock side's kernel; --backend if absent.")
     ] = None,
-    prompt: Annotated[str | None, typer.Option(help="For a pipeline that takes one.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="The prompt, if one is needed.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Denoising steps.")] = 20,
     size: Annotated[str | None, typer.Option(help="512, or width by height: 768x512.")] = None,
     dtype: Annotated[
@@ -46,7 +46,7 @@ def gate(
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda, cuda:1, ...; the accelerator if absent.")
     ] = None,
-    seeds: Annotated[str, typer.Option(help="Separated by commas.")] = "0,1,2",
+    seeds: Annotated[str, typer.Option(help="The seeds, separated by commas.")] = "0,1,2",
     skip: Annotated[
         list[str] | None,
         typer.Option(help="Repeatable. A component that stays on torch's SDPA on both sides."),
@@ -70,7 +70,7 @@ def gate(
     if prompt is not None:
         arguments["prompt"] = prompt
     _check_writable(page)
-    run = library.run  # first, since it names a missing extra
+    run = library.run  # this comes first, since it reports a missing extra properly
     from hotshoe.checks.devices import checked_device
     from hotshoe.gate import images, kernels, metrics, pipelines
 
@@ -78,17 +78,17 @@ def gate(
     metrics.Thresholds(min_ssim, min_psnr, max_latent_error)
     if lengths:
         images.check_size(lengths["width"], lengths["height"], "--size")
-    kernels.one_name(backend)
+    kernels.single_provider(backend)
     pipelines.stock_name(against or backend)
     device = checked_device(device)
     precision = dtype.value if dtype else "float32" if device == "cpu" else "bfloat16"
     with contextlib.redirect_stdout(sys.stderr):  # a pipeline may print
-        _tell(f"loading {model}")
+        _progress(f"loading {model}")
         pipeline = pipelines.load(model, precision, device)
         sides = pipelines.Sides(pipeline, backend, against or backend, arguments, skip or [])
         report = run(
             sides.stock, sides.attached, expect=sides.expect, seeds=numbers, min_ssim=min_ssim,
-            min_psnr=min_psnr, max_latent_error=max_latent_error, progress=_tell,
+            min_psnr=min_psnr, max_latent_error=max_latent_error, progress=_progress,
         )  # fmt: skip
     about = {"model": model, **arguments, "dtype": precision, "device": device}
     report.about.update({name: str(value) for name, value in about.items()})
@@ -125,7 +125,7 @@ def compare(
     _check_writable(page)
     report = library.compare(
         a, b, expect=expected, receipts=receipts, min_ssim=min_ssim, min_psnr=min_psnr,
-        progress=_tell if user_path(a).is_dir() else None,
+        progress=_progress if user_path(a).is_dir() else None,
     )  # fmt: skip
     _finish(report, page, as_json)
 
@@ -167,12 +167,12 @@ def _table(columns: list[str], rows: list[list[str]]) -> None:
     typer.echo()
 
 
-def _tell(line: str) -> None:
+def _progress(line: str) -> None:
     typer.echo(_printable(line), err=True)
 
 
 def _printable(text: str) -> str:
-    """A file's name may hold control characters, or bytes that are no text."""
+    """Escape control characters and undecodable bytes, which a file's name may hold."""
     return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
@@ -211,4 +211,4 @@ def _check_writable(page: Path | None) -> None:
     if page.is_dir() or not page.parent.is_dir():
         raise InputError(f"--report must name a file in a folder that exists, got {page}")
     if page.exists() and page.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--report would overwrite {page}, which is no HTML page")
+        raise InputError(f"--report would overwrite {page}, which is not an HTML page")

@@ -16,24 +16,24 @@ from torchmetrics.functional.image import (
 
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import shown
-from hotshoe.gate.images import RADIUS, Frame, check_alike, frames_of
+from hotshoe.gate.images import SSIM_RADIUS, Frame, check_alike, frames_of
 from hotshoe.gate.report import Check, Score, counted, judged, lowest
 
 _PIXELS_IN_BAND = 512 * 512
 
 
 def ssim(a: object, b: object) -> float:
-    """torchmetrics' SSIM on 8-bit RGB over 255. Of a batch, the lowest. NaN if not finite."""
+    """Return torchmetrics' SSIM on 8-bit RGB: the lowest of a batch, or NaN if not finite."""
     return _least([_ssim(*pair) for pair in _paired(a, b)])
 
 
 def psnr(a: object, b: object) -> float:
-    """torchmetrics' PSNR in dB, on the same terms as `ssim`. Infinite for equal images."""
+    """Return torchmetrics' PSNR in dB, as `ssim` does. Equal images give infinity."""
     return _least([_psnr(*pair) for pair in _paired(a, b)])
 
 
 def latent_error(reference: object, candidate: object) -> float:
-    """|candidate - reference| / |reference| in the L2 norm, for the worst item of the batch."""
+    """Return |candidate - reference| / |reference| in the L2 norm, for the batch's worst item."""
     a, b = latents_of(reference, "the reference"), latents_of(candidate, "the candidate")
     if a.shape != b.shape:
         raise InputError(f"the latents' shapes differ: {tuple(a.shape)} and {tuple(b.shape)}")
@@ -59,6 +59,8 @@ def scored(source: int | str, a: list[Frame], b: list[Frame]) -> list[Score]:
 
 @dataclass(frozen=True)
 class Thresholds:
+    """The limits that images and latents must meet. They are checked when they are made."""
+
     min_ssim: float
     min_psnr: float | None = None
     max_latent_error: float | None = None
@@ -100,7 +102,7 @@ class Thresholds:
 
 
 def _under(value: float, threshold: float, digits: int) -> str:
-    """Rounded down, or a near miss would read as the threshold itself."""
+    """The value is rounded down, or a near miss would read as the threshold itself."""
     return f"{math.floor(value * 10**digits) / 10**digits:.{digits}f}, under {threshold:g},"
 
 
@@ -119,14 +121,14 @@ def _psnr(a: Frame, b: Frame) -> float:
 
 
 def _ssim_in_bands(a: Tensor, b: Tensor, data_range: float) -> Tensor:
-    """The same mean of the same map. Whole, torchmetrics needs over 400 bytes for each pixel."""
+    """Take the same mean band by band, since torchmetrics needs over 400 bytes for each pixel."""
     if a.shape[3] > a.shape[2]:
         a, b = a.mT, b.mT
     height, rows = a.shape[2], _PIXELS_IN_BAND // a.shape[3]
     total = torch.zeros((), dtype=torch.float64)
     for start in range(0, height, rows):
-        top = max(start - RADIUS, 0)
-        x, y = (it[:, :, top : start + rows + RADIUS].contiguous() for it in (a, b))
+        top = max(start - SSIM_RADIUS, 0)
+        x, y = (it[:, :, top : start + rows + SSIM_RADIUS].contiguous() for it in (a, b))
         _, scores = structural_similarity_index_measure(
             x, y, data_range=data_range, return_full_image=True
         )

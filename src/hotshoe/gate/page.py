@@ -1,10 +1,12 @@
-"""A report as one HTML page that needs no other file."""
+"""Writing a report as one HTML page that needs no other file."""
 
 import base64
 import io
 import math
 import os
+from collections.abc import Iterable
 from importlib import resources
+from typing import Any
 
 import jinja2
 import torch
@@ -13,8 +15,7 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d
 
 from hotshoe.core.errors import InputError
-from hotshoe.gate.paths import user_path
-from hotshoe.gate.report import Pair, Report, rank
+from hotshoe.observe.paths import user_path
 
 _LONGEST_SIDE = 1024
 _MEANINGS = {
@@ -26,14 +27,16 @@ _MEANINGS = {
 }
 
 
-def save(report: Report, path: str | os.PathLike[str]) -> None:
+def save(
+    report: Any, pairs: Iterable[tuple[object, Tensor, Tensor]], path: str | os.PathLike[str]
+) -> None:
+    """Fill page.html from a `Report`. Each of `pairs` is a score and its two images."""
     source = resources.files("hotshoe.gate").joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    pairs = sorted(report._pairs, key=lambda pair: rank(pair.score))
     page = template.render(
         report=report,
         meaning=_MEANINGS[report.verdict],
-        figures=map(_figure, pairs),
+        figures=(_figure(*pair) for pair in pairs),
         number=_number,
     )
     try:
@@ -43,19 +46,19 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
         raise InputError(f"the report cannot be written: {error}") from error
 
 
-def _figure(pair: Pair) -> dict[str, object]:
-    gaps = (pair.reference.float() - pair.candidate.float()).abs().amax(0)
+def _figure(score: object, reference: Tensor, candidate: Tensor) -> dict[str, object]:
+    gaps = (reference.float() - candidate.float()).abs().amax(0)
     shrink = math.ceil(max(gaps.shape) / _LONGEST_SIDE)
     largest = int(gaps.max())
-    # By the maximum, so that one wrong pixel survives the shrinking.
+    # Shrinking takes the maximum, so that a single wrong pixel stays visible.
     levels = max_pool2d(gaps[None], shrink, ceil_mode=True)[0] * (255 / max(largest, 1))
     grey = Image.fromarray(levels.round().to(torch.uint8).numpy())
     return {
-        "score": pair.score,
+        "score": score,
         "largest": largest,
-        "reference": _address(_picture(pair.reference).reduce(shrink)),
-        "candidate": _address(_picture(pair.candidate).reduce(shrink)),
-        "difference": _address(ImageOps.colorize(grey, "#000000", "#fff3b0", mid="#c2366b")),
+        "reference": _data_url(_picture(reference).reduce(shrink)),
+        "candidate": _data_url(_picture(candidate).reduce(shrink)),
+        "difference": _data_url(ImageOps.colorize(grey, "#000000", "#fff3b0", mid="#c2366b")),
     }
 
 
@@ -63,7 +66,7 @@ def _picture(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
 
 
-def _address(image: Image.Image) -> str:
+def _data_url(image: Image.Image) -> str:
     encoded = io.BytesIO()
     image.save(encoded, "PNG")
     return f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -16,13 +16,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hotshoe.core.causes import described
 from hotshoe.core.errors import HotshoeError, InputError, Reason, UnavailableError
-from hotshoe.gate.kernels import SDPA, Expect, one_name
-from hotshoe.gate.paths import user_path
+from hotshoe.gate.kernels import SDPA, Expect, single_provider
 from hotshoe.gate.runner import Output
 from hotshoe.integrations import reading, survey
 from hotshoe.integrations.attachment import attach
+from hotshoe.observe.paths import user_path
 
-# Through `sdpa_kernel` these reach every module, which diffusers' own names for them do not.
+# These are chosen with `sdpa_kernel`, which reaches every module. diffusers' backends do not.
 _TORCH_KERNELS = {
     SDPA: None,
     "torch-flash": SDPBackend.FLASH_ATTENTION,
@@ -38,15 +38,16 @@ _DIFFUSERS_NAMES = {
     "fa3-hub": "_flash_3_hub",
     "fa4-hub": "flash_4_hub",
 }
-# Only these forms take a mask.
+# Of diffusers' FlashAttention backends, only these take a mask.
 _VARLEN_NAMES = ("flash_varlen", "_flash_varlen_3", "flash_varlen_hub", "_flash_3_varlen_hub")
 _INDEX = "model_index.json"
-_SETTLED = ("generator", "output_type", "return_dict", "callback_on_step_end")
+# The gate sets these arguments of a pipeline, or relies on their defaults.
+_RESERVED_ARGUMENTS = ("generator", "output_type", "return_dict", "callback_on_step_end")
 
 
 def stock_name(against: str) -> str:
-    """What diffusers calls the kernel."""
-    name = one_name(against)
+    """Return diffusers' name for the kernel."""
+    name = single_provider(against)
     if name not in _DIFFUSERS_NAMES:
         raise InputError(
             f"diffusers has no kernel {name}, so name the stock side's with --against: "
@@ -85,7 +86,10 @@ def load(model: str, dtype: str, device: str) -> Any:
 
 
 class Sides:
-    """`skip` lists components that stay on torch's SDPA on both sides."""
+    """A pipeline's two functions of a seed: `stock` runs `against`, and `attached` runs `backend`.
+
+    `skip` lists components that stay on torch's SDPA on both sides.
+    """
 
     def __init__(
         self,
@@ -96,10 +100,10 @@ class Sides:
         skip: Sequence[str] = (),
     ) -> None:
         self._pipeline, self._backend, self._skip = pipeline, backend, skip
-        self._against, self._stock_name = one_name(against), stock_name(against)
+        self._against, self._stock_name = single_provider(against), stock_name(against)
         self._parameters = inspect.signature(pipeline.__call__).parameters
         self._arguments = self._checked(arguments)
-        with attach(pipeline, backend, skip=skip) as attachment:  # it fails before the first run
+        with attach(pipeline, backend, skip=skip) as attachment:  # to fail before the first run
             served = attachment.backends
         parts = {name: it for name, it in pipeline.components.items() if isinstance(it, nn.Module)}
         everything = (entry for name, part in parts.items() for entry in survey.walk(part, name))
@@ -108,7 +112,7 @@ class Sides:
 
     @property
     def expect(self) -> Expect:
-        names = (self._against, one_name(self._backend))
+        names = (self._against, single_provider(self._backend))
         return {"": names[0] if names[0] == names[1] else names, **dict.fromkeys(self._skip, SDPA)}
 
     def stock(self, seed: int) -> Output:
@@ -131,9 +135,10 @@ class Sides:
             yield
 
     def _check_stock_side(self) -> None:
-        deaf = [path for path, module in self._modules.items() if not _uses_dispatcher(module)]
-        if deaf and self._against not in _TORCH_KERNELS:
-            parts = list(dict.fromkeys(path.partition(".")[0] for path in deaf))
+        """Refuse a stock kernel that diffusers cannot load, or would not use in every module."""
+        unreached = [path for path, module in self._modules.items() if not _uses_dispatcher(module)]
+        if unreached and self._against not in _TORCH_KERNELS:
+            parts = list(dict.fromkeys(path.partition(".")[0] for path in unreached))
             fix = "name --against torch-flash or torch-sdpa"
             if any(path.partition(".")[0] not in parts for path in self._modules):
                 fix = f"declare that with {' '.join(f'--skip {it}' for it in parts)}, or {fix}"
@@ -153,7 +158,7 @@ class Sides:
         kind = type(self._pipeline).__name__
         if "generator" not in self._parameters:
             raise InputError(f"{kind} takes no generator, so it cannot be given a seed")
-        taken = [name for name in self._parameters if name not in (*_SETTLED, "kwargs")]
+        taken = [name for name in self._parameters if name not in (*_RESERVED_ARGUMENTS, "kwargs")]
         for name in arguments:
             if name not in taken:
                 raise InputError(f"{kind} cannot be given {name}; it takes {', '.join(taken)}")
@@ -169,7 +174,7 @@ class Sides:
             return tensors
 
         generator = torch.Generator().manual_seed(seed)
-        # As tensors: a PIL image shows NaN as black, and NumPy has no bfloat16.
+        # Ask for tensors, since a PIL image shows NaN as black, and NumPy has no bfloat16.
         own = dict(output_type="pt", generator=generator, callback_on_step_end=keep)
         given = {name: it for name, it in own.items() if name in self._parameters}
         try:
@@ -189,6 +194,7 @@ def _require(package: str) -> None:
 
 
 def _uses_dispatcher(module: nn.Module) -> bool:
+    """Whether the module obeys diffusers' choice of an attention backend."""
     kind: type = type(module.processor if survey.has_processor(module) else module)
     return reading.DISPATCH in reading.names_in_class(kind)
 
@@ -197,7 +203,7 @@ def _uses_dispatcher(module: nn.Module) -> bool:
 def _around(
     module: nn.Module, context: Callable[[], contextlib.AbstractContextManager[None]]
 ) -> Iterator[None]:
-    """Each forward pass of `module` runs in `context`."""
+    """During the block, run each forward pass of `module` in a new `context()`."""
     entered = contextlib.ExitStack()
     with (
         module.register_forward_pre_hook(lambda *_: entered.enter_context(context())),

@@ -11,12 +11,12 @@ import pytest
 from hotshoe.core.errors import InputError
 
 if TYPE_CHECKING:
-    from hotshoe.gate.kernels import Sightings
+    from hotshoe.observe.watch import Watch
 
 __all__: list[str] = []
 
 _MARKER = "hotshoe"
-_SEEN: "pytest.StashKey[Sightings]" = pytest.StashKey()
+_WATCH: "pytest.StashKey[Watch]" = pytest.StashKey()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -30,16 +30,16 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     try:
-        names, only = _demands(item)
-    except InputError:  # the report says so
+        names, only = _requirements(item)
+    except InputError:  # `pytest_runtest_makereport` reports a wrong marker
         names, only = [], False
     if not names:
         yield
         return
-    from hotshoe.gate.watch import Watch
+    from hotshoe.observe.watch import Watch
 
-    with Watch(profile=_profiles(names, only)) as watch:
-        item.stash[_SEEN] = watch.seen
+    with Watch(profile=_needs_profiler(names, only)) as watch:
+        item.stash[_WATCH] = watch
         yield
 
 
@@ -61,37 +61,40 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report.outcome, report.longrepr = "failed", f"hotshoe: {fault}"
 
 
-def _demands(item: pytest.Item) -> tuple[list[str], bool]:
-    """Markers add up: a test's own does not lift that of its class or module."""
+def _requirements(item: pytest.Item) -> tuple[list[str], bool]:
+    """Return the providers and `only`, added up over the markers of a test, class and module."""
     markers = list(item.iter_markers(_MARKER))
     if not markers:
         return [], False
     if any(not it.args or it.kwargs.keys() - {"only"} for it in markers):
         raise InputError(
-            f"the marker is {_MARKER}(*providers, only=False), with a provider or more"
+            f"the marker is {_MARKER}(*providers, only=False), with at least one provider"
         )
-    from hotshoe.gate.kernels import one_name
+    from hotshoe.gate.kernels import single_provider
 
-    names = dict.fromkeys(one_name(name) for it in markers for name in it.args)
+    names = dict.fromkeys(single_provider(name) for it in markers for name in it.args)
     return list(names), any(it.kwargs.get("only") for it in markers)
 
 
-def _profiles(names: list[str], only: bool) -> bool:
-    """Where it can, it leaves torch's profiler to the test."""
+def _needs_profiler(names: list[str], only: bool) -> bool:
+    """Unless stock SDPA has to be seen, torch's profiler is left free for the test."""
     return only or any(name.startswith("torch-") for name in names)
 
 
 def _fault(item: pytest.Item) -> str | None:
+    """Say how the test falls short of its markers, or return None if it meets them."""
     try:
-        names, only = _demands(item)
+        names, only = _requirements(item)
     except InputError as error:
         return str(error)
-    seen = item.stash.get(_SEEN, None) or ()
+    from hotshoe.gate.kernels import matches
+
+    seen = [it for _, it in item.stash[_WATCH].seen] if _WATCH in item.stash else []
     ran = ", ".join(dict.fromkeys(f"{it.provider} ({it.build})" for it in seen))
-    if absent := [name for name in names if not any(it.answers_to(name) for it in seen)]:
+    if absent := [name for name in names if not any(matches(it, name) for it in seen)]:
         others = f"{ran} did" if ran else "no call was seen"
-        unseen = "" if _profiles(names, only) else " (stock SDPA is seen only with only=True)"
+        unseen = "" if _needs_profiler(names, only) else " (stock SDPA is seen only with only=True)"
         return f"{' and '.join(absent)} did not run; {others}{unseen}"
-    if only and not all(any(map(it.answers_to, names)) for it in seen):
+    if only and not all(any(matches(it, name) for name in names) for it in seen):
         return f"only {' and '.join(names)} may run, and these did: {ran}"
     return None

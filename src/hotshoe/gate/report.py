@@ -26,6 +26,8 @@ VERDICTS: Mapping[str, Verdict] = {
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one of the checks in `VERDICTS`."""
+
     name: str
     status: Literal["passed", "failed", "not-run"]
     detail: str
@@ -50,7 +52,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Score:
-    """One image of the candidate against the reference's. NaN where either is not finite."""
+    """How close one image of the candidate is to the reference's. NaN if either is not finite."""
 
     source: int | str  # the seed, or the file
     index: int  # in the batch, or among the frames
@@ -73,7 +75,10 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """True if it passed. `about` holds lines of your own for the page, such as the prompt."""
+    """The gate's findings. A report is true if it passed.
+
+    `about` holds lines of your own for the page, such as the prompt.
+    """
 
     checks: tuple[Check, ...]
     scores: tuple[Score, ...]
@@ -102,7 +107,7 @@ class Report:
         return lowest(self.scores)
 
     def to_dict(self) -> dict[str, Any]:
-        """Fit for JSON: a number that is not finite becomes None."""
+        """Return the report's JSON form, in which a number that is not finite becomes None."""
         return {
             "verdict": self.verdict,
             "passed": self.passed,
@@ -120,15 +125,15 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page."""
-        from hotshoe.gate import page
+        from hotshoe.gate import page  # this needs the gate extra, unlike the pytest marker
 
-        page.save(self, path)
+        page.save(self, sorted(self._pairs, key=lambda pair: rank(pair.score)), path)
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __repr__(self) -> str:
-        """In full, since this is what a failed `assert report` shows."""
+        """Give the whole report, since this is what a failed `assert report` shows."""
         checks = (f"  {check.name}: {check.status}: {check.detail}" for check in self.checks)
         kernels = (f"  {side} ran {kernel}" for side in SIDES for kernel in self.kernels[side])
         notes = (f"  not compared: {note}" for note in shortened(self.not_compared))
@@ -136,19 +141,20 @@ class Report:
 
 
 def shortened(notes: Sequence[str]) -> list[str]:
-    """For a terminal. The JSON and the page hold them all."""
+    """Cut a long list of notes short for a terminal. The JSON and the page hold them all."""
     hidden = len(notes) - _NOTES_SHOWN
     rest = [f"and {hidden} more, which the JSON and the page list"] if hidden > 0 else []
     return [*notes[:_NOTES_SHOWN], *rest]
 
 
-def judged(name: str, faults: Iterable[str], otherwise: str) -> Check:
+def judged(name: str, faults: Iterable[str], summary: str) -> Check:
+    """Return a check that failed with `faults`, or passed with `summary` if there are none."""
     found = "; ".join(faults)
-    return Check(name, "failed", found) if found else Check(name, "passed", otherwise)
+    return Check(name, "failed", found) if found else Check(name, "passed", summary)
 
 
 def rank(score: Score) -> tuple[float, float]:
-    """The worst sorts first."""
+    """Return a sort key that puts the worst score first."""
     return (-math.inf, 0.0) if math.isnan(score.ssim) else (score.ssim, score.psnr)
 
 

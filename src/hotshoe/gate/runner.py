@@ -1,4 +1,4 @@
-"""`run`: both sides on every seed, then the checks in the order of their verdicts."""
+"""`gate.run`, which runs both sides on every seed and then makes each check."""
 
 import math
 import numbers
@@ -13,14 +13,14 @@ from torch import Tensor
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import shown
 from hotshoe.gate.images import Frame, check_alike, frames_of
-from hotshoe.gate.kernels import OTHER_PROCESS, Expect, Expectation, Sightings
+from hotshoe.gate.kernels import Expect, Expectation, has_other_process
 from hotshoe.gate.metrics import Thresholds, latent_error, latents_of, scored
-from hotshoe.gate.paths import user_path
-from hotshoe.gate.receipt_folders import Folder
 from hotshoe.gate.report import SIDES, Check, Pair, Report, Score, counted, judged, lowest, rank
-from hotshoe.gate.watch import Watch
-from hotshoe.observe.places import Place
+from hotshoe.observe.folders import Folder
+from hotshoe.observe.paths import user_path
+from hotshoe.observe.receipts import Seen
 from hotshoe.observe.samples import Sampler
+from hotshoe.observe.watch import Place, Watch
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ def run(
 
     `expect` is the provider that both must run, a pair (reference, candidate), or a mapping from
     components' paths to either, where "" is the rest. `receipts` is the HOTSHOE_RECEIPTS folder
-    of a server that is already running, or a pair of them. `progress` is told of each run.
-    An error that a side raises is passed on.
+    of a server that is already running, or a pair of them. `progress` gets a line before each
+    run. An error that a side raises is passed on.
     """
     expectation = Expectation(expect)
     thresholds = Thresholds(min_ssim, min_psnr, max_latent_error)
@@ -72,17 +72,19 @@ def run(
         asdict(thresholds),
         gate.latent_errors,
         _pairs=tuple(gate.pairs()),
-        not_compared=tuple(dict.fromkeys(first.unread + second.unread)),
+        not_compared=tuple(dict.fromkeys(first.notes + second.notes)),
     )
 
 
 class _Run(NamedTuple):
+    """What one side made of one seed."""
+
     name: str
     seed: int
     frames: list[Frame]
     latents: Tensor | None
-    seen: Sightings
-    within_reach: Counter[Place]
+    seen: Seen
+    intercepted: Counter[Place]  # the calls whose outputs the gate could read and replace
     sampler: Sampler
 
     @property
@@ -98,6 +100,8 @@ class _Comparison(NamedTuple):
 
 
 class _Side:
+    """The reference or the candidate, with its runs so far."""
+
     def __init__(
         self, name: str, function: object, folder: Folder | None, progress: Callable[[str], object]
     ) -> None:
@@ -105,49 +109,65 @@ class _Side:
             raise InputError(f"{name} must be a function of a seed, got {shown(function)}")
         self.name, self._function, self._folder, self._progress = name, function, folder, progress
         self.runs: list[_Run] = []  # those without a planted bug
-        self.unread: list[str] = []
+        self.notes: list[str] = []
 
     @property
-    def seen(self) -> Sightings:
-        return sum((run.seen for run in self.runs), Counter())
-
-    @property
-    def is_elsewhere(self) -> bool:
-        return any(it.evidence == OTHER_PROCESS for it in self.seen)
+    def seen(self) -> Seen:
+        return [it for run in self.runs for it in run.seen]
 
     def run(self, seed: int, note: str = "", bug_in: str | None = None) -> _Run:
+        """Run one seed. `bug_in` names a component whose attention then returns zeros."""
         self._progress(f"{self.name}, seed {seed}{note}")
-        sampler, is_sound = Sampler(seed), bug_in is None
-        with Watch(self._folder, sampler if is_sound else None, bug_in) as watch:
+        sampler, has_bug, intercepted = Sampler(seed), bug_in is not None, Counter[Place]()
+
+        def hook(place: Place, out: Tensor) -> Tensor:
+            intercepted[place] += 1
+            return out * 0 if place.component == bug_in else out
+
+        with Watch(self._folder, None if has_bug else sampler, hook) as watch:
             images, latents = _unpacked(self._function(seed))
-        self.unread += watch.unread
+        self.notes += watch.notes
         name = f"the {self.name}'s output for seed {seed}"
-        frames = frames_of(images, name, clamp=not is_sound)
+        frames = frames_of(images, name, clamp=has_bug)
         latents = None if latents is None else latents_of(latents, f"the {self.name}")
-        run = _Run(name, seed, frames, latents, watch.seen, watch.within_reach, sampler)
-        if is_sound:
+        run = _Run(name, seed, frames, latents, watch.seen, intercepted, sampler)
+        if not has_bug:
             self.runs.append(run)
         return run
 
     def main_component(self, expectation: Expectation) -> str | None:
-        """Of those under test, the one with the most calls, unless more were out of reach."""
-        matters, reached = expectation.is_under_test, Counter[str]()
-        for run in self.runs:
-            reached.update(it.component for it in run.within_reach.elements() if matters(it.module))
-        beyond = sum(calls for it, calls in self.seen.items() if matters(it.module))
-        beyond -= reached.total()
-        return next((name for name, calls in reached.most_common(1) if calls > beyond), None)
+        """Return the component under test with the most intercepted calls.
+
+        Return None if as many calls could not be intercepted, since they may be the main ones.
+        """
+        is_tested = expectation.is_under_test
+        places = (it for run in self.runs for it in run.intercepted.elements())
+        counts = Counter(it.component for it in places if is_tested(it.module))
+        missed = sum(it.calls for _, it in self.seen if is_tested(it.module)) - counts.total()
+        return next((name for name, calls in counts.most_common(1) if calls > missed), None)
+
+    def why_not_intercepted(self) -> str:
+        if has_other_process(self.seen):
+            return f"the {self.name}'s calls run in another process"
+        if not self.seen:
+            return f"no call of the {self.name} was seen"
+        return (
+            f"the {self.name}'s calls run in compiled code, on another thread, "
+            f"or with arguments that hotshoe lacks"
+        )
 
 
 class _Gate:
+    """Runs both sides on every seed. Each check is then the method of its name."""
+
     def __init__(
         self,
         sides: tuple[_Side, _Side],
         expected: Expectation,
-        limits: Thresholds,
+        thresholds: Thresholds,
         seeds: list[int],
     ) -> None:
-        self._sides, self._expected, self._limits = sides, expected, limits
+        self._sides, self._expected, self._thresholds = sides, expected, thresholds
         self._runs: dict[int, tuple[_Run, _Run]] = {}
         self._compared: dict[int, _Comparison] = {}
         for seed in seeds:
@@ -162,12 +182,13 @@ class _Gate:
             f"{run.name} came without an attention call{f' in {path}' if path else ''}"
             for side in self._sides
             for run in side.runs
-            for path in self._expected.silent(side.name, run.seen)
+            for path in self._expected.silent_components(side.name, run.seen)
         ]
         return self._expected.check({side.name: side.seen for side in self._sides}, idle[:1])
 
     def noise(self) -> Check:
-        seed = min(self._compared, key=lambda seed: self._badness(self._compared[seed]))
+        """Each side repeats the worst seed, and must match itself and keep the seed's outcome."""
+        seed = min(self._compared, key=lambda seed: self._worst_first(self._compared[seed]))
         runs, passed = self._runs[seed], not self._compared[seed].faults
         faults, scores = [], []
         for side, before, other in zip(self._sides, runs, runs[::-1], strict=True):
@@ -175,11 +196,13 @@ class _Gate:
             if not (before.finite and again.finite and other.finite):
                 return Check("noise", "not-run", "an output is not finite")
             itself = self._compare(before, again)
-            crosswise = self._compare(*((again, other) if before is runs[0] else (other, again)))
+            against_other = self._compare(
+                *((again, other) if before is runs[0] else (other, again))
+            )
             scores += itself.scores
             if itself.faults:
                 faults.append(f"the {side.name} differs from itself: {itself.faults[0]}")
-            elif passed == bool(crosswise.faults):
+            elif passed == bool(against_other.faults):
                 faults.append(
                     f"seed {seed} passes on one run of the {side.name} and not on another"
                 )
@@ -190,19 +213,20 @@ class _Gate:
         broken = [run.name for side in self._sides for run in side.runs if not run.finite]
         if broken:
             return Check("images", "failed", f"{broken[0]} is not finite")
-        return self._limits.check(self.scores)
+        return self._thresholds.check(self.scores)
 
     def latents(self) -> Check:
         errors = self.latent_errors
         if len(errors) < len(self._runs):
-            return Check("latents", "not-run", "it needs latents from both sides")
+            return Check("latents", "not-run", "this check needs latents from both sides")
         seed = max(errors, key=lambda it: math.inf if math.isnan(errors[it]) else errors[it])
-        limit = self._limits.max_latent_error
+        limit = self._thresholds.max_latent_error
         bound = "no limit is set" if limit is None else f"{limit:g} is allowed"
         summary = f"all are finite; the largest relative error is {errors[seed]:.2g}, and {bound}"
-        return judged("latents", self._limits.latent_faults(seed, errors[seed]), summary)
+        return judged("latents", self._thresholds.latent_faults(seed, errors[seed]), summary)
 
     def calls(self) -> Check:
+        """The sampled calls must be right, and must include each side's main component."""
         faults, summary, is_complete = [], [], True
         for side in self._sides:
             samples = [sample for run in side.runs for sample in run.sampler.samples]
@@ -220,7 +244,7 @@ class _Gate:
                 )
             else:
                 is_complete = False
-                summary.append(f"the {side.name}'s calls cannot be sampled: {_why_not(side)}")
+                summary.append(f"sampling is impossible, since {side.why_not_intercepted()}")
         unlike = (it for a, b in self._runs.values() for it in b.sampler.disagreements(a.sampler))
         if sample := next(unlike, None):
             faults.append(f"the sides give the same q, k and v another mask or scale: {sample}")
@@ -229,14 +253,16 @@ class _Gate:
         return Check("calls", "not-run", "; ".join(summary))
 
     def sensitivity(self) -> Check:
-        """Only the main component gets the bug, or a VAE could vouch for a denoiser."""
+        """The images must fail once a bug is planted in one side's attention.
+
+        Only the main component gets the bug, or a sensitive VAE could hide a blind denoiser.
+        """
         reachable = [
             side for side in self._sides if side.main_component(self._expected) is not None
         ]
         if not reachable:
-            return Check(
-                "sensitivity", "not-run", f"no bug can be planted: {_why_not(self._sides[1])}"
-            )
+            cause = self._sides[1].why_not_intercepted()
+            return Check("sensitivity", "not-run", f"no bug can be planted, since {cause}")
         side, scores = reachable[-1], []
         component = side.main_component(self._expected)
         bug = (
@@ -254,6 +280,7 @@ class _Gate:
         return Check("sensitivity", "failed", detail)
 
     def pairs(self) -> Iterator[Pair]:
+        """Yield the worst pair of images of each seed."""
         for seed, (first, second) in self._runs.items():
             score = lowest(self._compared[seed].scores)
             yield Pair(score, first.frames[score.index].pixels, second.frames[score.index].pixels)
@@ -263,23 +290,15 @@ class _Gate:
         scores, error = scored(a.seed, a.frames, b.frames), None
         if a.latents is not None and b.latents is not None:
             error = latent_error(a.latents, b.latents)
-        elif self._limits.max_latent_error is not None:
+        elif self._thresholds.max_latent_error is not None:
             lacking = a.name if a.latents is None else b.name
             raise InputError(f"max_latent_error is set, and {lacking} has no latents")
-        faults = [*self._limits.faults(scores), *self._limits.latent_faults(a.seed, error)]
+        faults = [*self._thresholds.faults(scores), *self._thresholds.latent_faults(a.seed, error)]
         return _Comparison(scores, error, faults)
 
     @staticmethod
-    def _badness(comparison: _Comparison) -> tuple[bool, tuple[float, float]]:
+    def _worst_first(comparison: _Comparison) -> tuple[bool, tuple[float, float]]:
         return not comparison.faults, rank(lowest(comparison.scores))
-
-
-def _why_not(side: _Side) -> str:
-    if side.is_elsewhere:
-        return "they run in another process"
-    if not side.seen:
-        return "none was seen"
-    return "they run in compiled code, on another thread, or with arguments that hotshoe lacks"
 
 
 def _skipped(name: str) -> Check:
@@ -287,7 +306,7 @@ def _skipped(name: str) -> Check:
 
 
 def _unpacked(output: Any) -> tuple[object, Any]:
-    """Images and latents, from an `Output`, a pipeline's output or bare images."""
+    """Return the images and latents of an `Output`, a pipeline's output or bare images."""
     fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
     for name in ("images", "frames"):
         if name in fields:

@@ -1,1 +1,1 @@
-"""What really ran: receipts, and the ways of watching calls."""
+"""Evidence of what really ran: receipts, and the watching and sampling of attention calls."""

@@ -1,4 +1,4 @@
-"""Rows of a model's real attention calls, computed again by `reference` in float64."""
+"""Checking real attention calls: `reference` computes a few of their rows again in float64."""
 
 import random
 from collections import Counter
@@ -12,10 +12,9 @@ from hotshoe.conformance.trial import output_tolerance
 from hotshoe.core import visibility
 from hotshoe.core.call import Call
 from hotshoe.core.options import NO_WINDOW
-from hotshoe.observe.places import Place
 from hotshoe.providers import reference
 
-_SEQUENCES, _HEADS, _ROWS = 4, 4, 32
+_SEQUENCES, _HEADS, _ROWS = 4, 4, 32  # the most that are taken from one call
 # Kernels keep scores in float32, so large scores blur the weights whatever the dtype.
 _SCORE_ROUNDING = 4 * torch.finfo(torch.float32).eps
 
@@ -25,10 +24,11 @@ class Sample(NamedTuple):
 
     error: float
     tolerance: float
-    call: str
+    call: str  # a description, for messages
 
     @property
     def excess(self) -> float:
+        """The error as a multiple of the tolerance. Above 1, the call is wrong."""
         return self.error / self.tolerance
 
     def __str__(self) -> str:
@@ -36,14 +36,14 @@ class Sample(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """Of one sequence, each (rows, heads, size)."""
+    """The reference's result for the sampled rows of one sequence."""
 
     inputs: tuple[object, ...]  # a fingerprint of q, k and v
-    exact: Tensor
+    exact: Tensor  # (rows, heads, size)
     magnitude: Tensor  # of the values that were averaged, with which rounding errors scale
     tolerance: Tensor
 
-    def against(self, found: Tensor, call: str) -> Sample:
+    def compare(self, found: Tensor, call: str) -> Sample:
         gaps = (found - self.exact).abs().nan_to_num(torch.inf, torch.inf)
         errors = gaps.masked_fill(~self.exact.isfinite(), 0.0).amax(-1) / self.magnitude
         worst = (errors / self.tolerance).argmax()
@@ -51,77 +51,83 @@ class _Rows(NamedTuple):
 
 
 class Sampler:
-    """For one run. Of each module's calls of a kind, it takes numbers 1, 2, 4, 8 and so on."""
+    """Samples calls 1, 2, 4, 8 and so on of each kind that each module makes during one run."""
 
     def __init__(self, seed: int) -> None:
         self.samples: list[Sample] = []
         self._seed = seed
         self._counts: Counter[object] = Counter()
-        self._openings: dict[str, tuple[str, list[_Rows]]] = {}  # each component's first call
+        self._first_calls: dict[str, tuple[str, list[_Rows]]] = {}  # by component
 
-    def take(self, call: Call, out: Tensor, place: Place) -> None:
+    def take(self, call: Call, out: Tensor, component: str, module: str | None) -> None:
+        """Count the call, and if it is due, add its worst sampled row to `samples`."""
         request = call.request()
-        kind = (place, request, call.q.shape, call.k.shape)
+        kind = (component, module, request, call.q.shape, call.k.shape)
         self._counts[kind] += 1
         number = self._counts[kind]
         if number & (number - 1) or not out.numel() or out.is_meta:
             return
         name = (
-            f"call {number} of {place.module or place.component or 'its kind'} "
+            f"call {number} of {module or component or 'its kind'} "
             f"at seed {self._seed} ({request}; {call.q.shape[-3]} queries, {call.k.shape[-3]} keys)"
         )
-        # Both sides take the same rows of a component's first call.
-        turn = len(self.samples) if place.component in self._openings else "first"
-        chance = random.Random(f"{self._seed} {turn}")
-        taken = list(_taken(call, out, chance))
+        # Runs with one seed take the same rows of a component's first call, to be compared later.
+        turn = len(self.samples) if component in self._first_calls else "first"
+        rng = random.Random(f"{self._seed} {turn}")
+        taken = list(_sampled_rows(call, out, rng))
         if taken:
-            self._openings.setdefault(place.component, (name, [rows for rows, _ in taken]))
-            samples = (rows.against(found, name) for rows, found in taken)
+            self._first_calls.setdefault(component, (name, [rows for rows, _ in taken]))
+            samples = (rows.compare(found, name) for rows, found in taken)
             self.samples.append(max(samples, key=lambda sample: sample.excess))
 
     def has_sampled(self, component: str | None) -> bool:
-        return component in self._openings
+        return component in self._first_calls
 
     def disagreements(self, other: "Sampler") -> Iterator[Sample]:
-        """First calls to which both sides gave the same q, k and v, but another mask or scale.
+        """Yield each first call to which two runs gave equal q, k and v, but another mask or scale.
 
-        Each kernel is then right about its own call, and the fault lies on the way to it.
+        Each kernel may then be right about its own call, while the code before it is wrong.
         """
-        for component in self._openings.keys() & other._openings.keys():
-            (name, ours), (_, theirs) = self._openings[component], other._openings[component]
+        for component in self._first_calls.keys() & other._first_calls.keys():
+            (name, ours), (_, theirs) = self._first_calls[component], other._first_calls[component]
             for a, b in zip(ours, theirs, strict=False):
                 if a.inputs == b.inputs:
                     # Hosts differ on what a row of padding that sees no key should hold.
                     is_padding = ~(a.exact.any(-1, True) & b.exact.any(-1, True))
-                    sample = b.against(torch.where(is_padding, b.exact, a.exact), name)
+                    sample = b.compare(torch.where(is_padding, b.exact, a.exact), name)
                     if sample.excess > 1:
                         yield sample
                         break
 
 
-def _taken(call: Call, out: Tensor, chance: random.Random) -> Iterator[tuple[_Rows, Tensor]]:
+def _sampled_rows(call: Call, out: Tensor, rng: random.Random) -> Iterator[tuple[_Rows, Tensor]]:
+    """For a few sequences, yield the reference's rows and the same rows of `out`."""
     sequences = list(call.sequences())
     outs = out.flatten(0, -3).split([it.q.shape[1] for it in sequences])
-    heads = _some(call.q.shape[-2], _HEADS, chance)
-    for index in _some(len(sequences), _SEQUENCES, chance):
+    heads = _pick(call.q.shape[-2], _HEADS, rng)
+    for index in _pick(len(sequences), _SEQUENCES, rng):
         queries, keys = sequences[index].longest()
         if queries and keys:
-            rows = _some(queries, _ROWS, chance)
-            yield _computed(sequences[index], rows, heads), _wide(outs[index][rows][:, heads]).cpu()
+            rows = _pick(queries, _ROWS, rng)
+            yield (
+                _reference_rows(sequences[index], rows, heads),
+                _float64(outs[index][rows][:, heads]).cpu(),
+            )
 
 
-def _computed(call: Call, rows: list[int], heads: list[int]) -> _Rows:
-    """`call` is one sequence."""
+def _reference_rows(call: Call, rows: list[int], heads: list[int]) -> _Rows:
+    """Run `reference` on some rows and heads of a call that has one sequence."""
     bias = _bias(call, rows, heads)
     q, k, v = (tensor[0] for tensor in call[:3])
     kv_heads = [head // (q.shape[1] // k.shape[1]) for head in heads]
-    q, k, v = _wide(q[rows][:, heads]), _wide(k[:, kv_heads]), _wide(v[:, kv_heads])
+    q, k, v = _float64(q[rows][:, heads]), _float64(k[:, kv_heads]), _float64(v[:, kv_heads])
     inputs = tuple((it.shape, float(it.sum())) for it in (q, k, v))
     hidden = bias.isneginf().all(1).T[..., None]
     k, v = k.masked_fill(hidden, 0.0), v.masked_fill(hidden, 0.0)  # padding may hold anything
+    # Averaging |v| beside v gives the magnitude in the same pass.
     part = call._replace(
         q=q[None], k=k[None], v=torch.cat([v, v.abs()], -1)[None],
-        sinks=None if call.sinks is None else _wide(call.sinks[heads]),
+        sinks=None if call.sinks is None else _float64(call.sinks[heads]),
         mask=bias[None], key_mask=None, causal=False, window_size=NO_WINDOW,
     )  # fmt: skip
     exact, magnitude = reference.PROVIDER.load().forward(part)[0][0].cpu().chunk(2, -1)
@@ -136,25 +142,28 @@ def _computed(call: Call, rows: list[int], heads: list[int]) -> _Rows:
 
 
 def _bias(call: Call, rows: list[int], heads: list[int]) -> Tensor:
-    """(heads, rows, keys): every mask and the band, since these rows have left their positions."""
+    """Fold the masks, causality and window into one (heads, rows, keys) bias.
+
+    The sampled rows lose their positions, so `causal` and `window_size` would be wrong for them.
+    """
 
     def taken(mask: Tensor) -> Tensor:
         return mask[0].expand(call.q.shape[2], -1, -1)[heads].to(bias.device)
 
-    bias = _wide(call.q.new_zeros(len(heads), len(rows), call.k.shape[1]))
+    bias = _float64(call.q.new_zeros(len(heads), len(rows), call.k.shape[1]))
     if call.mask is not None and call.mask.dtype != torch.bool:
-        bias = bias + _wide(taken(visibility.mask_rows(call.mask, rows)))
+        bias = bias + _float64(taken(visibility.mask_rows(call.mask, rows)))
     visible = visibility.visible(call, rows)
     return bias if visible is None else bias.masked_fill(~taken(visible), -torch.inf)
 
 
-def _some(count: int, most: int, chance: random.Random) -> list[int]:
-    """Always the first and the last, where kernels go wrong."""
+def _pick(count: int, most: int, rng: random.Random) -> list[int]:
+    """Pick up to `most` indices, always with the first and the last, where kernels go wrong."""
     if count <= most:
         return list(range(count))
-    return [0, *sorted(chance.sample(range(1, count - 1), most - 2)), count - 1]
+    return [0, *sorted(rng.sample(range(1, count - 1), most - 2)), count - 1]
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    """Few other devices have float64."""
+def _float64(tensor: Tensor) -> Tensor:
+    """Convert to float64, on the CPU unless the device is CUDA: few others have that dtype."""
     return (tensor if tensor.is_cuda else tensor.cpu()).detach().double().contiguous()

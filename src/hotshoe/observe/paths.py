@@ -1,4 +1,4 @@
-"""The paths that users give, and every file under them."""
+"""Checking the paths that users give, and listing every file under them."""
 
 import os
 import stat
@@ -12,12 +12,12 @@ _APPLE_DOUBLE = b"\x00\x05\x16\x07"
 
 
 class Listing(NamedTuple):
-    files: list[Path]  # all that is no folder, broken links included
+    files: list[Path]  # everything but folders, including broken links
     skipped: list[str]  # a sentence for each folder that was not entered
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
-    """A path that can be looked up without an error. A `~` that names no user is part of a name."""
+    """Expand a leading `~`, and refuse a path that cannot be looked up. It need not exist."""
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or not text:
         raise InputError(f"expected the path of a file or folder, got {given!r:.80}")
@@ -27,39 +27,39 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     except (FileNotFoundError, NotADirectoryError):
         pass
     except (OSError, ValueError) as error:
-        raise InputError(f"{text!r:.200} cannot be used as a path: {cause_of(error)}") from error
+        raise InputError(f"{text!r:.200} cannot be used as a path: {_cause_of(error)}") from error
     return path
 
 
 def real(path: Path) -> Path:
-    """Like Path.resolve, which raises on a loop of links."""
+    """Resolve links. Unlike `Path.resolve`, this does not raise on a loop of them."""
     return Path(os.path.realpath(path))
 
 
 def listing(root: Path) -> Listing:
-    """Hidden names and linked folders are included. Only macOS's own metadata files are not."""
+    """List all files under `root`, with hidden and linked ones, but without macOS's metadata."""
     found = Listing([], [])
-    # Each folder to enter, and the real paths of those on the way to it.
+    # Each folder to enter, and the real paths of those that lead to it.
     waiting = [(root, [real(root)])]
     while waiting:
-        folder, way = waiting.pop()
+        folder, ancestors = waiting.pop()
         try:
             entries = [(path, _mode(path)) for path in folder.iterdir()]
         except OSError as error:
-            found.skipped.append(f"{folder} was not read: {cause_of(error)}")
+            found.skipped.append(f"{folder} was not read: {_cause_of(error)}")
             continue
         for path, mode in entries:
             if not stat.S_ISDIR(mode):
                 if not (stat.S_ISREG(mode) and _is_macos_metadata(path)):
                     found.files.append(path)
-            elif any(above.is_relative_to(real(path)) for above in way):
+            elif any(above.is_relative_to(real(path)) for above in ancestors):
                 found.skipped.append(f"{path} was not read: it links to a folder that holds it")
             else:
-                waiting.append((path, [*way, real(path)]))
+                waiting.append((path, [*ancestors, real(path)]))
     return Listing(sorted(found.files), sorted(found.skipped))
 
 
-def is_plain_file(path: Path) -> bool:
+def is_regular_file(path: Path) -> bool:
     return stat.S_ISREG(_mode(path))
 
 
@@ -67,12 +67,12 @@ def is_broken_link(path: Path) -> bool:
     return not _mode(path) and os.path.islink(path)  # noqa: PTH114  Path.is_symlink can raise
 
 
-def cause_of(error: Exception) -> str:
+def _cause_of(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
 def _mode(path: Path) -> int:
-    """Of what a link leads to. Zero if it leads nowhere."""
+    """Return the file's mode, following links, or zero if there is no such file."""
     try:
         return path.stat().st_mode
     except OSError:
@@ -80,7 +80,7 @@ def _mode(path: Path) -> int:
 
 
 def _is_macos_metadata(path: Path) -> bool:
-    """On foreign disks macOS keeps the attributes of x.png in ._x.png, which is no image."""
+    """On foreign disks macOS keeps the attributes of x.png in ._x.png, which is not an image."""
     if not path.name.startswith("._"):
         return path.name == ".DS_Store"
     try:
