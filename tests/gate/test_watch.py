@@ -69,11 +69,12 @@ def one_rank():
     dist.destroy_process_group()
 
 
+@pytest.mark.parametrize("name", ["ring_attention", "ulysses_attention"])
 @pytest.mark.parametrize("backend", ["cpu", "torch-flash"])
-def test_a_distributed_call_is_seen_and_sampled(one_rank, backend):
+def test_a_distributed_call_is_seen_and_sampled(one_rank, backend, name):
     sampler = Sampler(0)
     with hotshoe.record() as log, Watch(sampler=sampler) as watch:
-        distributed.attention(Q, K, V, ring=one_rank, causal=True, backend=backend)
+        getattr(distributed, name)(Q, K, V, group=one_rank, causal=True, backend=backend)
     assert seen(watch) == [("receipts", backend, 1, None)]
     assert [it for _, it in watch.seen] == log.receipts
     assert [it.excess < 1 for it in sampler.samples] == [True]
