@@ -1,4 +1,4 @@
-"""What the local Hub publishes: FlashAttention-3's two functions, in plain torch for the CPU."""
+"""The kernel that the local Hub publishes: FlashAttention 3's two functions in plain torch."""
 
 from itertools import pairwise
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import torch
 
 
 def _attend(q, k, v, softmax_scale, causal, window_size, softcap):
-    """Over (..., length, heads, size)."""
+    """Attends over tensors of shape (..., length, heads, size)."""
     group = q.shape[-2] // k.shape[-2]
     keys, values = (t.float().repeat_interleave(group, -2) for t in (k, v))
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale

@@ -34,7 +34,7 @@ INSTALLED = None
 
 
 def client_folder(version):
-    """That release of kernels, to put on PYTHONPATH."""
+    """Returns a folder with that release of kernels, to put on PYTHONPATH."""
     companion = ["kernels-data==0.16.2"] if version < "0.17" else []
     return lanes.overlay(f"kernels-{version}", f"kernels=={version}", *companion)
 
@@ -83,7 +83,7 @@ class LocalHub:
         return commit
 
     def environment(self, home, client=INSTALLED, **settings):
-        """For a child that sees this Hub alone, and keeps its cache in `home`."""
+        """Returns the environment of a child that sees only this Hub and caches in `home`."""
         steering = re.compile(r"HF_|HUGGING|HOTSHOE_|.*KERNELS|.*_PROXY$", re.IGNORECASE)
         kept = {name: value for name, value in os.environ.items() if not steering.match(name)}
         path = [str(client_folder(client)) if client else "", os.environ.get("PYTHONPATH", "")]

@@ -1,4 +1,4 @@
-"""What happens to a report between a terminal and an issue."""
+"""The ways in which a report gets changed between a terminal and an issue tracker."""
 
 import html
 import json

@@ -1,4 +1,4 @@
-"""What must hold of each parser on any bytes, with real inputs to start from."""
+"""Checks that each parser must pass on any bytes, and real inputs to mutate."""
 
 import json
 import tempfile
@@ -16,7 +16,7 @@ CLIENTS = ("0.14.1", "0.15.2", "0.17.3", "0.19.1")
 
 
 def build_names(data):
-    """Each is selected or has a reason against it, and no newer client sees less."""
+    """Each build is selected or has a reason against it, and no newer client sees less."""
     listed = data.decode(errors="surrogateescape").split()
     for backend in ("cu130", "cpu"):
         found = []

@@ -12,7 +12,6 @@ from packaging.version import Version
 import hotshoe
 import lanes
 from hotshoe.hub import pairs
-from hotshoe.hub.repairs import repair
 from hotshoe.hub.sources import GPUS
 from hotshoe.providers.registry import PROVIDERS
 from local_hub import OLDER_EXACT, STABLE_ABI, LocalHub
@@ -27,7 +26,7 @@ def pins(fix):
     return requirements
 
 
-def test_the_incident_gets_its_cause_and_a_pair(doctor):
+def test_the_incident_gets_its_cause_and_versions_that_work_together(doctor):
     report = doctor(**INCIDENT)
     assert report["faults"] == {("hub-client-too-old", "error")}
     finding = report["findings"][0]
@@ -64,7 +63,7 @@ def test_a_fix_leaves_no_conflict_and_never_names_torch():
         before = dict(zip(packages, map(Version, versions), strict=True))
         after = dict(before)
         lowest = Version("0.15.1")
-        for pin in map(Requirement, pins(repair(pairs.Stack(before), lowest))):
+        for pin in map(Requirement, pins(pairs.install_command(pairs.Stack(before), lowest))):
             assert pin.name in packages
             after[pin.name] = max(Version(it.version) for it in pin.specifier if it.operator != "<")
         assert not list(pairs.conflicts(pairs.Stack(after))), before
@@ -95,7 +94,7 @@ def test_an_installed_transformers_is_judged_by_its_own_metadata(install, accept
     install("transformers", "9.0", f'kernels{accepted}; extra == "kernels"', "kernels (?)")
     stack = pairs.installed_stack()
     assert stack.accepted("transformers", "kernels") == SpecifierSet(accepted)
-    assert pins(repair(stack))[0] == pin
+    assert pins(pairs.install_command(stack))[0] == pin
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,10 @@ def test_an_installed_transformers_is_judged_by_its_own_metadata(install, accept
 def test_a_fix_suits_what_other_installed_packages_ask_for_or_says_so(install, demand, fix):
     install("vllm", "0.30.0", demand)
     versions = {"kernels": Version("0.14.1"), "transformers": Version("5.12.1")}
-    assert repair(pairs.Stack(versions, complete=True, installed=True), Version("0.15")) == fix
+    assert (
+        pairs.install_command(pairs.Stack(versions, complete=True, installed=True), Version("0.15"))
+        == fix
+    )
 
 
 def test_a_transformers_of_unknown_range_chooses_its_own_client(doctor):
@@ -121,13 +123,20 @@ def test_a_transformers_of_unknown_range_chooses_its_own_client(doctor):
     assert pins(fix) == ["kernels>=0.15.1", "transformers[kernels]>=6.1"]
 
 
-def test_one_command_mends_a_blind_client_and_a_conflict(doctor):
+def test_one_command_fixes_an_old_client_and_a_conflict(doctor):
     findings = doctor(**INCIDENT, transformers="4.57.6")["findings"]
     errors = {it["code"]: it["fix"] for it in findings if it["severity"] == "error"}
     assert errors["hub-client-too-old"] == errors["client-pin-conflict"]
 
 
-def test_a_blind_client_is_flagged_even_where_cuda_is_unknown(doctor):
+def test_the_command_for_a_newer_client_replaces_only_pip_commands(doctor):
+    paste = "Requires Flash-Attention version >=2.7.1; Either a revision or a version must be "
+    findings = doctor(f"{paste}specified", **INCIDENT)["findings"]
+    fixes = [it["fix"] for it in findings if it["code"] == "client-pin-conflict"]
+    assert [fix.split()[:2] for fix in fixes] == [["pass", "version="], ["pip", "uninstall"]]
+
+
+def test_a_client_without_stable_abi_is_flagged_even_where_cuda_is_unknown(doctor):
     assert doctor(torch="2.13", kernels="0.14.1")["faults"] == {("hub-client-too-old", "warning")}
     assert not doctor(torch="2.12", kernels="0.14.1")["faults"]
 
@@ -138,7 +147,7 @@ def test_what_an_interrupted_pip_leaves_counts_as_absent(tmp_path, monkeypatch):
     assert "diffusers" not in pairs.installed_stack().versions
 
 
-def test_the_table_of_pairs_agrees_with_the_installed_packages():
+def test_the_table_of_ranges_agrees_with_the_installed_packages():
     installed = pairs.installed_stack()
     tabled = pairs.Stack(installed.versions)
     assert installed.declared
@@ -159,7 +168,7 @@ def test_a_gpu_that_the_kernel_does_not_serve_is_no_fault_of_the_client(doctor):
     assert {name: PROVIDERS[name].capabilities.nvidia for name in GPUS} == GPUS
 
 
-def test_require_offline_uses_the_dated_copy_and_says_so(doctor):
+def test_require_offline_uses_the_bundled_listings_and_says_so(doctor):
     report = doctor(None, "--require=FLASH_ATTN_3_HUB", **INCIDENT | dict(kernels="0.16.1"))
     assert report["required"] == {"FLASH_ATTN_3_HUB": "fa3-hub"}
     assert {"hub-offline", "hub-listing-dated"} <= {it["code"] for it in report["findings"]}

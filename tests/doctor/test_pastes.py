@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hotshoe
-from hotshoe.core.causes import SIGNATURES, known_cause, signatures_in, squeezed
+from hotshoe.core.causes import CAUSES, causes_in, known_cause, squeeze
 from hotshoe.diagnosis import described, paste
 from mangling import MANGLINGS
 
@@ -19,7 +19,9 @@ PASTES = {
 SO = "ImportError: /venv/flash_attn_2_cuda.cpython-311-x86_64-linux-gnu.so: undefined symbol: "
 C10_ERROR = "_ZN3c105ErrorC2ENS_14SourceLocationE"
 IN_A_CALL = '  File "/src/attention.py", line 97\n    x = flash_attn_varlen_func(q, k, v)[0]\n'
-MISS = "FileNotFoundError: Cannot find a build variant for this system in some/kernel (revision: 1)"
+NO_BUILD = (
+    "FileNotFoundError: Cannot find a build variant for this system in some/kernel (revision: 1)"
+)
 TORCH_LACKS_IT = "sm_120 is not compatible with the current PyTorch installation."
 OUT_OF_RANGE = (
     "ImportError: `kernels` is either not installed or uses an incompatible version. Please "
@@ -75,13 +77,16 @@ ERRORS = [
     ),
     ("RuntimeError: FlashAttention only supports Ampere GPUs or newer.", "gpu-arch-unsupported"),
     ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "driver-too-old"),
-    (MISS, "hub-variant-missing"),
+    (NO_BUILD, "hub-variant-missing"),
     (
         "FileNotFoundError: Kernel `a/b` at revision main does not have build: "
         "torch29-cxx11-cu130-aarch64-linux",
         "hub-variant-missing",
     ),
-    (f"{MISS}. Available variants: torch-stable-abi29-cu130-x86_64-linux", "hub-client-too-old"),
+    (
+        f"{NO_BUILD}. Available variants: torch-stable-abi29-cu130-x86_64-linux",
+        "hub-client-too-old",
+    ),
     ("huggingface_hub.errors.OfflineModeIsEnabled: Cannot reach the endpoint", "hub-offline"),
     ("ValueError: Kernel repository 'a/b' could not verify publisher trust", "hub-unreachable"),
     ("ValueError: Kernel repository 'a/b' is not from a trusted publisher.", "hub-untrusted"),
@@ -119,8 +124,8 @@ def test_each_error_is_recognised_however_it_is_mangled(doctor, message, code):
             assert [it.code for it in found if it.severity == "error"] == [code], name
 
 
-def test_every_signature_has_an_example():
-    assert {it for text, _ in ERRORS for it in signatures_in(squeezed(text))} == set(SIGNATURES)
+def test_every_cause_has_an_example():
+    assert {it for text, _ in ERRORS for it in causes_in(squeeze(text))} == set(CAUSES)
 
 
 @pytest.mark.parametrize(("message", "context", "code"), GENERIC)
@@ -215,6 +220,34 @@ def test_each_report_is_read_and_its_mangled_forms_read_the_same(doctor, name):
     assert not differing
 
 
+COLOURED = "\x1b[1;31mtorch 2.13.0\x1b[0m\r\n" * 5
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"{COLOURED}\u2502".encode()[:-1],  # cut within a character
+        COLOURED.encode("utf-16")[:-1],
+        COLOURED.encode("utf-16-le"),
+        COLOURED.encode("utf-32"),
+        b"\xfe\xff" + "torch\uff1a2.13.0".encode("utf-16-be"),
+        COLOURED.encode() + b"\xff\x81" + bytes(300),
+        b"$ pip list\n" + COLOURED.encode("utf-16"),  # as PowerShell's >> appends
+        *(
+            f"{words}\n{COLOURED}".encode(page)
+            for words, page in (
+                ("\u041e\u0448\u0438\u0431\u043a\u0430", "cp1251"),
+                ("\u627e\u4e0d\u5230", "gbk"),
+                ("sp\xe9cifi\xe9", "cp850"),
+            )
+        ),
+    ],
+    ids=lambda content: f"{len(content)}-bytes",
+)
+def test_short_damaged_and_mixed_encodings_are_read(doctor, content):
+    assert doctor(content)["host"] == {"torch": "2.13.0"}
+
+
 def test_the_incidents_own_log_gives_one_fix_that_suits_its_neighbours(doctor):
     (finding,) = [it for it in doctor(PASTES["incident"])["findings"] if it["severity"] == "error"]
     assert "torch-stable-abi29-cu130-x86_64-linux" in finding["message"]
@@ -223,7 +256,7 @@ def test_the_incidents_own_log_gives_one_fix_that_suits_its_neighbours(doctor):
 
 def test_a_newer_clients_reasons_describe_the_machine(doctor):
     log = (
-        f"kernels 0.16.1\n{MISS}:\n\n"
+        f"kernels 0.16.1\n{NO_BUILD}:\n\n"
         "torch212-cxx11-cu130-x86_64-linux: Torch version (2.12) does not match environment "
         "Torch version (2.13)\ntorch213-cxx11-cu132-x86_64-linux: CUDA version (13.2) is not "
         "compatible with system CUDA version (13.0)"
@@ -233,45 +266,49 @@ def test_a_newer_clients_reasons_describe_the_machine(doctor):
     assert "The nearest is torch21" in report["findings"][0]["message"]
 
 
-def miss_in(name, *builds):
-    message = MISS.replace("some/kernel", f"kernels-community/{name}")
+def no_build_in(name, *builds):
+    message = NO_BUILD.replace("some/kernel", f"kernels-community/{name}")
     return f"{message}. Available variants: {', '.join(builds)}" if builds else message
 
 
 EXACT, STABLE = (f"torch{tag}-cu130-x86_64-linux" for tag in ("212-cxx11", "-stable-abi29"))
 DOTTED = "torch-2.13-cuda-13.0-cpython-3.10-abi3-x86_64-linux"
 QUOTED_SOURCE = 'f"Cannot find a build variant for this system in {repo_id} (revision: {revision})"'
-EARLY_MISS = "Kernel `kernels-community/flash-attn3` at revision main does not have build: "
+EARLY_NO_BUILD = "Kernel `kernels-community/flash-attn3` at revision main does not have build: "
 
 
 @pytest.mark.parametrize(
     ("lines", "client", "expected"),
     [
         (
-            [miss_in("flash-attn2", EXACT), miss_in("flash-attn3", EXACT, STABLE)] * 2,
+            [no_build_in("flash-attn2", EXACT), no_build_in("flash-attn3", EXACT, STABLE)] * 2,
             "0.14.1",
             {"fa2-hub": ("variant-missing", "v2 has"), "fa3-hub": ("client-too-old", STABLE)},
         ),
         (
-            [QUOTED_SOURCE, miss_in("flash-attn3", STABLE)],
+            [QUOTED_SOURCE, no_build_in("flash-attn3", STABLE)],
             "0.14.1",
             {"fa3-hub": ("client-too-old", STABLE)},
         ),
         (
-            [miss_in("flash-attn3").partition(" (")[0], "and so on"],
+            [no_build_in("flash-attn3").partition(" (")[0], "and so on"],
             "0.14.1",
             {"fa3-hub": ("client-too-old", "2026-07-15")},
         ),
         (
-            [miss_in("flash-attn3-fork", EXACT), "step 1 " * 300, STABLE],
+            [no_build_in("flash-attn3-fork", EXACT), "step 1 " * 300, STABLE],
             "0.16.1",
             {None: ("variant-missing", f"nearest is {EXACT}")},
         ),
-        ([miss_in("other", DOTTED)], "0.16.1", {None: ("client-too-old", DOTTED)}),
-        ([miss_in("flash-attn3")], "0.16.1", {"fa3-hub": ("variant-missing", "yet hotshoe would")}),
+        ([no_build_in("other", DOTTED)], "0.16.1", {None: ("client-too-old", DOTTED)}),
+        (
+            [no_build_in("flash-attn3")],
+            "0.16.1",
+            {"fa3-hub": ("variant-missing", "yet hotshoe would")},
+        ),
     ],
 )
-def test_each_miss_is_judged_by_its_own_list_of_builds(doctor, lines, client, expected):
+def test_each_no_build_error_is_judged_by_its_own_list_of_builds(doctor, lines, client, expected):
     for name in ("crlf", "one paragraph", "wrapped at 57", "worker", "box"):
         text = MANGLINGS[name]("\n".join(lines))
         findings = doctor(text, torch="2.13.0+cu130", kernels=client)["findings"]
@@ -283,7 +320,7 @@ def test_each_miss_is_judged_by_its_own_list_of_builds(doctor, lines, client, ex
 
 
 def test_an_early_client_names_the_machine_by_the_build_that_it_wants(doctor):
-    report = doctor(f"{EARLY_MISS}torch213-cxx11-cu130-x86_64-linux", kernels="0.10.4")
+    report = doctor(f"{EARLY_NO_BUILD}torch213-cxx11-cu130-x86_64-linux", kernels="0.10.4")
     assert report["host"].items() >= {("torch", "2.13"), ("cuda", "13.0"), ("arch", "x86_64")}
     assert report["findings"][0]["code"] == "hub-client-too-old"
     assert STABLE in report["findings"][0]["message"]
@@ -333,7 +370,7 @@ def broken(extension):
         ),
         (OUT_OF_RANGE, {"transformers": "5.14.1"}, "pip install kernels==0.15.2", "transformers"),
         (
-            f"{MISS}:\n".replace("some/kernel", "kernels-community/flash-attn2")
+            f"{NO_BUILD}:\n".replace("some/kernel", "kernels-community/flash-attn2")
             + "torch213-cxx11-cu130-x86_64-linux: Torch version (2.13) does not match",
             {"torch": "2.14.0+cu130", "transformers": "5.15.1"},
             "flash-attn2@v3",

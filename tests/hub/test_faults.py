@@ -73,7 +73,7 @@ LOSSES = {
 
 
 def without_hashes(home):
-    """The record as the first release wrote it."""
+    """Rewrites each record with only the fields of the first release."""
     fields = ("repository", "version", "commit", "build", "files", "machine", "trust_waived")
     for file in home.glob("hub/*/hotshoe-loads/*.json"):
         record = json.loads(file.read_text())
@@ -251,7 +251,8 @@ def test_a_persons_account_is_untrusted_and_an_outage_never_asks_for_a_waiver(hu
     hub.publish("someone/kernel", "v1", [ANY_TORCH])
     name, environment = "hub:someone/kernel@v1", hub.environment(tmp_path)
     assert visit(environment, name)[name]["codes"] == ["hub-untrusted"]
-    assert "build" in visit(environment | {"HOTSHOE_HUB_TRUST": "someone/kernel"}, name)[name]
+    trusting = environment | {"HOTSHOE_HUB_TRUST": "someone/kernel"}
+    assert visit(trusting, name)[name]["provider"] == name
     hub.faults[""] = 503
     assert visit(environment, name)[name]["codes"] == ["hub-unreachable"]
 

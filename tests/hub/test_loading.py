@@ -42,7 +42,7 @@ def named(name, revision="v1"):
 
 @pytest.fixture(scope="module", params=CLIENTS)
 def world(request, tmp_path_factory, visit):
-    """What one client made of a Hub, and then of its cache with HF_HUB_OFFLINE."""
+    """The outcomes of one client's loads from a Hub, and then from its cache while offline."""
     with LocalHub(trusted=("kernels-community", "blocked")) as hub:
 
         def publish(name, builds=(ANY_TORCH,), branch="v1", **more):
@@ -114,7 +114,7 @@ def test_a_name_takes_its_first_version_that_has_a_build(world):
     )
 
 
-def test_a_build_that_fails_is_no_miss_even_if_a_kernel_that_it_loads_is(world):
+def test_a_build_that_fails_on_a_dependency_does_not_fall_back_to_another_version(world):
     outcome = world.online["fa4-hub"]
     assert outcome["codes"][0] == "hub-variant-missing"
     assert "kernels-community/unfit" in outcome["text"]
@@ -129,13 +129,13 @@ def test_a_commit_stays_put_when_its_version_moves(world):
     assert world.commits["superseded"] in world.online[world.pinned]["build"]
 
 
-def test_a_miss_names_the_nearest_build_and_what_differs(world):
+def test_a_missing_build_names_the_nearest_build_and_what_differs(world):
     outcome = world.online[named("unfit")]
     assert outcome["codes"] == ["hub-variant-missing"]
-    assert f"nearest is {OLDER_EXACT} in v1: it is built for torch 2.8, and" in outcome["text"]
+    assert f"nearest is {OLDER_EXACT} in v1: the build is for torch 2.8, and" in outcome["text"]
 
 
-def test_a_miss_names_another_version_that_fits_and_does_not_load_it(world):
+def test_a_missing_build_names_another_version_that_fits_and_does_not_load_it(world):
     outcome = world.online[named("elsewhere")]
     assert outcome["codes"] == ["hub-variant-missing"]
     assert f"name the backend {named('elsewhere', 'v2')}" in outcome["text"]
@@ -222,7 +222,7 @@ def test_two_processes_load_at_once_and_the_cache_outlives_the_hub(
     hub.faults.clear()
     first, second = visits((environment, *backends), (environment, *backends))
     assert first == second
-    assert all("build" in outcome for outcome in first.values())
+    assert [outcome["provider"] for outcome in first.values()] == backends
 
     shutil.move(tmp_path / "first", tmp_path / "moved")
     next((tmp_path / "moved").glob("hub/*kernel0/snapshots/*/build/*/__init__.py")).unlink()
@@ -281,7 +281,9 @@ from diffusers.models.attention_dispatch import attention_backend, dispatch_atte
 q, k, v = torch.randn(3, 1, 6, 2, 16, dtype=torch.bfloat16)
 with attention_backend("_flash_3_hub"):
     stock = dispatch_attention_fn(q, k, v)
-assert torch.equal(stock, hotshoe.attention(q, k, v, backend="fa3-hub"))
+with hotshoe.record() as log:
+    assert torch.equal(stock, hotshoe.attention(q, k, v, backend="fa3-hub"))
+assert [receipt.provider for receipt in log.receipts] == ["fa3-hub"]
 """
     hub.publish(FA3, "v1", [STABLE_ABI])
     subprocess.run([sys.executable, "-c", code], env=hub.environment(tmp_path), check=True)

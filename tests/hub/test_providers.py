@@ -13,7 +13,7 @@ import hotshoe
 from hotshoe.core.host import Host
 from hotshoe.hub import deadline, loading, pairs
 from hotshoe.hub.builds import Backend
-from hotshoe.hub.misses import explain_miss
+from hotshoe.hub.rules import explain_no_build
 from hotshoe.hub.sources import Source
 from hotshoe.hub.target import Target
 from hotshoe.selection import choice, names
@@ -71,7 +71,10 @@ def test_each_computes_through_its_real_signatures(serve, backend, release):
     receipt = comparing.assert_matches(backend, *inputs, window_size=(-1, 0), gradients=True)
     assert receipt.provider == backend
     packed = comparing.tensors((9,), (12,), dtype=torch.bfloat16)
-    comparing.assert_matches(backend, *packed, [0, 2, 9], [0, 7, 12], causal=True, softcap=2.0)
+    receipt = comparing.assert_matches(
+        backend, *packed, [0, 2, 9], [0, 7, 12], causal=True, softcap=2.0
+    )
+    assert receipt.provider == backend
 
 
 @pytest.mark.parametrize("backend", ["fa3-hub", "hub:kernels-community/flash-attn3@v1"])
@@ -104,7 +107,8 @@ def test_the_early_fa4_refuses_the_softcap_gradient_that_it_gets_wrong(serve):
 
 def test_fa2s_cpu_build_refuses_what_it_would_ignore(serve):
     serve(doubles.build("hub-flash-attn2"), build="torch213-cxx11-cpu-x86_64-linux")
-    comparing.assert_matches("fa2-hub", *comparing.tensors(dtype=torch.bfloat16), lse=False)
+    inputs = comparing.tensors(dtype=torch.bfloat16)
+    assert comparing.assert_matches("fa2-hub", *inputs, lse=False).provider == "fa2-hub"
     codes = refusal("fa2-hub", softcap=2.0, return_lse=True)
     assert codes == {"unsupported-softcap", "unsupported-lse"}
 
@@ -150,7 +154,7 @@ def test_a_cuda_build_never_gets_cpu_tensors(serve):
     assert "unsupported-device" in refusal("fa2-hub")
 
 
-def test_a_miss_raises_as_soon_as_it_is_selected(serve):
+def test_a_missing_build_raises_as_soon_as_it_is_selected(serve):
     serve("hub-client-too-old")
     layer = torch.nn.TransformerEncoderLayer(16, 2)
     for select in (hotshoe.use, hotshoe.require, lambda name: hotshoe.attach(layer, name)):
@@ -168,7 +172,7 @@ def test_a_failure_that_can_be_mended_before_any_import_is_not_remembered(serve,
 
 @pytest.mark.parametrize("host", [Host(), A100, H100, B200])
 def test_auto_and_the_families_never_reach_the_hub(host):
-    assert not any(it.remote for it in names.candidates("auto,fa2,fa3,fa4", host))
+    assert {it.remote for it in names.candidates("auto,fa2,fa3,fa4", host)} == {False}
 
 
 @pytest.mark.parametrize(
@@ -231,14 +235,14 @@ def test_a_missing_client_is_installed_within_transformers_range(monkeypatch, cl
         ("0.16.1", ("rocm", (7, 2)), "torch213-cxx11-rocm71-x86_64-linux",
          ["hub-client-too-old"], "is 0.17.3"),
         ("0.20.0", ("cuda", (12, 8)), CUDA,
-         ["hub-variant-missing", "hub-client-unknown"], "built for CUDA 13.0"),
+         ["hub-variant-missing", "hub-client-unknown"], "the build is for CUDA 13.0"),
     ],
 )  # fmt: skip
-def test_a_miss_names_the_lowest_client_or_flags_an_unknown_one(
+def test_a_missing_build_names_the_lowest_client_or_flags_an_unknown_one(
     client, backend, build, codes, words
 ):
     stack = pairs.Stack({"kernels": Version(client)})
     target = Target((2, 13), Backend(*backend))
-    reasons = explain_miss(Source("a/b", ("v1",)), {"v1": [build]}, target, stack)
+    reasons = explain_no_build(Source("a/b", ("v1",)), {"v1": [build]}, target, stack)
     assert [reason.code for reason in reasons] == codes
     assert words in reasons[0].message

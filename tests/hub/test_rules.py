@@ -100,7 +100,7 @@ def test_a_rejection_names_every_field_that_differs():
     assert codes["torch-stable-abi29-cu130-x86_64-linux"] == ["build-client"]
     assert codes["torch211-cxx11-cu128-x86_64-linux"] == ["build-torch", "build-backend"]
     (reason,) = rejected["torch212-cxx11-cu130-x86_64-linux"]
-    assert reason.message == "it is built for torch 2.12, and the machine has torch 2.13"
+    assert reason.message == "the build is for torch 2.12, and the machine has torch 2.13"
 
 
 def test_a_client_newer_than_the_model_is_flagged():

@@ -1,4 +1,4 @@
-"""`hotshoe doctor`."""
+"""The options of `hotshoe doctor`, and how its report is printed."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -59,7 +59,7 @@ def _show_progress(name: str) -> None:
 def _print(report: Report) -> None:
     facts = ", ".join(f"{name} {value}" for name, value in report.host.items())
     typer.echo(f"host: {facts or 'nothing is known'}\n")
-    # A fix stands once: under its finding, where a command is not folded into a cell.
+    # Print each fix once. A finding is the better place, since a table cell would wrap a command.
     given = {None, *(finding.fix for finding in report.findings)}
     rows = [
         (it.name, it.state, it.detail + ("" if it.fix in given else f"\nfix: {it.fix}"))

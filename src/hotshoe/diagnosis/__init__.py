@@ -1,1 +1,1 @@
-"""What `hotshoe doctor` finds. Only `probe`, which runs in a child process, imports torch."""
+"""The checks behind `hotshoe doctor`. Only its child process imports torch."""

@@ -1,6 +1,7 @@
-"""The facts in environment reports, package listings and logs, however they are mixed.
+"""Extract facts about a machine from environment reports, package listings and logs.
 
-The patterns run on `paste.readings`. Each begins with a literal, which `re` finds quickly.
+The patterns run on the result of `paste.readings`. Each begins with a literal, so that `re`
+can search a long log quickly.
 """
 
 import re
@@ -11,11 +12,12 @@ from typing import NamedTuple
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
-from hotshoe.diagnosis.machine import ABSENT, GPU, PACKAGES, VERSION, Facts, implied
+from hotshoe.diagnosis.machine import ABSENT, GPU, PACKAGES, VERSION, Facts, with_implied_facts
 from hotshoe.hub.pairs import STABLE_ABI_CLIENT, known_releases
 from hotshoe.hub.target import canonical_arch
 
-_STATED, _LISTED, _MENTIONED = 2, 1, 0  # how far a version can be trusted
+# A labelled version is trusted most, then one in a listing, then one that is only mentioned.
+_STATED, _LISTED, _MENTIONED = 2, 1, 0
 _SPELLINGS = {name: (name,) for name in (*PACKAGES, "python")} | {"torch": ("torch", "pytorch")}
 _LIKELY_MAJORS = {"torch": "123", "transformers": "3456", "python": "3", "kernels": "0"}
 _TORCH_RELEASES = [Version(f"2.{minor}") for minor in range(50)]  # the last stands for "any 2.x"
@@ -40,8 +42,8 @@ _RANGE = r"(?:\[[\w,-]{1,60}\])? ?((?:[=<>~!]=? ?\d[\d.]{0,12},? ?){1,3})"
 _PAIR = r"(\d{1,4}\.\d{1,2})"
 _WANTED = r"does not have build: ?torch"  # a client before 0.14 names the build that it looks for
 _ARCH = r"(x86-64|amd64|aarch64|arm64)"
-# For each fact, its sources from the most to the least reliable. nvcc's version and the driver's
-# ceiling are also called "CUDA version", and say nothing about torch.
+# The patterns for each fact, from the most to the least reliable. nvcc's version and the driver's
+# limit are also called "CUDA version", and say nothing about torch.
 _SOURCES = {
     "cuda": (
         rf"cuda used to build pytorch ?: ?{_PAIR}",
@@ -74,7 +76,7 @@ _SOURCES = {
     "capability": (rf"compute capability ?: ?{_PAIR}",),
     "cxx11-abi": (r"glibcxx-use-cxx11-abi ?[=:] ?(0|1|true|false)\b",),
 }
-# For a torch whose version has lost its tag.
+# Weaker signs of torch's CUDA version, for when torch's own version has no tag.
 _CUDA_HINTS = (
     rf"-cuda{_PAIR}-cudnn",
     rf"pytorch-cuda(?: |==?){_PAIR}",
@@ -99,20 +101,20 @@ class Wheel(NamedTuple):
     cxx11_abi: bool | None
 
 
-class Reading(NamedTuple):
+class Extracted(NamedTuple):
     facts: Facts
-    doubts: dict[str, str]  # a fact -> why it may be wrong
+    doubts: dict[str, str]  # for each doubtful fact, why it may be wrong
     wheel: Wheel | None
 
 
-def read_reports(readings: Sequence[str]) -> Reading:
+def read_reports(texts: Sequence[str]) -> Extracted:
     facts: Facts = {}
     doubts: dict[str, str] = {}
     for package in _SPELLINGS:
-        versions = _versions(package, readings)
+        versions = _versions(package, texts)
         if versions:
             facts[package] = versions[-1]
-        elif ranged := _from_a_range(package, readings):
+        elif ranged := _from_a_range(package, texts):
             facts[package], which = ranged
             doubts[package] = f"{package} is given as a range, whose {which} is {ranged[0]}"
         if len({Version(version).public for version in versions}) > 1:
@@ -121,23 +123,23 @@ def read_reports(readings: Sequence[str]) -> Reading:
     if facts.get("torch") == "2.10":
         doubts["torch"] = "a typed 'torch 2.10' sometimes means 2.1.0"
     for name, patterns in _SOURCES.items():
-        if (value := _first(patterns, readings)) is not None:
+        if (value := _first(patterns, texts)) is not None:
             facts[name] = _canonical(name, value)
-    facts = implied(facts)
+    facts = with_implied_facts(facts)
     if not {"cuda", "rocm"} & set(facts) and not facts.get("torch", "").endswith("+xpu"):
-        if _first([r"cuda used to build pytorch ?: ?(none)"], readings) or (
+        if _first([r"cuda used to build pytorch ?: ?(none)"], texts) or (
             facts.get("os") == "darwin"
         ):
             facts["cuda"] = ABSENT
-        elif hint := _first(_CUDA_HINTS, readings):
+        elif hint := _first(_CUDA_HINTS, texts):
             facts["cuda"] = hint if "." in hint else f"{hint[:2]}.{hint[2]}"
-    return Reading(facts, doubts, _wheel(readings))
+    return Extracted(facts, doubts, _wheel(texts))
 
 
-def _versions(package: str, readings: Sequence[str]) -> list[str]:
-    """The most trusted versions of a package, in the order of their last appearance."""
+def _versions(package: str, texts: Sequence[str]) -> list[str]:
+    """Return the most trusted versions of a package, in the order of their last appearance."""
     found: dict[int, dict[str, None]] = {}
-    for text in readings:
+    for text in texts:
         for trust, version in _mentions(package, text):
             seen = found.setdefault(trust, {})
             seen.pop(version, None)
@@ -150,6 +152,7 @@ def _versions(package: str, readings: Sequence[str]) -> list[str]:
 
 
 def _mentions(package: str, text: str) -> Iterator[tuple[int, str]]:
+    """Yield each version of a package in the text, with how far it can be trusted."""
     for name in _SPELLINGS[package]:
         for found in re.finditer(_name(name) + _AFTER_NAME, text, re.ASCII):
             before = text[max(0, found.start() - 120) : found.start()]
@@ -173,14 +176,14 @@ def _mentions(package: str, text: str) -> Iterator[tuple[int, str]]:
             yield _STATED, f"2.{found[1]}"
 
 
-def _from_a_range(package: str, readings: Sequence[str]) -> tuple[str, str] | None:
-    """For a requirements file: a release, and which of the range it is.
+def _from_a_range(package: str, texts: Sequence[str]) -> tuple[str, str] | None:
+    """Return a release in the range of a requirements file, and which end of the range it is.
 
     A range that is open at the top says little, unless it demands a client that names versions.
     """
     releases = _TORCH_RELEASES if package == "torch" else known_releases(package)
-    for found in re.finditer(_name(package) + _RANGE, readings[0], re.ASCII) if releases else ():
-        before = readings[0][max(0, found.start() - 120) : found.start()]
+    for found in re.finditer(_name(package) + _RANGE, texts[0], re.ASCII) if releases else ():
+        before = texts[0][max(0, found.start() - 120) : found.start()]
         advised = _IN_A_COMMAND.search(before) and _IN_ADVICE.search(before)
         if advised or _NOT_INSTALLED.search(before[-24:]):
             continue
@@ -198,13 +201,13 @@ def _from_a_range(package: str, readings: Sequence[str]) -> tuple[str, str] | No
 
 
 def _name(name: str) -> str:
-    """A whole name: neither `sentence-transformers` nor the `torch` in a wheel's tag."""
+    """Match a whole name, and so neither `sentence-transformers` nor `torch` in a wheel's tag."""
     return rf"{name}(?<![a-z0-9.+]{name})(?<![a-z0-9]-{name})"
 
 
-def _first(patterns: Sequence[str], readings: Sequence[str]) -> str | None:
+def _first(patterns: Sequence[str], texts: Sequence[str]) -> str | None:
     for pattern in patterns:
-        found = (re.search(pattern, text, re.ASCII) for text in readings)
+        found = (re.search(pattern, text, re.ASCII) for text in texts)
         if values := [match[1] for match in found if match]:
             return max(values, key=len)
     return None
@@ -218,15 +221,15 @@ def _canonical(name: str, value: str) -> str:
     return value.upper() if name == "gpu" else _SYSTEMS.get(value, value)
 
 
-def _wheel(readings: Sequence[str]) -> Wheel | None:
-    """The last one: earlier ones are what was tried before."""
-    last = deque((found for text in readings for found in _WHEEL.finditer(text)), maxlen=1)
+def _wheel(texts: Sequence[str]) -> Wheel | None:
+    """Return the last flash-attn wheel that is named. Earlier ones were tried and replaced."""
+    last = deque((found for text in texts for found in _WHEEL.finditer(text)), maxlen=1)
     if not last:
         return None
     found = last[0]
     torch = found["torch"]  # "2.8", or with a patch level and no dots: "280", "2100"
     minor = torch[2:] if "." in torch else torch[1:-1]
-    if re.fullmatch(r"21\d", torch):  # 2.1.x or 2.1x: the name cannot tell
+    if re.fullmatch(r"21\d", torch):  # this could be 2.1.x or 2.1x
         return None
     abi = found["abi"] == "true" if found["abi"] else None
     return Wheel(int(found["cuda"]), (2, int(minor)), abi)

@@ -1,4 +1,4 @@
-"""Another machine, as far as a paste and `--set` describe it."""
+"""What is known about a machine, and the parsing of doctor's `--set` options."""
 
 import difflib
 import re
@@ -9,11 +9,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from hotshoe.core.errors import InputError
-from hotshoe.hub.builds import Backend, Pair
+from hotshoe.hub.builds import Backend, MajorMinor
 from hotshoe.hub.pairs import Stack
 from hotshoe.hub.target import Target, canonical_arch
 
-Facts = dict[str, str]  # every value is checked, so that it can be printed
+Facts = dict[str, str]  # values are validated, so a report never prints free text from a paste
 ABSENT = "none"
 
 PACKAGES = (
@@ -46,13 +46,15 @@ GPU = rf"(?:{'|'.join(_CAPABILITIES.values())})(?![a-z0-9])"
 
 @dataclass(frozen=True)
 class Machine:
+    """Facts under the keys of `--set`. A missing key is unknown; `ABSENT` means not installed."""
+
     facts: Mapping[str, str]
 
     def version(self, name: str) -> Version | None:
         value = self.facts.get(name, ABSENT)
         return None if value == ABSENT else Version(value)
 
-    def pair(self, name: str) -> Pair | None:
+    def major_minor(self, name: str) -> MajorMinor | None:
         version = self.version(name)
         return (version.major, version.minor) if version else None
 
@@ -63,9 +65,9 @@ class Machine:
 
     @property
     def backend(self) -> Backend | None:
-        """What torch was built for."""
+        """What torch was built for, or None if that is unknown."""
         for family in ACCELERATORS:
-            if version := self.pair(family):
+            if version := self.major_minor(family):
                 return Backend(family, version)
         if self.facts.get("cuda") != ABSENT:
             return None
@@ -74,20 +76,22 @@ class Machine:
 
     @property
     def cxx11_abi(self) -> bool:
-        """Where it is not given, that of torch's own wheels."""
+        """Whether torch uses the cxx11 ABI. The default is that of torch's own wheels."""
         if "cxx11-abi" in self.facts:
             return self.facts["cxx11-abi"] == "true"
-        torch = self.pair("torch") or (2, 7)
-        return torch >= (2, 7) or (torch == (2, 6) and self.pair("cuda") == (12, 6))
+        torch = self.major_minor("torch") or (2, 7)
+        return torch >= (2, 7) or (torch == (2, 6) and self.major_minor("cuda") == (12, 6))
 
     @property
     def target(self) -> Target | None:
-        torch, backend = self.pair("torch"), self.backend
+        torch, backend = self.major_minor("torch"), self.backend
         if torch is None or backend is None:
             return None
         system = self.facts.get("os", "linux")
         arch = self.facts.get("arch", "aarch64" if system == "darwin" else "x86_64")
-        return Target(torch, backend, self.cxx11_abi, arch, system, self.pair("python") or (3, 11))
+        return Target(
+            torch, backend, self.cxx11_abi, arch, system, self.major_minor("python") or (3, 11)
+        )
 
     def amended(self, settings: Facts) -> "Machine":
         facts = dict(self.facts)
@@ -96,8 +100,8 @@ class Machine:
         return Machine(facts | settings)
 
 
-def implied(facts: Facts) -> Facts:
-    """With what torch's version tag and the GPU's name say, where nothing else says it."""
+def with_implied_facts(facts: Facts) -> Facts:
+    """Add what torch's version tag and the GPU's name imply, without overriding any fact."""
     more: Facts = {}
     tag = facts.get("torch", "").partition("+")[2]
     if not any(facts.get(family, ABSENT) != ABSENT for family in ACCELERATORS):
@@ -114,7 +118,7 @@ def implied(facts: Facts) -> Facts:
 
 
 def parse_settings(settings: Iterable[str]) -> Facts:
-    """From the `KEY=VALUE` of each `--set`."""
+    """Parse and validate the `KEY=VALUE` of each `--set`."""
     facts: Facts = {}
     for setting in settings:
         key, equals, value = setting.partition("=")
@@ -125,14 +129,16 @@ def parse_settings(settings: Iterable[str]) -> Facts:
         if key not in _SETTINGS:
             close = difflib.get_close_matches(key[:60], _SETTINGS, n=1)
             hint = f"did you mean {close[0]}? " if close else ""
-            raise InputError(f"--set has no key {key!r:.60}; {hint}it has {', '.join(_SETTINGS)}")
+            raise InputError(
+                f"--set has no key {key!r:.60}; {hint}the keys are {', '.join(_SETTINGS)}"
+            )
         read, example = _SETTINGS[key]
         if (checked := read(value)) is None:
             raise InputError(f"--set {key} takes {example}, got {value!r:.60}")
         facts[key] = checked
     if sum(facts.get(family, ABSENT) != ABSENT for family in ACCELERATORS) > 1:
         raise InputError(f"a torch is built for only one of {', '.join(ACCELERATORS)}")
-    return implied(facts)
+    return with_implied_facts(facts)
 
 
 def _version(value: str) -> str | None:
@@ -162,6 +168,7 @@ def _one_of(*choices: str, **aliases: str) -> Callable[[str], str | None]:
     return lambda value: value if value in choices else aliases.get(value)
 
 
+# Each key has a parser that returns None for a bad value, and a description of a good one.
 _SETTINGS: dict[str, tuple[Callable[[str], str | None], str]] = {
     **dict.fromkeys(PACKAGES, (_version_or_absent, "a version such as 2.13.0, or none")),
     "cuda": (_cuda, "what torch was built for, such as 13.0, or none"),

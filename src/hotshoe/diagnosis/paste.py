@@ -1,6 +1,8 @@
-"""From what people paste to plain text. Every step takes linear time."""
+"""Read a pasted log or report, and strip what terminals and issue trackers add to it.
 
-import codecs
+Every step takes linear time, since a log may be tens of megabytes long.
+"""
+
 import html
 import os
 import re
@@ -11,18 +13,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import BinaryIO
 
+import webencodings  # type: ignore[import-untyped]
+
 from hotshoe.core.environment import expanded
 from hotshoe.core.errors import InputError
 
 LIMIT = 50_000_000
 _CHUNK = 2**20
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The first bytes of images, archives and other files that people attach in place of a log.
 _NOT_TEXT = (
     *(b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"%PDF", b"\x7fELF"),
     *(b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9"),
@@ -50,11 +49,11 @@ _PREFIXES = re.compile(rf"\n{_RUN_OF_PREFIXES}")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,20}[a-z]")
 _LINKS = re.compile(r"\]\((?:https?|file|vscode[\w-]{0,30}):[^()\s]{0,500}\)")
 _TAGS = re.compile(r"</?(?:details|summary|pre|code|p|b|strong|td|tr|li) ?/?>")
-_COMMENTS = re.compile(r"\n[ \t]{0,8}# ?[\w.-]{1,60} ?[=<>~]=[^\n]*")  # a pin that is switched off
+_COMMENTS = re.compile(r"\n[ \t]{0,8}# ?[\w.-]{1,60} ?[=<>~]=[^\n]*")  # a commented-out pin
 _LONG_LINES = re.compile(r"\n([^\n]{40,})")
-_DECORATION = str.maketrans(
+_MARKUP = str.maketrans(
     {
-        **dict.fromkeys("`*\"'\u2018\u2019\u201c\u201d\u200b\ufeff\x00"),
+        **dict.fromkeys("`*\"'\u2018\u2019\u201c\u201d\u200b\ufeff"),
         **dict.fromkeys([*map(chr, range(0x2500, 0x2580)), "|"], " "),
         **dict.fromkeys("_\u2010\u2011\u2013", "-"),
     }
@@ -62,36 +61,37 @@ _DECORATION = str.maketrans(
 
 
 def read(source: str) -> str:
-    """The text of a file, or of standard input for "-"."""
+    """Return the text of a file, or of standard input for "-"."""
     name = "standard input" if source == "-" else source
     try:
         if source == "-":
-            data = _within_limit(sys.stdin.buffer, name) if sys.stdin else b""
+            data = _read_within_limit(sys.stdin.buffer, name) if sys.stdin else b""
         else:
             with expanded(source).open("rb") as file:
-                data = _within_limit(file, name)
+                data = _read_within_limit(file, name)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from error
     if data.startswith(_NOT_TEXT):
         raise InputError(f"{name} is an image or another binary file; doctor reads text")
-    text = data.decode(_encoding(data), errors="replace")
-    if not text.strip("\ufeff \t\r\n"):
+    # doctor's patterns are ASCII, so it does no harm that other bytes of a code page are replaced.
+    text: str = webencodings.decode(data, "utf-8", errors="replace")[0]
+    if not text.strip():
         raise InputError(f"{name} is empty")
     return text
 
 
 def readings(text: str) -> list[str]:
-    """The text as one line in lower case, without decoration, with hyphens for underscores.
+    """Return the text as one line in lower case, without markup, with hyphens for underscores.
 
-    A second reading follows if a terminal may have wrapped it, with those lines joined again.
+    If a terminal may have wrapped the text, a second form follows, with those lines joined again.
     """
-    lines = "".join(_unescaped(chunk) for chunk in _chunks(text))
-    plain = _flattened(lines)
-    unwrapped = _unwrapped(lines)
-    return [plain] if len(unwrapped) == len(lines) else [plain, _flattened(unwrapped)]
+    lines = "".join(_unescape(chunk) for chunk in _chunks(text))
+    plain = _flatten(lines)
+    unwrapped = _unwrap(lines)
+    return [plain] if len(unwrapped) == len(lines) else [plain, _flatten(unwrapped)]
 
 
-def _within_limit(file: BinaryIO, name: str) -> bytes:
+def _read_within_limit(file: BinaryIO, name: str) -> bytes:
     status = os.fstat(file.fileno())
     known_too_long = stat.S_ISREG(status.st_mode) and status.st_size > LIMIT
     data = b"" if known_too_long else file.read(LIMIT + 1)
@@ -100,19 +100,8 @@ def _within_limit(file: BinaryIO, name: str) -> bytes:
     return data
 
 
-def _encoding(data: bytes) -> str:
-    for bom, encoding in _BOMS:
-        if data.startswith(bom):
-            return encoding
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 0.4 * len(head):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
 def _chunks(text: str) -> Iterator[str]:
-    """Runs of whole lines: a substitution over all of a large log would take gigabytes."""
+    """Yield runs of whole lines, since a substitution over a large log would take gigabytes."""
     start = 0
     while start < len(text):
         ends = (text.find(mark, start + _CHUNK, start + 2 * _CHUNK) for mark in "\n ")
@@ -121,14 +110,16 @@ def _chunks(text: str) -> Iterator[str]:
         start = end
 
 
-def _unescaped(chunk: str) -> str:
+def _unescape(chunk: str) -> str:
+    chunk = chunk.replace("\0", "")  # a terminal shows nothing for NUL, so it splits no word
     chunk = chunk.replace("\r\n", "\n").replace("\r", "\n").replace("\\n", "\n")
     chunk = re.sub(r"&#?\w{2,7};", lambda entity: html.unescape(entity[0]), chunk)
     chunk = _ESCAPES.sub("", unicodedata.normalize("NFKC", chunk).lower())
     return re.sub(r"<br ?/?>| \u2502\n", "\n", chunk)
 
 
-def _unwrapped(text: str) -> str:
+def _unwrap(text: str) -> str:
+    """Join each line of the commonest length, taken for the terminal's width, to the next."""
     widths = Counter(len(line[1]) for line in _LONG_LINES.finditer(f"\n{text}"))
     width = max(widths, key=lambda width: (widths[width], width), default=0)
     if not 0 < width <= 1000:
@@ -137,10 +128,10 @@ def _unwrapped(text: str) -> str:
     return re.sub(after_a_full_line, "", f"\n{text}")[1:]
 
 
-def _flattened(text: str) -> str:
+def _flatten(text: str) -> str:
     def flatten(chunk: str) -> str:
         chunk = _COMMENTS.sub("\n", _PREFIXES.sub("\n", f"\n{chunk}"))
         chunk = _TAGS.sub(" ", _LINKS.sub("]", chunk)).replace("\\_", "_").replace("%2b", "+")
-        return " ".join(chunk.translate(_DECORATION).split())
+        return " ".join(chunk.translate(_MARKUP).split())
 
     return " ".join(map(flatten, _chunks(text)))

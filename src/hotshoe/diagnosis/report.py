@@ -1,4 +1,4 @@
-"""The outcome of a diagnosis."""
+"""doctor's report. The fields of these classes are the fields of its JSON."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,6 +13,8 @@ _SEVERITIES = ("error", "warning", "info")
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault or notice, with its fix."""
+
     code: str
     severity: Severity
     message: str
@@ -24,9 +26,13 @@ class Finding:
         return cls(reason.code, severity, reason.message, reason.fix, provider or reason.provider)
 
 
+class VersionConflict(Finding):
+    """A conflict between packages, whose fix is a pip command."""
+
+
 @dataclass(frozen=True)
 class Status:
-    """`detail` is the build of a ready provider, or else the cause."""
+    """Whether a provider runs. `detail` is the build of a ready provider, or else the cause."""
 
     name: str
     state: State
@@ -47,31 +53,32 @@ class Status:
 class Report:
     host: dict[str, str] = field(default_factory=dict)
     providers: list[Status] = field(default_factory=list)
-    auto: dict[str, str | None] = field(default_factory=dict)  # a kind of call -> its provider
-    required: dict[str, str | None] = field(default_factory=dict)  # a backend -> what serves it
+    auto: dict[str, str | None] = field(default_factory=dict)  # the provider for each kind of call
+    required: dict[str, str | None] = field(default_factory=dict)  # the provider for each backend
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def holds(self) -> bool:
-        """With requirements, they alone decide."""
+        """Whether every requirement is met, or, if there are none, whether there is no error."""
         if self.required:
             return all(self.required.values())
         return all(finding.severity != "error" for finding in self.findings)
 
     def settled(self) -> "Report":
-        """With each finding once, the gravest first."""
-        unique = dict.fromkeys(_with_one_command(self.findings))
+        """Drop repeated findings, put the most severe first, and return the report."""
+        unique = dict.fromkeys(_with_one_pip_command(self.findings))
         self.findings = sorted(unique, key=lambda finding: _SEVERITIES.index(finding.severity))
         return self
 
 
-def _with_one_command(findings: list[Finding]) -> list[Finding]:
-    """The command for a newer client leaves no conflict, so a conflict's own would be a detour."""
+def _with_one_pip_command(findings: list[Finding]) -> list[Finding]:
+    """Give conflicts the command that upgrades the client, if any, since it resolves them too."""
     upgrades = (it.fix for it in findings if it.code == "hub-client-too-old")
     command = next(upgrades, None)
+    superseded = {it.fix for it in findings if isinstance(it, VersionConflict)}
     return [
         replace(it, fix=command)
-        if command and it.code == "client-pin-conflict" and it.fix.startswith("pip install")
+        if command and it.code == "client-pin-conflict" and it.fix in superseded
         else it
         for it in findings
     ]

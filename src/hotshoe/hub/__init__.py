@@ -1,4 +1,4 @@
-"""Kernels on the Hugging Face Hub: which build a `kernels` client takes, and why not the others."""
+"""Load kernels from the Hugging Face Hub, and explain which build a `kernels` client selects."""
 
 from hotshoe.hub.rules import BuildChoice, choose_build
 

@@ -1,11 +1,11 @@
-"""The names of the folders under a kernel repository's `build/`, as values."""
+"""Parse the names of Hub builds, which say what each build needs from a machine."""
 
 import re
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-Pair = tuple[int, int]  # major and minor
+MajorMinor = tuple[int, int]
 
 
 def dotted(version: tuple[int, ...]) -> str:
@@ -13,10 +13,10 @@ def dotted(version: tuple[int, ...]) -> str:
 
 
 class Backend(NamedTuple):
-    """What a build, or a torch, was compiled for."""
+    """The accelerator platform that a build, or torch itself, was compiled for."""
 
     family: str  # "cuda", "rocm", "xpu", "cpu", "metal", ...
-    version: Pair | None = None
+    version: MajorMinor | None = None
 
     def __str__(self) -> str:
         name = {"cpu": "the CPU", "rocm": "ROCm", "metal": "Metal"}.get(self.family)
@@ -25,7 +25,7 @@ class Backend(NamedTuple):
 
 
 class Kind(IntEnum):
-    """In the clients' order of preference."""
+    """The kinds of build, in the order in which the clients prefer them."""
 
     STABLE_ABI = 0
     EXACT = 1
@@ -37,15 +37,15 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Build:
-    """A field that is None puts no condition on the machine."""
+    """What the name of a build requires of a machine. A field that is None requires nothing."""
 
     name: str
     kind: Kind
-    since: Pair  # the first client that understands such a name
+    since: MajorMinor  # the first release of `kernels` that understands this form of name
     backend: Backend | None = None
-    framework: Pair | None = None  # the version of torch, of its stable ABI, or of tvm-ffi
+    framework: MajorMinor | None = None  # the version of torch, of its stable ABI, or of tvm-ffi
     cxx11_abi: bool | None = None
-    python: Pair | None = None  # the lowest
+    python: MajorMinor | None = None  # the oldest Python that it supports
     free_threaded: bool = False
     arch: str | None = None
     os: str | None = None
@@ -55,6 +55,7 @@ class Build:
 _N = r"\d{1,6}"
 _SYSTEM = r"(?P<arch>[^-]+)-(?P<os>[^-]+)"
 _CXX = r"(?:-(?P<cxx>cxx11|cxx98))?"
+# Clients before 0.19 join the digits of a version (torch213). Later ones also read torch-2.13.
 _OLD_TAIL = rf"-(?P<backend>[^-]+)-{_SYSTEM}"
 _NEW_TAIL = (
     rf"(?:-(?P<backend>[a-z]+-{_N}\.{_N}|cpu|metal|neuron|tpu)){{}}"
@@ -80,7 +81,7 @@ _DOTTED_BACKEND = re.compile(rf"(cuda|rocm|xpu|cann)-({_N})\.({_N})", re.ASCII)
 
 
 def parse_backend(tag: str) -> Backend | None:
-    """From `cu130`, `cuda-13.0` or `cpu`."""
+    """Parse a tag such as `cu130`, `cuda-13.0` or `cpu`. Return None for any other text."""
     if tag in _PLAIN_FAMILIES:
         return Backend(tag)
     if tag == "rocm714":  # the one tag whose minor version has two digits
@@ -91,10 +92,10 @@ def parse_backend(tag: str) -> Backend | None:
 
 
 def parse_build(name: str) -> Build | None:
-    """None if no client would ever select a folder of this name."""
+    """Parse the name of a build folder. Return None if no client can read it."""
     for kind, since, pattern in _COMPILED:
         if found := pattern.fullmatch(name):
-            return _compiled(name, kind, since, found.groupdict())
+            return _compiled_build(name, kind, since, found.groupdict())
     if name == "sdk":
         return Build(name, Kind.SDK, (0, 19))
     prefix, _, family = name.partition("-")
@@ -107,7 +108,9 @@ def parse_build(name: str) -> Build | None:
     return None
 
 
-def _compiled(name: str, kind: Kind, since: Pair, parts: dict[str, str | None]) -> Build | None:
+def _compiled_build(
+    name: str, kind: Kind, since: MajorMinor, parts: dict[str, str | None]
+) -> Build | None:
     tag = parts["backend"]
     backend = parse_backend(tag) if tag else None
     major, minor = map(int, (parts.get("python") or "3.9").split("."))

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from hotshoe.core.errors import InputError
 
-# Without HOTSHOE_HUB_TIMEOUT. A build can be hundreds of megabytes, but a Hub that is down
-# should be reported soon.
+# These limits apply without HOTSHOE_HUB_TIMEOUT. A build can take minutes to download, but a Hub
+# that is down should be reported soon.
 _SECONDS_FOR_A_LOAD = 600.0
 _SECONDS_FOR_AN_ANSWER = 10.0
 
@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 
 
 def timeout() -> float | None:
-    """The value of HOTSHOE_HUB_TIMEOUT, or None if it is not set."""
+    """Return the value of HOTSHOE_HUB_TIMEOUT, or None if it is not set."""
     text = os.environ.get("HOTSHOE_HUB_TIMEOUT", "").strip()
     if not text:
         return None
@@ -32,7 +32,7 @@ def timeout() -> float | None:
     raise InputError(f"HOTSHOE_HUB_TIMEOUT must be a positive number of seconds, got {text!r:.40}")
 
 
-def described_limit() -> str:
+def describe_limit() -> str:
     if seconds := timeout():
         return f"HOTSHOE_HUB_TIMEOUT is {seconds:g} s"
     return (
@@ -42,7 +42,7 @@ def described_limit() -> str:
 
 
 class Deadline:
-    """The clock starts when the object is made."""
+    """The time left for one load. The clock starts when the object is created."""
 
     def __init__(self) -> None:
         self.answer_limit = timeout() or _SECONDS_FOR_AN_ANSWER
@@ -53,7 +53,7 @@ class Deadline:
         return max(self._end - time.monotonic(), 0.0)
 
     def run(self, *tasks: Callable[[], _Result], limit: float = math.inf) -> list[_Result]:
-        """Run the tasks side by side. Raise the first error of any, or TimeoutError.
+        """Run the tasks concurrently. Raise the first error of any task, or TimeoutError.
 
         A socket's timeout does not bound a name look-up, a trickling answer, a pause between
         retries or a Xet download. So each task gets a daemon thread, which can be left behind.
@@ -77,7 +77,7 @@ class Deadline:
 
     @contextlib.contextmanager
     def bounding_requests(self) -> Iterator[None]:
-        """End this thread's requests at the deadline, so that it frees its locks in the cache."""
+        """End this thread's requests at the deadline, so that they release their cache locks."""
         thread = threading.get_ident()
         responses: list[Any] = []
 
@@ -86,7 +86,7 @@ class Deadline:
             request.headers["user-agent"] = request.headers.get("user-agent", "").rstrip("; ")
             if threading.get_ident() == thread:
                 if not (seconds := min(self.remaining, self.answer_limit)):
-                    raise TimeoutError  # huggingface_hub does not retry this one
+                    raise TimeoutError  # huggingface_hub does not retry after this error
                 phases = ("connect", "read", "write", "pool")
                 request.extensions["timeout"] = dict.fromkeys(phases, seconds)
 
@@ -113,14 +113,15 @@ def _hang_up(responses: list[Any], hung_up: threading.Event) -> None:
     for response in responses:
         if not response.is_closed:
             hung_up.set()
-            with contextlib.suppress(KeyError, AttributeError, OSError):  # not every transport
+            # Some transports do not expose their socket.
+            with contextlib.suppress(KeyError, AttributeError, OSError):
                 stream = response.extensions["network_stream"]
                 stream.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager
 def _hooked(event: str, hook: Callable[[Any], None]) -> Iterator[None]:
-    """The list of hooks is replaced and never edited, since other threads may be reading it."""
+    """Add a hook to the HTTP session. The list is replaced, as other threads may be reading it."""
     from huggingface_hub import get_session
 
     hooks = get_session().event_hooks

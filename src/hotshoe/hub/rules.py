@@ -1,4 +1,7 @@
-"""A pure model of how each `kernels` client picks a build. It explains; the client decides."""
+"""A model of how each release of `kernels` selects a build, and of why it may find none.
+
+The model reads only names and versions. In a real load, the client still makes the choice.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,13 +9,19 @@ from dataclasses import dataclass
 from packaging.version import InvalidVersion, Version
 
 from hotshoe.core.errors import InputError, Reason
-from hotshoe.hub.builds import Backend, Build, Kind, dotted, parse_backend, parse_build
-from hotshoe.hub.target import Target, canonical_arch, pair
+from hotshoe.hub.builds import Backend, Build, Kind, MajorMinor, dotted, parse_backend, parse_build
+from hotshoe.hub.pairs import OLDEST_CLIENT, STABLE_ABI_CLIENT, Stack, install_command
+from hotshoe.hub.sources import PREFIX, Listings, Source
+from hotshoe.hub.target import Target, canonical_arch, major_minor
 
-OLDEST_CLIENT = Version("0.14")
 NEWEST_CLIENT = Version("0.19.3")
-# The first release of each set of rules that admits more builds than the one before.
-WIDER_CLIENTS = tuple(map(Version, ("0.14.0", "0.15.1", "0.17.0", "0.17.3", "0.19.1")))
+# Each of these releases can select builds that the ones before it cannot.
+_WIDER_CLIENTS = tuple(map(Version, ("0.14.0", "0.15.1", "0.17.0", "0.17.3", "0.19.1")))
+
+_ANOTHER_PROVIDER = "name a provider that needs no download, such as torch-sdpa"
+# How hard each mismatch is to fix, for finding the nearest build. Any other mismatch costs 1.
+_COSTS = {"build-arch": 100, "build-os": 100, "build-client": 0}
+_OTHER_HARDWARE_COST = 10
 
 
 @dataclass(frozen=True)
@@ -35,7 +44,7 @@ def choose_build(
     os: str = "linux",
     python: str = "3.11",
 ) -> BuildChoice:
-    """Which of the build folders `names` that release of `kernels` loads on the machine described.
+    """Return which of the build folders `names` a release of `kernels` loads on a machine.
 
     `backend` is what torch was built for: "cu130", "rocm72", "xpu20253", "cpu" or "metal".
     Nothing is read from this machine or from the network.
@@ -53,12 +62,12 @@ def choose_build(
         given = (cxx11_abi, arch, os)
         raise InputError(f"cxx11_abi must be a bool, and arch and os text, got {given!r:.100}")
     target = Target(
-        pair("torch", torch),
+        major_minor("torch", torch),
         compiled_for,
         cxx11_abi,
         canonical_arch(arch),
         os.lower(),
-        pair("python", python),
+        major_minor("python", python),
     )
     return choose(listed, _checked_client(client), target)
 
@@ -68,14 +77,16 @@ def choose(names: Iterable[str], client: Version, target: Target) -> BuildChoice
     fitting: list[Build] = []
     for name in dict.fromkeys(names):
         if (build := parse_build(name)) is None:
-            rejected[name] = (Reason("build-name", "no client reads this name", "rename it"),)
+            rejected[name] = (
+                Reason("build-name", "no client reads this name", "rename the build"),
+            )
         elif reasons := tuple(_mismatches(build, client, target)):
             rejected[name] = reasons
         else:
             fitting.append(build)
     fitting.sort(key=lambda build: _rank(build, client))
     for build in fitting[1:]:
-        message = f"it fits, but {fitting[0].name} ranks higher"
+        message = f"the build fits, but {fitting[0].name} ranks higher"
         rejected[build.name] = (Reason("build-outranked", message, "none is needed"),)
     return BuildChoice(fitting[0].name if fitting else None, rejected, is_known(client))
 
@@ -154,19 +165,19 @@ def _backend_mismatches(
     else:
         fits = built == own
     if not fits:
-        message = f"it is built for {built}, and the machine's torch for {own}"
+        message = f"the build is for {built}, and the machine's torch is for {own}"
         yield Reason("build-backend", message, f"use a torch built for {built}")
     elif compiled and own.family == "metal" and client.release >= (0, 17) and target.macos[0] < 26:
         yield _differs("os", "macOS 26 or later", f"macOS {dotted(target.macos)}")
 
 
 def _differs(field: str, needed: object, present: object) -> Reason:
-    message = f"it is built for {needed}, and the machine has {present}"
+    message = f"the build is for {needed}, and the machine has {present}"
     return Reason(f"build-{field}", message, f"use {needed}")
 
 
 def _rank(build: Build, client: Version) -> tuple[object, ...]:
-    """Where the clients leave a tie to chance, the name settles it."""
+    """Sort builds as the client does. Where it leaves a tie to chance, the name decides."""
     abi = build.framework if build.framework and build.kind == Kind.STABLE_ABI else (0, 0)
     backend = build.backend.version if build.backend and build.backend.version else (0, 0)
     return (
@@ -178,4 +189,124 @@ def _rank(build: Build, client: Version) -> tuple[object, ...]:
         build.free_threaded,
         [-number for number in build.python or ()],
         build.name,
+    )
+
+
+def first_fit(
+    revisions: tuple[str, ...], listings: Listings, client: Version, target: Target
+) -> tuple[str, str] | None:
+    """Return the first of `revisions` that has a build for the machine, and that build."""
+    for revision in revisions:
+        if selected := choose(listings.get(revision, ()), client, target).selected:
+            return revision, selected
+    return None
+
+
+def explain_no_build(
+    source: Source, listings: Listings, target: Target, stack: Stack
+) -> list[Reason]:
+    """Explain why the client found no build. `listings` may hold other versions to suggest."""
+    client = stack.versions["kernels"]
+    reason = (
+        client_too_old(source, listings, target, stack)
+        or build_in_another_version(source, listings, target, stack)
+        or _nearest_build(source, listings, client, target)
+    )
+    return [reason] if is_known(client) else [reason, unknown_client(client)]
+
+
+def unusable_client(stack: Stack) -> Reason:
+    """Return the reason for a client that is absent, or too old to read kernel repositories."""
+    client = stack.versions.get("kernels")
+    fix = install_command(stack, STABLE_ABI_CLIENT)
+    if client is None:
+        return Reason("not-installed", "Hub kernels need the `kernels` package", fix)
+    message = f"Hub providers need kernels {OLDEST_CLIENT} or later, but {client} is installed"
+    return Reason("hub-client-too-old", message, fix)
+
+
+def unknown_client(client: Version) -> Reason:
+    return Reason(
+        "hub-client-unknown",
+        f"kernels {client} is newer than {NEWEST_CLIENT}, the last release that hotshoe knows, "
+        f"so this explanation may be wrong",
+        "pip install --upgrade hotshoe",
+    )
+
+
+def client_too_old(
+    source: Source, listings: Listings, target: Target, stack: Stack
+) -> Reason | None:
+    """Return a reason if a newer client would select one of the listed builds, or else None."""
+    client = stack.versions["kernels"]
+    for later in _newer_than(client):
+        if fit := first_fit(source.revisions, listings, later, target):
+            return Reason(
+                "hub-client-too-old",
+                f"{Source(source.repository, fit[:1])} publishes {fit[1]}, which fits {target}, "
+                f"but kernels {client} cannot select it; the lowest client that can is {later}",
+                install_command(stack, later),
+            )
+    return None
+
+
+def _newer_than(client: Version) -> list[Version]:
+    return [later for later in _WIDER_CLIENTS if later > client]
+
+
+def build_in_another_version(
+    source: Source, listings: Listings, target: Target, stack: Stack
+) -> Reason | None:
+    """Return a reason if a version that `source` does not name has a build, or else None."""
+    client = stack.versions["kernels"]
+    others = tuple(revision for revision in listings if revision not in source.revisions)
+    for needed in (client, *_newer_than(client)):
+        if fit := first_fit(others, listings, needed, target):
+            version, build = fit
+            fix = f"ask for {version}: name the backend {PREFIX}{source.repository}@{version}"
+            if needed != client:
+                fix += f", with kernels {needed} or later: {install_command(stack, needed)}"
+            message = f"{source} has no build for {target}, but {version} has {build}"
+            return Reason("hub-variant-missing", message, fix)
+    return None
+
+
+def _nearest_build(source: Source, listings: Listings, client: Version, target: Target) -> Reason:
+    if fit := first_fit(source.revisions, listings, client, target):
+        message = f"kernels {client} did not select {fit[1]}, although its name fits {target}"
+        return Reason("hub-variant-missing", message, _ANOTHER_PROVIDER)
+    candidates = [
+        (_distance(build, reasons, target), revision, name, reasons)
+        for revision in source.revisions
+        for name, reasons in choose(listings.get(revision, ()), client, target).rejected.items()
+        if (build := parse_build(name))
+    ]
+    if not candidates:
+        message = f"{source} publishes no build that kernels {client} can read"
+        return Reason("hub-variant-missing", message, _ANOTHER_PROVIDER)
+    distance, revision, name, reasons = min(candidates, key=lambda candidate: candidate[0])
+    place, fix = f" in {revision}" if revision else "", _ANOTHER_PROVIDER
+    if distance[0] < _OTHER_HARDWARE_COST:
+        fix += f"; or, for that build, {' and '.join(reason.fix for reason in reasons)}"
+    return Reason(
+        "hub-variant-missing",
+        f"{source} has no build for {target}. The nearest is {name}{place}: "
+        f"{'; '.join(reason.message for reason in reasons)}",
+        fix,
+    )
+
+
+def _distance(build: Build, reasons: tuple[Reason, ...], target: Target) -> tuple[int, ...]:
+    """Rank a rejected build by what would have to change, and then by how much."""
+
+    def gap(a: MajorMinor | None, b: MajorMinor | None) -> int:
+        return abs(100 * (a[0] - b[0]) + a[1] - b[1]) if a and b else 0
+
+    codes = [reason.code for reason in reasons]
+    other_hardware = build.backend is not None and build.backend.family != target.backend.family
+    return (
+        sum(_COSTS.get(code, 1) for code in codes) + _OTHER_HARDWARE_COST * other_hardware,
+        len(codes),
+        gap(build.framework, target.torch) if "build-torch" in codes else 0,
+        gap(build.backend.version if build.backend else None, target.backend.version),
     )

@@ -1,20 +1,25 @@
-"""Where a Hub provider's kernel comes from."""
+"""The repository and versions behind each Hub provider, and the builds that they publish."""
 
 import json
 import re
 from importlib import resources
 from typing import NamedTuple
 
-from hotshoe.core.errors import InputError
+from hotshoe.core.errors import InputError, Reason, UnavailableError
 
-Listings = dict[str, list[str]]  # "v1" or a commit, to the names of its build folders
+Listings = dict[str, list[str]]  # maps "v1" or a commit to the names of its build folders
 
 PREFIX = "hub:"
 
 
 class Source(NamedTuple):
+    """A repository, and its revisions in the order to try them. "" is an unknown revision."""
+
     repository: str
-    revisions: tuple[str, ...]  # the first with a build for the machine is loaded; "" is unknown
+    revisions: tuple[str, ...]
+
+    def load_error(self, *reasons: Reason) -> UnavailableError:
+        return UnavailableError(f"{self} cannot be loaded", reasons)
 
     def __str__(self) -> str:
         if not all(self.revisions):
@@ -22,7 +27,7 @@ class Source(NamedTuple):
         return f"{self.repository}@{'/'.join(self.revisions)}"
 
 
-# First the version whose source the adapter was written against, then newer ones, then older.
+# The version that the adapter was written against comes first, then newer ones, then older ones.
 SOURCES = {
     "fa2-hub": Source("kernels-community/flash-attn2", ("v3", "v4", "v2", "v1")),
     "fa3-hub": Source("kernels-community/flash-attn3", ("v1", "v2")),
@@ -30,7 +35,8 @@ SOURCES = {
     "fa3-hub-vllm": Source("kernels-community/vllm-flash-attn3", ("v1",)),
 }
 
-# The NVIDIA GPUs that each runs on. A build's name does not say, and older clients do not check.
+# The compute capabilities that each kernel runs on. Build names omit them, and old clients do not
+# check them.
 GPUS = {
     "fa2-hub": ("8.0+",),
     "fa3-hub": ("8.0", "8.6", "8.9", "9.0"),
@@ -38,7 +44,7 @@ GPUS = {
     "fa3-hub-vllm": ("8.0", "8.6", "8.9", "9.0"),
 }
 
-# What vLLM-Omni, diffusers and transformers call them, in lower case and with hyphens.
+# The names that vLLM-Omni, diffusers and transformers use, in lower case and with hyphens.
 ALIASES = {
     **dict.fromkeys(("flash-attn-hub", "flash-hub", "flash-varlen-hub"), "fa2-hub"),
     **dict.fromkeys(("flash-attn-3-hub", "flash-3-hub", "flash-3-varlen-hub"), "fa3-hub"),
@@ -51,7 +57,7 @@ _NAME = re.compile(rf"({_PART}/{_PART})@([vV]\d{{1,6}}|[0-9a-fA-F]{{7,40}})", re
 
 
 def parse_source(name: str) -> Source:
-    """From `hub:org/name@v1` or `hub:org/name@<commit>`."""
+    """Parse `hub:org/name@v1` or `hub:org/name@<commit>`."""
     found = _NAME.fullmatch(name[len(PREFIX) :].strip())
     if found is None or "--" in found[1] or ".." in found[1]:
         raise InputError(
@@ -62,7 +68,7 @@ def parse_source(name: str) -> Source:
 
 
 def source_named(name: str) -> tuple[str, Source] | None:
-    """The canonical name and source of a Hub provider, in any of its spellings."""
+    """Return a Hub provider's canonical name and source, or None for any other backend."""
     if name.lower().startswith(PREFIX):
         source = parse_source(name)
         return f"{PREFIX}{source}", source
@@ -76,21 +82,23 @@ def is_version(revision: str) -> bool:
 
 
 class Published(NamedTuple):
+    """The builds of a repository, from the Hub or from the copy that ships with hotshoe."""
+
     listings: Listings
-    dates: dict[str, str] | None = None  # of each version; None if the Hub has just said so
+    dates: dict[str, str] | None = None  # when each version was copied; None if from the Hub
     partial: frozenset[str] = frozenset()  # versions of which only some builds are known
 
-    def is_whole(self, version: str) -> bool:
+    def is_complete(self, version: str) -> bool:
         return self.dates is None or (version in self.listings and version not in self.partial)
 
-    def basis(self, *versions: str) -> str:
-        """To end a sentence about those versions, or about all."""
+    def date_note(self, *versions: str) -> str:
+        """Return the words that date a message about these versions, or about all of them."""
         dates = {day for it, day in (self.dates or {}).items() if it in versions or not versions}
         return f" (by hotshoe's listing of {' and '.join(sorted(dates))})" if dates else ""
 
 
-def dated_listings(repository: str) -> Published:
-    """The copy that ships with hotshoe, for use without a network."""
+def bundled_listings(repository: str) -> Published:
+    """Read the copy of the listings that ships with hotshoe, for use without a network."""
     text = resources.files("hotshoe.hub").joinpath("listings.json").read_text(encoding="utf-8")
     versions = json.loads(text).get(repository, {})
     return Published(

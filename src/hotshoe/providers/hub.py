@@ -1,4 +1,4 @@
-"""Kernels from the Hugging Face Hub: the kernels-community four, and `hub:org/name@v1`."""
+"""Providers for Hub kernels: four from kernels-community, and any named `hub:org/name@v1`."""
 
 import functools
 import re
@@ -11,13 +11,16 @@ from hotshoe.core.host import Host
 from hotshoe.core.options import features
 from hotshoe.core.request import Request
 from hotshoe.hub import loading as hub
-from hotshoe.hub.network import HUB_IS_AWAY, NOT_FOUND
+from hotshoe.hub.network import NOT_FOUND, OUTAGE_CODES
 from hotshoe.hub.sources import PREFIX, SOURCES, Source, parse_source
 from hotshoe.providers import fa2, fa3, fa4, loading
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.providers.flash.dialect import HALVES, Dialect
 from hotshoe.providers.flash.kernel import FlashKernel
 from hotshoe.providers.imported import UNKNOWN
+
+_FORWARD = features("packed", "gqa", "causal", "key_mask", "deterministic")
+_TRAINING = _FORWARD | features("window", "lse", "gradients", "external_backward")
 
 
 def _hopper_sinks(request: Request, host: Host) -> Iterator[Reason]:
@@ -29,54 +32,24 @@ def _hopper_sinks(request: Request, host: Host) -> Iterator[Reason]:
 _FA3_OF_VLLM = (
     replace(fa3.DIALECT, traceable=False)
     .with_limits(
-        features=features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "softcap",
-            "key_mask",
-            "lse",
-            "deterministic",
-            "gradients",
-            "value_dim",
-            "sinks",
-            "external_backward",
-        ),
+        features=_TRAINING | features("softcap", "value_dim", "sinks"),
         sink_dtypes=("bfloat16",),
     )
     .with_rules(
         _hopper_sinks,
         fa3.ignores_deterministic,
         not_with("value_dim", "sinks"),
-        # Its backward pass wants `out` at q's head size.
+        # This kernel's backward pass needs `out` to have q's head size.
         not_with("gradients", "value_dim"),
         not_with("external_backward", "value_dim"),
     )
 )
-# Both accept softcap and ignore it. The CPU's is a packed forward pass and nothing more.
-_FA2_ON_XPU = Dialect(
-    Capabilities(
-        ("xpu",),
-        HALVES,
-        features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "key_mask",
-            "lse",
-            "deterministic",
-            "gradients",
-            "external_backward",
-        ),
-    )
-)
-_FORWARD = features("packed", "gqa", "causal", "key_mask", "deterministic")
+# Both builds accept softcap and ignore it. The CPU's build has only a packed forward pass.
+_FA2_ON_XPU = Dialect(Capabilities(("xpu",), HALVES, _TRAINING))
 _FA2_ON_CPU = Dialect(Capabilities(("cpu",), HALVES, _FORWARD), dense=False)
-_EARLY_FA4 = fa4.dialect_of("4.0.0b8")  # of which v0 is a copy
+_EARLY_FA4 = fa4.dialect_of("4.0.0b8")  # the Hub's v0 is a copy of this release
 
-# For each repository, by the device of the build. The first is the usual one.
+# Each repository's dialects, by the build's device. The provider lists the first one's features.
 _DIALECTS = {
     SOURCES["fa2-hub"].repository: {"cuda": fa2.DIALECT, "xpu": _FA2_ON_XPU, "cpu": _FA2_ON_CPU},
     SOURCES["fa3-hub"].repository: {"cuda": fa3.DIALECT.without("sinks", "sink_gradients")},
@@ -88,7 +61,7 @@ _DEVICES = {"rocm": "cuda", "metal": "mps", "cann": "npu", "tpu": "xla"}
 
 @functools.cache
 def provider(target: str) -> Provider:
-    """The provider named `hub:` and then `target`."""
+    """Return the provider named `hub:<target>`."""
     source = parse_source(PREFIX + target)
     return _provider(f"{PREFIX}{source}", source)
 
@@ -107,13 +80,13 @@ def _loader(source: Source) -> Callable[[], Kernel]:
         loaded = hub.load(source)
         return FlashKernel(loaded.module, _dialect(loaded), str(loaded))
 
-    # Nothing has been imported after these, so a retry, as after a login, starts afresh.
-    passing = (NOT_FOUND, "hub-untrusted", "hub-cache-unwritable", "hub-build-damaged")
-    return loading.once(load, (*HUB_IS_AWAY, *passing))
+    # These failures come before any import, so the user can fix them and try again.
+    retryable = (NOT_FOUND, "hub-untrusted", "hub-cache-unwritable", "hub-build-damaged")
+    return loading.once(load, (*OUTAGE_CODES, *retryable))
 
 
 def _dialect(loaded: hub.Loaded) -> Dialect:
-    """A build runs only on the device that it was made for."""
+    """Return a loaded build's dialect, limited to the device that the build was made for."""
     family = loaded.family
     if family is None:
         return UNKNOWN
@@ -121,12 +94,12 @@ def _dialect(loaded: hub.Loaded) -> Dialect:
     if known := _DIALECTS.get(loaded.repository, {}).get(device):
         later_fa4 = known is _EARLY_FA4 and loaded.version not in (None, "v0")
         return fa4.dialect_of(None) if later_fa4 else known
-    nvidia = tuple(_admitted(loaded.archs)) if family == "cuda" else ()
+    nvidia = tuple(_compute_capabilities(loaded.archs)) if family == "cuda" else ()
     return UNKNOWN.with_limits(devices=(device,), nvidia=nvidia or None)
 
 
-def _admitted(archs: list[str]) -> Iterator[str]:
-    """The GPUs of a build's declared architectures, which older clients do not check."""
+def _compute_capabilities(archs: list[str]) -> Iterator[str]:
+    """Yield the GPUs that a build's declared architectures run on. Old clients do not check."""
     for arch in archs:
         if found := re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", arch):
             major, minor, suffix, ptx = found.groups()
