@@ -1,4 +1,4 @@
-"""`make gpu`. It uses neither typer nor rich, since a GPU's machine may have only torch."""
+"""The entry of `make gpu`. It uses neither typer nor rich, since only torch may be installed."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ _UNPACKED = _TREE / "build/gpu-kit"
 
 
 def main() -> None:
-    """Exit status: 0 all that ran holds, 1 it does not, 2 wrong usage."""
+    """Exits with 0 if all that ran holds, 1 if not, and 2 for wrong usage."""
     started, parser = time.monotonic(), _parser()
     options = parser.parse_args()
     # Each process would otherwise start a compiler's worker on every core.
@@ -26,7 +26,7 @@ def main() -> None:
         _require_this_tree()
         sets = _put_kit_on_path(options.kit)
         _find_packaging()
-        from gpu.run import run  # it imports torch, which has to see the kit's packages
+        from gpu.run import run  # imports torch, which has to see the kit's packages
 
         sys.exit(0 if run(options, sets, started + options.budget) else 1)
     except (InputError, kit.KitError, OSError) as error:
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"it must be a whole number above 0, got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
     return int(text)
 
 
@@ -63,7 +63,7 @@ def _require_this_tree() -> None:
 
 
 def _put_kit_on_path(named: str | None) -> dict[str, str]:
-    """The digest of each set, by its name."""
+    """Unpacks the chosen sets ahead of the installed packages, and returns their digests."""
     built = kit.sets_in(kit.FOLDER)
     sets = {} if named == "none" else built if named is None else kit.sets_in(Path(named))
     if not sets and named in built:

@@ -1,4 +1,4 @@
-"""The public calls, made eagerly, compiled and captured, and judged as `hotshoe verify` judges."""
+"""Makes the public calls eagerly, compiled and captured, and judges them as `verify` does."""
 
 import traceback
 from collections.abc import Callable
@@ -11,18 +11,18 @@ from torch import Tensor
 
 import hotshoe
 from hotshoe.checks.devices import synchronize
-from hotshoe.checks.results import Finding
-from hotshoe.checks.verify.matrix import Case, judge
-from hotshoe.checks.verify.runner import finding_of
-from hotshoe.conformance.trial import Lengths
+from hotshoe.conformance.cases import Lengths
+from hotshoe.conformance.matrix import Case, judge
 from hotshoe.core.call import Call
 from hotshoe.core.causes import described
 from hotshoe.core.errors import RefusalError
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel, Provider
+from hotshoe.verify.results import Finding
+from hotshoe.verify.runner import finding_of
 
 Attend = Callable[[Tensor, Tensor, Tensor], Any]
-Way = Callable[[Attend, Tensor, Tensor, Tensor], Any]  # makes the call, and returns its result
+Mode = Callable[[Attend, Tensor, Tensor, Tensor], Any]  # makes the call, and returns its result
 
 _GQA = dict(heads=8, kv_heads=2, head_dim=128, value_dim=128)
 _PACK = dict(_GQA, packed=True, return_lse=True)
@@ -69,7 +69,7 @@ def captured(backend: str, device: str, case: str) -> Finding:
 
 
 def graph_class(device: str) -> Any:
-    """`torch.cuda.CUDAGraph`, `torch.xpu.XPUGraph` and so on; None if the device has no graphs."""
+    """Returns `torch.cuda.CUDAGraph` or its like, or None if the device has no graphs."""
     device_type = torch.device(device).type
     return getattr(torch.get_device_module(device_type), f"{device_type.upper()}Graph", None)
 
@@ -89,7 +89,7 @@ def _capture(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Any:
     try:
         with hotshoe.record() as log, module.graph(graph):
             result = attend(*inputs)
-    except RuntimeError as error:  # ending a spoilt capture raises too, and hides the cause
+    except RuntimeError as error:  # ending a failed capture raises too, and hides the cause
         raise error.__context__ or error from None
     if q.is_cuda and [receipt.captured for receipt in log.receipts] != [True]:
         raise AssertionError(f"the receipts do not show one captured call: {log}")
@@ -100,8 +100,8 @@ def _capture(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Any:
     return result
 
 
-def _judged(backend: str, device: str, case: Case, way: Way) -> Finding:
-    kernel = _PublicCall(backend, way)
+def _judged(backend: str, device: str, case: Case, mode: Mode) -> Finding:
+    kernel = _PublicCall(backend, mode)
     with hotshoe.record() as log:
         outcome = judge(Provider(backend, kernel.capabilities, lambda: kernel), case, device)
     return with_receipts(finding_of(outcome), backend, log.receipts)
@@ -113,7 +113,7 @@ def with_receipts(finding: Finding, backend: str, receipts: list[hotshoe.Receipt
         return finding
     ran = sorted({receipt.provider for receipt in receipts})
     if not ran or (backend != "auto" and ran != [backend]):
-        return replace(finding, status="wrong", detail=f"its receipts name {ran}")
+        return replace(finding, status="wrong", detail=f"the call's receipts name {ran}")
     return replace(finding, data={**finding.data, "provider": ", ".join(ran)})
 
 
@@ -126,20 +126,21 @@ class AdmittedCallError(Exception):
 
 
 class _PublicCall(Kernel):
-    """hotshoe itself in the place of a kernel. It admits everything, and refuses as it runs."""
+    """Wraps hotshoe's public call as a kernel, which lists every feature and refuses as it runs."""
 
     build = f"hotshoe {hotshoe.__version__}"
     capabilities = reference.CAPABILITIES
     lse_gradient = False
 
-    def __init__(self, backend: str, way: Way) -> None:
-        self._backend, self._way = backend, way
+    def __init__(self, backend: str, mode: Mode) -> None:
+        self._backend, self._mode = backend, mode
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
-        options: dict[str, Any] = {"causal": call.causal, "return_lse": call.return_lse}
+        given = call.request().options
+        options = {name: value for name, value in call.options().items() if name in given}
         options["backend"] = self._backend
         offsets: list[Any] = []
-        if call.packing is not None and self._way is _capture:
+        if call.packing is not None and self._mode is _capture:
             offsets = [hotshoe.Offsets(side.offsets) for side in call.packing]
         elif call.packing is not None:  # as most programs pass them: on the device, with bounds
             offsets = [side.offsets for side in call.packing]
@@ -153,7 +154,7 @@ class _PublicCall(Kernel):
             return function(q, k, v, *offsets, **options)
 
         try:
-            result = self._way(attend, call.q, call.k, call.v)
+            result = self._mode(attend, call.q, call.k, call.v)
         except RefusalError:
             raise
         except Exception as error:

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from gpu.calls import with_receipts
 from hotshoe.bench.models import Forward, Workload, host_library, paired
-from hotshoe.checks.results import Finding
 from hotshoe.core.errors import ConformanceError, UnavailableError, UnsupportedError
+from hotshoe.verify.results import Finding
 
 _DTYPE = "bfloat16"
-_TOLERANCE = 3e-2  # of the output's norm, after two layers
+_TOLERANCE = 3e-2  # relative to the output's norm; tighter than `bench`'s, for only two layers
 
 
 def attached(backend: str, device: str, case: str) -> Finding:
@@ -27,12 +27,12 @@ def attached(backend: str, device: str, case: str) -> Finding:
         return Finding("refused" if isinstance(error, UnsupportedError) else "wrong", detail)
     data = {"difference": pair.difference, "tolerance": _TOLERANCE}
     if not pair.difference <= _TOLERANCE:
-        return Finding("wrong", f"it differs from stock by {pair.difference:.2g} of its norm", data)
+        return Finding("wrong", f"the output is off by {pair.difference:.2g} of stock's norm", data)
     return with_receipts(Finding("passed", data=data), backend, pair.receipts)
 
 
 def _sharpened(model: nn.Module, factor: float, *endings: str) -> nn.Module:
-    """With fresh weights attention is nearly an average, and a wrong kernel would not show."""
+    """Scales some weights up: with fresh ones attention is nearly a mean, which hides faults."""
     for name, parameter in model.named_parameters():
         if name.endswith(endings):
             parameter.mul_(factor)
@@ -58,7 +58,7 @@ def _llama(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
     present = torch.arange(301) >= torch.tensor([[0], [120]])
 
     def forward(model: Any) -> Tensor:
-        cache = transformers.DynamicCache(config=config)  # its keyword varies by version
+        cache = transformers.DynamicCache(config=config)  # the keyword varies by version
         prompt = model(tokens[:, :-1], present[:, :-1], None, cache)
         step = model(tokens[:, -1:], present, None, cache)
         # As few rows of the prompt as of the step, so that a fault in either shows.

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpu import calls, models, timings
-from hotshoe.checks import workers
-from hotshoe.checks.filters import selected
-from hotshoe.checks.results import Finding, Result
-from hotshoe.checks.verify import runner
-from hotshoe.checks.workers import Job
 from hotshoe.core.host import detect_host
 from hotshoe.providers.registry import PROVIDERS, auto_order
+from hotshoe.verify import runner, workers
+from hotshoe.verify.results import Finding, Result, selected
+from hotshoe.verify.workers import Job
 
 TIMINGS = "bench"
 _SHARE_OF_CHECKS = 0.6  # of the budget, before the timings have their turn
@@ -23,12 +21,12 @@ class Stage(NamedTuple):
     name: str
     step: workers.Step
     cases: Sequence[str]
-    left_out: tuple[str, ...] = ()  # backends that it says nothing about
-    missing: str = ""  # why it cannot run on this device
+    left_out: tuple[str, ...] = ()  # backends for which the stage would show nothing
+    missing: str = ""  # why the stage cannot run on this device
 
 
 def stages(device: str) -> list[Stage]:
-    """The most telling come first."""
+    """Returns the stages, with the most informative first in case the time runs out."""
     no_graphs = "" if calls.graph_class(device) else f"torch cannot capture graphs on {device}"
     return [
         Stage("packed", calls.packed, list(calls.PACKED)),
@@ -36,18 +34,18 @@ def stages(device: str) -> list[Stage]:
         Stage("compile", calls.compiled, list(calls.COMPILED)),
         Stage("capture", calls.captured, list(calls.CAPTURED), ("reference",), no_graphs),
         Stage("model", models.attached, list(models.MODELS), ("reference",)),
-        Stage(TIMINGS, timings.timed, timings.cases(device), ("reference",)),
+        Stage(TIMINGS, timings.timed, list(timings.cases(device)), ("reference",)),
     ]
 
 
 def filtered(stages: Sequence[Stage], patterns: Sequence[str] | None) -> list[Stage]:
-    """A pattern is looked for in "stage: case"."""
+    """Keeps the cases whose "stage: case" contains one of the patterns."""
     kept = selected((f"{it.name}: {case}" for it in stages for case in it.cases), patterns)
     return [it._replace(cases=[c for c in it.cases if f"{it.name}: {c}" in kept]) for it in stages]
 
 
 def backends(device: str) -> list[str]:
-    """`auto`, and then its providers in its order. Hub providers need a network.
+    """Returns `auto` and its providers in its order, without the Hub's, which need a network.
 
     Providers for other devices are listed for a CPU too, so that a rehearsal imports the kit.
     """
@@ -59,11 +57,11 @@ def backends(device: str) -> list[str]:
         and (device == "cpu" or host.device_type in (provider.capabilities.devices or ()))
     ]
     ordered = dict.fromkeys(["auto", *auto_order(host), *local])
-    return sorted(ordered, key=lambda name: name == "torch-flex")  # it compiles every shape
+    return sorted(ordered, key=lambda name: name == "torch-flex")  # last: it compiles every shape
 
 
 class Plan:
-    """`results` are those of earlier runs with the same setup, and grow as this one goes."""
+    """The work of a run. `results` starts with those of earlier runs with the same setup."""
 
     def __init__(
         self, stages: Sequence[Stage], backends: Sequence[str], device: str, done: Iterable[Result]
@@ -95,14 +93,14 @@ class Plan:
         while self.cases_left() and time.monotonic() < deadline:
             has_timings = any(stage.name == TIMINGS for stage, _, _ in self.pending())
             until = pause if has_timings else deadline
-            self._note(
+            self._record(
                 workers.run(self._checks(processes), until, processes, case_seconds), on_result
             )
-            self._note(self._skipped(), on_result)
-            self._note(workers.run(self._timings(), deadline, 1, case_seconds), on_result)
+            self._record(self._skipped(), on_result)
+            self._record(workers.run(self._timings(), deadline, 1, case_seconds), on_result)
             pause = deadline
 
-    def _note(self, results: Iterable[Result], on_result: Callable[[Result], None]) -> None:
+    def _record(self, results: Iterable[Result], on_result: Callable[[Result], None]) -> None:
         for result in results:
             # Several jobs of one provider may find at once that it is unavailable.
             if result.case is not None or result.provider not in self._unavailable():
@@ -131,4 +129,4 @@ class Plan:
         ]
 
     def _job(self, stage: Stage, backend: str, cases: Sequence[str]) -> Job:
-        return Job(stage.name, workers.name_of(stage.step), backend, self.device, cases)
+        return Job(stage.name, stage.step, backend, self.device, cases)

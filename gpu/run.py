@@ -1,4 +1,4 @@
-"""One run of `make gpu`: find the file of this setup, go on from its results, and report."""
+"""One run of `make gpu`, which continues the results file of its setup and then reports."""
 
 import argparse
 import contextlib
@@ -16,23 +16,22 @@ import torch
 
 from gpu import plan
 from gpu.summary import summary
-from hotshoe.checks import workers
 from hotshoe.checks.devices import checked_device
-from hotshoe.checks.provenance import code_files, describe_setup, digest
-from hotshoe.checks.results import Result, ResultFile, read_runs
-from hotshoe.checks.verify.runner import providers_of
+from hotshoe.child import cores
 from hotshoe.core.errors import InputError
 from hotshoe.selection import names
+from hotshoe.verify.results import Result, ResultFile, code_files, describe_setup, digest, read_runs
+from hotshoe.verify.runner import providers_of
 
 RESULTS = Path(__file__).with_name("results")
 
 _SOURCE = Path(__file__).parent
 _MOST_PROCESSES = 16
-_BYTES_A_PROCESS = 2 * 2**30  # of the device's memory: a context, the libraries and small cases
+_BYTES_A_PROCESS = 2 * 2**30  # device memory for a context, the libraries and small cases
 
 
 def run(options: argparse.Namespace, sets: Mapping[str, str], deadline: float) -> bool:
-    """Whether something has passed and nothing has failed, in this run or the earlier ones."""
+    """Returns whether something has passed and nothing has failed, in this run or earlier ones."""
     device = checked_device(options.device)
     if device == "cpu" and not options.device:
         raise InputError(
@@ -44,7 +43,7 @@ def run(options: argparse.Namespace, sets: Mapping[str, str], deadline: float) -
     require_same_code = _watch(code_files(_SOURCE))
     setup = {**describe_setup(device, _SOURCE), "kit": sets}
     path = _path_for(setup, options.results or RESULTS)
-    with _held(path):
+    with _locked(path):
         earlier = [result for it in read_runs(path) for result in it.results]
         work, file = plan.Plan(stages, backends, device, earlier), ResultFile(path, setup)
         _say(f"{setup['name']}, torch {setup['torch']}: {len(earlier)} earlier results in {path}")
@@ -74,7 +73,7 @@ def _named(backends: list[str], device: str) -> list[str]:
 
 
 def _path_for(setup: Mapping[str, Any], folder: Path) -> Path:
-    """Each setup has a file of its own. One in another folder starts from the tree's results."""
+    """Each setup has a file of its own. A new one starts as a copy of the tree's, if any."""
     words = (
         "cpu"
         if setup["device"] == "cpu"
@@ -100,7 +99,7 @@ def _watch(files: list[Path]) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def _held(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -110,7 +109,7 @@ def _held(path: Path) -> Iterator[None]:
 
 
 def _processes(device: str) -> int:
-    most = min(workers.cores(), _MOST_PROCESSES)
+    most = min(cores(), _MOST_PROCESSES)
     properties_of = getattr(torch.get_device_module(device), "get_device_properties", None)
     if properties_of is None:
         return most if device == "cpu" else min(most, 2)

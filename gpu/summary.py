@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gpu.plan import TIMINGS
-from hotshoe.checks.results import Result
+from hotshoe.verify.results import Result
 
 # `auto` is called slower than stock beyond this much noise, and this cost of a Python call.
 _NOISE, _CALL_SECONDS = 1.1, 100e-6
@@ -54,7 +54,7 @@ def _slower(timed: Sequence[Result]) -> Iterator[str]:
 
 
 def _remarks(results: Sequence[Result]) -> Iterator[str]:
-    """What was skipped, and then what failed. Results with the same cause share a line."""
+    """Lists what was skipped, and then what failed. Results with the same cause share a line."""
     alike: dict[tuple[bool, str, str], list[Result]] = {}
     for it in results:
         if it.finding.status == "skipped" or not it.finding.holds:

@@ -1,11 +1,10 @@
-"""One backend beside stock SDPA and its own bare kernel, timed as `hotshoe bench` times them."""
+"""Times one backend beside stock SDPA and its own bare kernel, as `hotshoe bench` does."""
 
 from hotshoe.bench.contest import Bench
 from hotshoe.bench.peers import PEERS
 from hotshoe.bench.shapes import parse_shape
-from hotshoe.checks.results import Finding
+from hotshoe.verify.results import Finding
 
-_BACKWARD = ", backward"
 _ROUNDS = 3
 
 _FOR_ACCELERATORS = (
@@ -19,18 +18,22 @@ _FOR_ACCELERATORS = (
     "1,16/8,4096,256,causal",
     "packed",
     "tiny",  # the cost of the call itself
-    f"1,24,4608,128{_BACKWARD}",
-    f"1,32/8,8192,128,causal{_BACKWARD}",
 )
+_BACKWARD_FOR_ACCELERATORS = ("1,24,4608,128", "1,32/8,8192,128,causal")
 # A rehearsal takes the same paths on shapes that a CPU can finish.
-_FOR_CPUS = ("1,4,256,128", "1,8/2,1x2048,128", f"1,4/2,256,128,causal{_BACKWARD}")
+_FOR_CPUS = ("1,4,256,128", "1,8/2,1x2048,128")
+_BACKWARD_FOR_CPUS = ("1,4/2,256,128,causal",)
 
 
-def cases(device: str) -> tuple[str, ...]:
-    return _FOR_CPUS if device == "cpu" else _FOR_ACCELERATORS
+def cases(device: str) -> dict[str, tuple[str, bool]]:
+    """Maps each case's name to its shape, and to whether its backward pass is timed too."""
+    forward = _FOR_CPUS if device == "cpu" else _FOR_ACCELERATORS
+    backward = _BACKWARD_FOR_CPUS if device == "cpu" else _BACKWARD_FOR_ACCELERATORS
+    return {it: (it, False) for it in forward} | {f"{it}, backward": (it, True) for it in backward}
 
 
 def timed(backend: str, device: str, case: str) -> Finding:
-    bench = Bench([backend], device, case.endswith(_BACKWARD), _ROUNDS, peers=PEERS[:1])
-    outcome = bench.contest(parse_shape(case.removesuffix(_BACKWARD)), "bfloat16")
+    shape, backward = cases(device)[case]
+    bench = Bench([backend], device, backward, _ROUNDS, peers=PEERS[:1])
+    outcome = bench.contest(parse_shape(shape), "bfloat16")
     return outcome.finding(outcome.providers[0])

@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 
 import machines
-from hotshoe.checks.results import read_runs
 from hotshoe.providers.registry import PROVIDERS, auto_order
 from hotshoe.selection.names import ALIASES
+from hotshoe.verify.results import read_runs
 
 PAGE = Path(__file__).parent.parent / "docs/providers.md"
 RESULTS = Path(__file__).parent.parent / "gpu/results"

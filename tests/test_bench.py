@@ -10,12 +10,11 @@ import doubles
 import hotshoe.cli
 import oracle
 from cases import assert_close
-from hotshoe.bench import contest, growth, limits, machine, timing
-from hotshoe.bench.layouts import layouts
-from hotshoe.bench.peers import PEERS, Peer
+from hotshoe.bench import contest, growth, machine, measuring
+from hotshoe.bench.peers import PEERS, Peer, arrangements
 from hotshoe.bench.shapes import Shape, parse_shape
-from hotshoe.checks.results import read_runs
 from hotshoe.selection import choice
+from hotshoe.verify.results import read_runs
 from machines import H100
 
 SMALL = [
@@ -31,10 +30,10 @@ SMALL = [
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(timing, "_SETTLE", 0)
-    monkeypatch.setattr(timing, "_SHORTEST_SAMPLE", 1e-6)
-    monkeypatch.setattr(limits, "_BEYOND_CACHES", 2**20)
-    monkeypatch.setattr(limits, "_ROUNDS", 100)
+    monkeypatch.setattr(measuring, "_SETTLE", 0)
+    monkeypatch.setattr(measuring, "_SHORTEST_SAMPLE", 1e-6)
+    monkeypatch.setattr(machine, "_BEYOND_CACHES", 2**20)
+    monkeypatch.setattr(machine, "_ROUNDS", 100)
 
 
 @pytest.fixture
@@ -56,11 +55,11 @@ def by_oracle(inputs, q):
 
 
 @pytest.mark.parametrize("shape", SMALL, ids=str)
-def test_every_layout_computes_the_call_and_only_visible_pairs_count(shape):
+def test_every_arrangement_computes_the_call_and_only_visible_pairs_count(shape):
     inputs = shape.inputs(torch.float32)
-    for layout in layouts(inputs):
-        found = layout.restore([PEERS[0].prepare(piece)() for piece in layout.pieces])
-        assert_close(found, by_oracle(inputs, inputs.q)[0], label=layout.name)
+    for arrangement in arrangements(inputs):
+        found = arrangement.restore([PEERS[0].prepare(call)() for call in arrangement.calls])
+        assert_close(found, by_oracle(inputs, inputs.q)[0], label=arrangement.name)
     pairs = by_oracle(inputs, inputs.q * 0)[1].exp().sum()  # with no scores, Z counts the keys
     assert shape.operations == 4 * shape.head_dim * round(pairs.item())
 
@@ -115,7 +114,7 @@ def test_the_limit_of_a_window_leaves_out_the_rest_of_the_cache(bench, monkeypat
 
 def test_a_missing_or_wrong_peer_is_named_and_not_timed(bench, monkeypatch):
     absent = Peer("absent", "no_such_package", PEERS[0].prepare)
-    wrong = Peer("liar", "torch", lambda piece: lambda: piece.q)
+    wrong = Peer("liar", "torch", lambda call: lambda: call.q)
     monkeypatch.setattr(contest, "PEERS", (PEERS[0], absent, wrong))
     status, out, _ = bench("--shape", "tiny", "--dtype", "fp32")
     assert status == 0
@@ -183,7 +182,7 @@ def test_auto_names_the_provider_that_ran_beside_the_stock_call(bench, monkeypat
     (result,) = json.loads(out)["results"]
     plan = hotshoe.explain(torch.ones(1, 1, 4, 16), *torch.ones(2, 1, 40, 2, 16), backend="auto")
     assert [(it["name"], it["provider"]) for it in result["providers"]] == [("auto", plan.provider)]
-    assert result["stock_seconds"] >= result["peers"][0]["seconds"]  # the best of its layouts
+    assert result["stock_seconds"] >= result["peers"][0]["seconds"]  # the best of its arrangements
 
 
 def test_each_result_is_written_before_the_next_shape_is_timed(bench, monkeypatch, tmp_path):

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from hotshoe.checks.verify import matrix
+from hotshoe.conformance import matrix
 from lanes import ROOT
 
 RUNNABLE_PAGES = (

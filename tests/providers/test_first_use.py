@@ -11,7 +11,8 @@ import doubles
 import hotshoe
 import oracle
 from comparing import assert_matches, codes, tensors
-from hotshoe.conformance import trial
+from hotshoe.conformance import cases, first_use
+from hotshoe.core.options import OPTIONS
 from hotshoe.core.request import Request
 from hotshoe.providers.registry import PROVIDERS
 from machines import H100
@@ -246,8 +247,9 @@ def test_a_sound_kernel_passes_with_room_to_spare(dtype, size, heads, kv_heads):
     options = dict(softmax_scale=1.0, return_lse=True, gradients=True)
     request = Request("cpu", dtype, heads, kv_heads, size, size, **options)
     kernel = PROVIDERS["torch-flash"].load()
-    for variant in trial.variants(kernel, request) if heads < 100 else [(trial.essence(request),)]:
-        for measure in trial.measures(kernel, *variant):
+    variants = cases.first_use_cases(kernel, request)
+    for variant in variants if heads < 100 else [(cases.reduced(request),)]:
+        for measure in first_use.measure(kernel, *variant):
             assert measure.error < measure.tolerance / 2, variant
 
 
@@ -409,7 +411,7 @@ def test_it_runs_once_for_each_feature_set_and_leaves_no_trace(vendor):
             states.append(torch.get_rng_state())
     assert len(vendor.calls) == CASES + 2
     assert torch.equal(*states)
-    assert [receipt.calls for receipt in log.receipts] == [1, 1]
+    assert [(it.provider, it.calls) for it in log.receipts] == [("import:vendor", 1)] * 2
     hotshoe.attention(*inputs, backend="import:vendor")
     hotshoe.attention(*(tensor.half() for tensor in inputs), backend="import:vendor")
     assert len(vendor.calls) == 3 * CASES + 4
@@ -422,8 +424,9 @@ def test_it_runs_once_for_each_feature_set_and_leaves_no_trace(vendor):
 )
 def test_the_callers_modes_do_not_reach_it(context):
     inputs = tensors()
-    with context():
+    with context(), hotshoe.record() as log:
         out = hotshoe.attention(*inputs, causal=True, backend="torch-flash")
+    assert [(it.provider, it.calls) for it in log.receipts] == [("torch-flash", 1)]
     expected, _ = oracle.dense(*inputs, causal=True)
     torch.testing.assert_close(out.double(), expected, atol=3e-2, rtol=0)
 
@@ -441,10 +444,13 @@ def test_first_use_while_gradients_are_being_arranged(how):
     def loss(q):
         return hotshoe.attention(q, k, v, backend="torch-flash").square().sum()
 
-    if how == "checkpoint":
-        (found,) = torch.autograd.grad(checkpoint(loss, q.requires_grad_(), use_reentrant=False), q)
-    else:
-        found = torch.func.grad(loss)(q)
+    with hotshoe.record() as log:
+        if how == "checkpoint":
+            total = checkpoint(loss, q.requires_grad_(), use_reentrant=False)
+            (found,) = torch.autograd.grad(total, q)
+        else:
+            found = torch.func.grad(loss)(q)
+    assert [it.provider for it in log.receipts] == ["torch-flash"]
     (expected,) = torch.autograd.grad(oracle.dense(q.requires_grad_(), k, v)[0].square().sum(), q)
     torch.testing.assert_close(found, expected)
 
@@ -468,3 +474,19 @@ def test_an_unchecked_call_during_capture_asks_for_a_warm_up(monkeypatch, vendor
     hotshoe.attention(*tensors(), softcap=2.0, backend="import:vendor")
     with pytest.raises(hotshoe.UnsupportedError, match="warm up"):
         hotshoe.attention(*tensors(), causal=True, backend="import:vendor,reference")
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_option_of_the_table_reaches_a_case(name):
+    given = {None: "any value", "dtype": "float32", "presence": True}[OPTIONS[name].tensor]
+    call = cases.sample_call(cases.plain_request("cpu", **{name: given}))
+    assert call.request().options == {name: given}
+
+
+def test_a_tensor_option_without_sample_values_fails_and_the_kernel_is_not_blamed(
+    monkeypatch, vendor
+):
+    monkeypatch.delitem(cases._SAMPLES, "sinks")
+    with pytest.raises(LookupError, match="sinks has no sample values"):
+        hotshoe.attention(*tensors(), sinks=torch.zeros(4), backend="import:vendor,reference")
+    assert not vendor.calls

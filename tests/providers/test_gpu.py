@@ -23,9 +23,9 @@ import support_table
 from gpu import calls, kit, models, plan, run, timings
 from gpu.summary import summary
 from hotshoe.bench.shapes import parse_shape
-from hotshoe.checks import devices, workers
-from hotshoe.checks.provenance import describe_setup
-from hotshoe.checks.results import Finding, Result, ResultFile, read_runs
+from hotshoe.checks import devices
+from hotshoe.verify import workers
+from hotshoe.verify.results import Finding, Result, ResultFile, describe_setup, read_runs
 from lanes import ROOT
 
 COMMAND = [sys.executable, "-m", "gpu"]
@@ -102,7 +102,7 @@ def test_a_killed_run_leaves_its_results_and_the_next_goes_on(tmp_path, monkeypa
 def test_a_hang_costs_one_case_and_the_deadline_costs_none(tmp_path, monkeypatch):
     (tmp_path / "stuck.py").write_text("import time\ntime.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
-    job = workers.Job("packed", workers.name_of(calls.packed), "import:stuck", "cpu", ["a"])
+    job = workers.Job("packed", calls.packed, "import:stuck", "cpu", ["a"])
     assert list(workers.run([job], time.monotonic() + 0.1)) == []
     found = workers.run([job, job._replace(cases=["b"])], time.monotonic() + 60, case_seconds=0.1)
     assert [(it.case, it.finding.status) for it in found] == [("a", "crashed"), ("b", "crashed")]
@@ -154,7 +154,7 @@ def test_the_filter_sees_stages_and_cases():
 
 
 def test_the_shapes_for_accelerators_can_be_read():
-    shapes = [parse_shape(it.removesuffix(", backward")) for it in timings.cases("cuda:0")]
+    shapes = [parse_shape(shape) for shape, _ in timings.cases("cuda:0").values()]
     assert any(shape.batch == shape.queries == 1 for shape in shapes)
 
 
@@ -212,7 +212,8 @@ def test_capture_passes_only_if_the_replay_computes_the_answer(monkeypatch, repl
         monkeypatch.setattr(ReplayedGraph, "replay", lambda self: None)
     assert not any(stage.missing for stage in plan.stages("cpu"))
     found = calls.captured("torch-flash", "cpu", "causal")
-    assert found.status == ("passed" if replays else "wrong")
+    expected = ("passed", "torch-flash") if replays else ("wrong", None)
+    assert (found.status, found.data.get("provider")) == expected
 
 
 def test_an_admitted_call_that_will_not_compile_has_crashed(monkeypatch):
@@ -227,7 +228,8 @@ def test_an_admitted_call_that_will_not_compile_has_crashed(monkeypatch):
 @pytest.mark.parametrize(("habits", "status"), [({}, "passed"), (dict(lse_base=2), "wrong")])
 def test_the_packed_call_is_judged(monkeypatch, habits, status):
     backend = doubles.install(monkeypatch, "vendor", doubles.build(doubles.FA4, **habits))
-    assert calls.packed(backend, "cpu", "GQA with LSE").status == status
+    found = calls.packed(backend, "cpu", "GQA with LSE")
+    assert (found.status, found.data.get("provider")) == (status, None if habits else backend)
 
 
 @pytest.mark.parametrize("name", models.MODELS)

@@ -11,7 +11,7 @@ import pytest
 
 import lanes
 from gpu import kit, plan
-from hotshoe.checks.results import read_runs
+from hotshoe.verify.results import read_runs
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ import hotshoe
 import lanes
 import real_packages
 from comparing import assert_backward_from_lse, assert_matches, codes, tensors
-from hotshoe.checks.verify import matrix
+from hotshoe.conformance import matrix
 from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.providers.registry import PROVIDERS
 from machines import H100, plan_on
@@ -90,7 +90,7 @@ def fa2(monkeypatch):
 
 def refused_in_the_matrix(provider, directions=("forward", "backward")):
     """Every case that is not refused must pass. A double's own NaN handling proves nothing."""
-    cases = [case for case in matrix.CASES if case.direction in directions and not case.hides_nan]
+    cases = [case for case in matrix.CASES if case.direction in directions and case.nan != "hidden"]
     outcomes = [matrix.judge(PROVIDERS[provider], case, "cpu") for case in cases]
     assert [it for it in outcomes if it.status not in ("passed", "refused")] == []
     return {outcome.feature for outcome in outcomes if outcome.status == "refused"}

@@ -9,10 +9,12 @@ from typer.testing import CliRunner
 
 import doubles
 import hotshoe
-from hotshoe.checks.results import read_runs
-from hotshoe.checks.verify import matrix, runner
 from hotshoe.cli import app
+from hotshoe.conformance import matrix
+from hotshoe.core.options import FEATURES
 from hotshoe.selection.names import provider_named
+from hotshoe.verify import runner
+from hotshoe.verify.results import read_runs
 
 
 @pytest.fixture
@@ -28,6 +30,12 @@ def run(*arguments):
 def statuses(backend, *features):
     cases = [case for case in matrix.CASES if case.feature in features]
     return [matrix.judge(provider_named(backend), case, "cpu").status for case in cases]
+
+
+def test_every_feature_has_a_case():
+    """A feature that cannot be compared with `reference` has to be exempted here, by name."""
+    covered = {name for case in matrix.CASES for name in case.requests("cpu")[0].features}
+    assert covered == set(FEATURES)
 
 
 def test_the_whole_matrix_as_json():

@@ -1,1 +1,1 @@
-"""`hotshoe bench`: hotshoe beside its peers, interleaved in one run."""
+"""What `hotshoe bench` measures: hotshoe beside other libraries, interleaved in one run."""

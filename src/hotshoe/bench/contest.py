@@ -1,39 +1,37 @@
-"""One shape in one dtype: every contestant is checked, then all are timed in turns."""
+"""Checks each backend's and each peer's output on one shape, and then times them all in turns."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import hotshoe
-from hotshoe.bench import limits
-from hotshoe.bench.layouts import Layout, layouts
-from hotshoe.bench.peers import PEERS, Peer
+from hotshoe.bench import machine
+from hotshoe.bench.measuring import best_times
+from hotshoe.bench.peers import PEERS, Arrangement, Peer, arrangements
 from hotshoe.bench.shapes import Inputs, Shape
-from hotshoe.bench.timing import best_times
-from hotshoe.checks.results import Finding, Status
-from hotshoe.core.call import checked_call
+from hotshoe.conformance.comparison import TOLERANCES
+from hotshoe.core.call import DTYPE_NAMES
 from hotshoe.core.causes import described
-from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import ConformanceError, RefusalError
-from hotshoe.selection.choice import choose
+from hotshoe.selection.dispatch import choice_for
+from hotshoe.verify.results import Finding, Status
 
-_TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}
 _TRAINING_WORK = 3.5  # five products in the backward pass, beside the forward's two
-_LIMIT, _WRONG = "limit", "wrong output"
 
 Run = Callable[[], object]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A contestant's best time, or why it has none."""
+    """The best time of a backend or a peer, or the `problem` that kept it from being timed."""
 
     name: str
     seconds: float | None = None
-    setting: str = ""  # a peer's best layout, or a provider's build
+    setting: str = ""  # a peer's best arrangement, or a provider's build
     problem: str | None = None
     bare_seconds: float | None = None  # the provider's own function, without hotshoe
     provider: str | None = None  # the one that ran, where the name leaves a choice
@@ -42,6 +40,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The times for one shape in one dtype, as `hotshoe bench --json` prints them."""
+
     shape: str
     description: str
     dtype: str
@@ -50,11 +50,11 @@ class Outcome:
     peers: list[Entry]
     peak_flops: float | None = None
     bandwidth: float | None = None  # bytes a second
-    limit_seconds: float | None = None  # by the tighter of those two
-    stock_seconds: float | None = None  # of SDPA called as a model would call it
+    limit_seconds: float | None = None  # the least time that those two allow
+    stock_seconds: float | None = None  # SDPA's time, called as a model would call it
 
     def finding(self, entry: Entry) -> Finding:
-        """All that was measured for one of `providers`."""
+        """Gathers what was measured for one of `providers`, for a file of results."""
         if entry.seconds is None:
             return Finding(entry.status, entry.problem or "")
         ran = entry.provider or entry.name
@@ -75,8 +75,16 @@ class Outcome:
         return min((peer.seconds for peer in self.peers if peer.seconds), default=None)
 
 
+class _Contestant(NamedTuple):
+    entry: Entry
+    run: Run | None = None  # None if the entry has a problem
+    bare: Run | None = None
+
+
 @dataclass
 class Bench:
+    """`versions` lists the peers that import, and `missing` has the errors of the others."""
+
     backends: Sequence[str]
     device: str = "cpu"
     backward: bool = False
@@ -96,93 +104,82 @@ class Bench:
 
     def contest(self, shape: Shape, dtype_name: str) -> Outcome:
         dtype = getattr(torch, dtype_name)
-        inputs = shape.inputs(dtype, self.device)
-        runs: dict[tuple[str, str], Run] = {}
+        contestants = list(self._contestants(shape.inputs(dtype, self.device)))
+        limits = self._limits(dtype)
+        runs: dict[tuple[str, str, str], Run] = {}  # by role, name and setting
+        for entry, *calls in contestants:
+            roles = zip(("call", "bare"), calls, strict=True)
+            runs |= {(role, entry.name, entry.setting): run for role, run in roles if run}
+        runs |= {("limit", name, ""): limit.run for name, limit in limits.items()}
+        times = best_times(runs, self.rounds, self.device, group=lambda key: key[:2])
         entries: dict[str, list[Entry]] = {}
-        for contestant, run in self._contestants(inputs):
-            entries.setdefault(contestant.name, []).append(contestant)
-            if run is not None:
-                runs[contestant.name, contestant.setting] = run
-        bounds = self._limits(dtype)
-        runs |= {(f"{_LIMIT} {n}", ""): bound.run for n, bound in enumerate(bounds)}
-        times = best_times(runs, self.rounds, self.device, group=lambda key: key[0])
+        for entry, *_ in contestants:
+            seconds, bare = (times.get((it, entry.name, entry.setting)) for it in ("call", "bare"))
+            timed = replace(entry, seconds=seconds, bare_seconds=bare)
+            entries.setdefault(entry.name, []).append(timed)
 
-        def entry(name: str) -> Entry:
-            timed = [it for it in entries[name] if it.problem is None]
-            if not timed:
-                return replace(entries[name][-1], setting="")
-            best = min(timed, key=lambda it: times[name, it.setting])
-            bare = times.get((f"bare {name}", ""))
-            return replace(best, seconds=times[name, best.setting], bare_seconds=bare)
+        def best(name: str) -> Entry:
+            timed = (it for it in entries[name] if it.seconds)
+            return min(timed, key=lambda it: it.seconds or 0, default=entries[name][-1])
 
         operations = shape.operations * (_TRAINING_WORK if self.backward else 1)
-        rates = [bound.amount / times[f"{_LIMIT} {n}", ""] for n, bound in enumerate(bounds)]
-        if rates:
-            touched = shape.elements_touched * dtype.itemsize
-            rates.append(max(operations / rates[0], touched / rates[1]))
-        providers, peers = list(map(entry, self.backends)), list(map(entry, self.versions))
-        outcome = Outcome(
-            shape.name, shape.description, dtype_name, operations, providers, peers, *rates
-        )
-        stock = entries[peers[0].name][0]  # SDPA is the first peer, and its first layout is plain
-        return replace(outcome, stock_seconds=times.get((stock.name, stock.setting)))
+        providers, peers = list(map(best, self.backends)), list(map(best, self.versions))
+        outcome = Outcome(shape.name, shape.description, dtype_name, operations, providers, peers)
+        if limits:
+            flops, bandwidth = (it.amount / times["limit", name, ""] for name, it in limits.items())
+            least = max(operations / flops, shape.elements_touched * dtype.itemsize / bandwidth)
+            outcome = replace(outcome, peak_flops=flops, bandwidth=bandwidth, limit_seconds=least)
+        # SDPA is the first peer, and its first arrangement is the one that a model would use.
+        return replace(outcome, stock_seconds=entries[peers[0].name][0].seconds)
 
-    def _limits(self, dtype: torch.dtype) -> list[limits.Limit]:
+    def _limits(self, dtype: torch.dtype) -> dict[str, machine.Limit]:
         if self.device != "cpu" or "cpu" not in self.backends:
-            return []
-        return [limits.multiply_add_limit(dtype), self._bandwidth]
+            return {}
+        return {"flops": machine.multiply_add_limit(dtype), "bandwidth": self._bandwidth}
 
     @functools.cached_property
-    def _bandwidth(self) -> limits.Limit:
-        return limits.bandwidth_limit()
+    def _bandwidth(self) -> machine.Limit:
+        return machine.bandwidth_limit()
 
-    def _contestants(self, inputs: Inputs) -> Iterator[tuple[Entry, Run | None]]:
-        """Each with what to time, or with the problem that keeps it from being timed."""
-        expected = _bound(inputs, "reference")()
+    def _contestants(self, inputs: Inputs) -> Iterator[_Contestant]:
+        """Yields each backend, and then each peer in each arrangement."""
+        expected = inputs.bound("reference")()
         for backend in self.backends:
             try:
-                yield from self._provider(backend, inputs, expected)
+                yield self._provider(backend, inputs, expected)
             except ConformanceError as error:
-                yield _untimed(backend, "wrong", f"{_WRONG}: {error.reasons[0].message}")
+                yield _untimed(backend, "wrong", f"wrong output: {error.reasons[0].message}")
             except RefusalError as error:
                 yield _untimed(backend, "refused", "; ".join(it.message for it in error.reasons))
-            except RuntimeError as error:  # out of memory, most often: the others can go on
+            except RuntimeError as error:  # most often a lack of memory, so the others can go on
                 yield _untimed(backend, "crashed", f"failed: {described(error)}")
-        sinkless = _bound(inputs.without_sinks(), "reference")() if inputs.shape.sinks else expected
-        for layout in layouts(inputs):
+        sinkless = inputs.without_sinks().bound("reference")() if inputs.shape.sinks else expected
+        for arrangement in arrangements(inputs):
             for peer in (peer for peer in self.peers if peer.name in self.versions):
                 try:
-                    yield self._peer(peer, layout, expected if peer.has_sinks else sinkless)
+                    yield self._peer(peer, arrangement, expected if peer.has_sinks else sinkless)
                 except RuntimeError as error:
                     last_line = str(error).strip().rpartition("\n")[2]
                     yield _untimed(peer.name, "crashed", f"failed: {last_line}")
 
-    def _provider(
-        self, backend: str, inputs: Inputs, expected: Tensor
-    ) -> Iterator[tuple[Entry, Run | None]]:
+    def _provider(self, backend: str, inputs: Inputs, expected: Tensor) -> _Contestant:
         tensors = [t.requires_grad_(self.backward) for t in (inputs.q, inputs.k, inputs.v)]
-        run = _bound(inputs, backend)
+        run, call = inputs.bound(backend), inputs.call()
         with hotshoe.record() as log:
-            wrong = _mismatch(run(), expected)
-        if wrong:
-            yield _untimed(backend, "wrong", wrong)
-            return
-        receipt, timed = log.receipts[0], self._timed(run, tensors)
-        bare = None if self.backward else _bare(inputs, backend)
-        yield Entry(backend, setting=receipt.build, provider=receipt.provider), timed
-        if bare is not None:
-            yield Entry(f"bare {backend}"), bare
+            if wrong := _mismatch(run(), expected):
+                return _untimed(backend, "wrong", wrong)
+        entry = Entry(backend, setting=log.receipts[0].build, provider=log.receipts[0].provider)
+        bare = None if self.backward else choice_for(backend, call.request()).kernel.bare_call(call)
+        return _Contestant(entry, self._timed(run, tensors), bare)
 
-    def _peer(self, peer: Peer, layout: Layout, expected: Tensor) -> tuple[Entry, Run | None]:
-        pieces = layout.pieces
-        if self.backward:
-            pieces = [piece.with_gradients() for piece in pieces]
-        calls = [peer.prepare(piece) for piece in pieces]
-        if wrong := _mismatch(layout.restore([call() for call in calls]), expected):
+    def _peer(self, peer: Peer, arrangement: Arrangement, expected: Tensor) -> _Contestant:
+        calls = [it.with_gradients() if self.backward else it for it in arrangement.calls]
+        runs = [peer.prepare(call) for call in calls]
+        if wrong := _mismatch(arrangement.restore([run() for run in runs]), expected):
             return _untimed(peer.name, "wrong", wrong)
-        timed = [self._timed(call, piece[:3]) for call, piece in zip(calls, pieces, strict=True)]
+        timed = [self._timed(run, call[:3]) for run, call in zip(runs, calls, strict=True)]
         whole = timed[0] if len(timed) == 1 else lambda: [run() for run in timed]
-        return Entry(peer.name, setting=layout.name), whole
+        return _Contestant(Entry(peer.name, setting=arrangement.name), whole)
 
     def _timed(self, forward: Callable[[], Tensor], tensors: Sequence[Tensor]) -> Run:
         if not self.backward:
@@ -191,25 +188,13 @@ class Bench:
         return lambda: torch.autograd.grad(forward(), tensors, d_out)
 
 
-def _untimed(name: str, status: Status, problem: str) -> tuple[Entry, None]:
-    return Entry(name, problem=problem, status=status), None
-
-
-def _bound(inputs: Inputs, backend: str) -> Callable[[], Tensor]:
-    call = hotshoe.varlen_attention if inputs.shape.packed else hotshoe.attention
-    return functools.partial(call, inputs.q, inputs.k, inputs.v, backend=backend, **inputs.options)
-
-
-def _bare(inputs: Inputs, backend: str) -> Run | None:
-    options = dict(inputs.options)
-    offsets = options.pop("cu_seqlens_q", None)
-    packing = None if offsets is None else (offsets, None, None, None)
-    call = checked_call(inputs.q, inputs.k, inputs.v, packing, **options)
-    return choose(backend, call.request(), forced_isa()).kernel.bare_call(call)
+def _untimed(name: str, status: Status, problem: str) -> _Contestant:
+    return _Contestant(Entry(name, problem=problem, status=status))
 
 
 def _mismatch(found: Tensor, expected: Tensor) -> str | None:
-    bound = _TOLERANCE[expected.dtype]
-    if torch.allclose(found, expected, rtol=bound, atol=bound):
+    """These values of v are unbounded, so the tolerance is relative as well as absolute."""
+    tolerance = TOLERANCES[DTYPE_NAMES[expected.dtype]].out
+    if torch.allclose(found, expected, rtol=tolerance, atol=tolerance):
         return None
-    return f"{_WRONG}: off by {(found.float() - expected.float()).abs().max().item():.2g}"
+    return f"wrong output: off by {(found.float() - expected.float()).abs().max().item():.2g}"

@@ -1,16 +1,13 @@
 """How the `cpu` kernel's time and memory grow with ten times the length."""
 
 import functools
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
 
-import hotshoe
-from hotshoe.bench import memory
+from hotshoe.bench.measuring import KNOWS_MEMORY, best_times, peak_memory, reset_peak_memory
 from hotshoe.bench.shapes import Shape
-from hotshoe.bench.timing import best_times
+from hotshoe.child import Child
 
 _LENGTHS = (3277, 32768)
 
@@ -36,7 +33,7 @@ def measure_growth(shape: Shape, dtype: str, backward: bool, rounds: int) -> Gro
     short, long = sized = [replace(shape, queries=length, keys=length) for length in _LENGTHS]
     times = best_times({s: _call(s, dtype, backward) for s in sized}, rounds)
     growth = times[long] / times[short] / (long.operations / short.operations)
-    extra = [_in_new_process(s, dtype, backward) if memory.IS_KNOWN else None for s in sized]
+    extra = [_in_new_process(s, dtype, backward) if KNOWS_MEMORY else None for s in sized]
     kv_bytes = [
         2 * s.keys * s.kv_heads * s.head_dim * getattr(torch, dtype).itemsize for s in sized
     ]
@@ -48,22 +45,22 @@ def _call(shape: Shape, dtype: str, backward: bool) -> functools.partial[list[to
     tensors = [t.requires_grad_(backward) for t in (inputs.q, inputs.k, inputs.v)]
 
     def run(d_out: torch.Tensor) -> list[torch.Tensor]:
-        out = hotshoe.attention(inputs.q, inputs.k, inputs.v, backend="cpu", **inputs.options)
+        out = inputs.bound("cpu")()
         return [out, *torch.autograd.grad(out, tensors, d_out)] if backward else [out]
 
     return functools.partial(run, torch.ones_like(inputs.q))
 
 
 def _in_new_process(shape: Shape, dtype: str, backward: bool) -> int:
-    """A process that has run the kernel before would reuse its memory unseen."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_extra_bytes, shape, dtype, backward, torch.get_num_threads()).result()
+    """A process that has run the kernel before would reuse that memory, and so hide it."""
+    with Child(reraises=(Exception,), shows_output=True) as child:
+        return int(child.call(None, _extra_bytes, shape, dtype, backward, torch.get_num_threads()))
 
 
 def _extra_bytes(shape: Shape, dtype: str, backward: bool, threads: int) -> int:
     torch.set_num_threads(threads)
-    _call(replace(shape, queries=1, keys=1), dtype, backward)()  # imports are not the kernel's
+    _call(replace(shape, queries=1, keys=1), dtype, backward)()  # so that imports do not count
     run = _call(shape, dtype, backward)
-    before = memory.reset_peak()
+    before = reset_peak_memory()
     results = run()
-    return max(memory.peak() - before - sum(t.nbytes for t in results), 0)
+    return max(peak_memory() - before - sum(t.nbytes for t in results), 0)

@@ -1,7 +1,7 @@
-"""Whole models, stock against attached.
+"""Times whole models, as they come and with hotshoe attached.
 
-They have the published shapes and random weights, so nothing is downloaded: the time of a forward
-pass does not depend on the values.
+The models have the published shapes and random weights, so nothing is downloaded: the time of a
+forward pass does not depend on the values.
 """
 
 import copy
@@ -15,11 +15,9 @@ import torch
 from torch import Tensor, nn
 
 import hotshoe
-from hotshoe.bench.timing import best_times
+from hotshoe.bench.measuring import best_times
+from hotshoe.conformance.comparison import MODEL_TOLERANCES
 from hotshoe.core.errors import Reason, UnavailableError
-
-# Of the output's norm. Both sides round in the same dtype, through every layer.
-_TOLERANCE = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4}
 
 Forward = Callable[[Any], Tensor]
 Workload = Callable[[torch.dtype], tuple[nn.Module, Forward]]
@@ -36,7 +34,7 @@ class ModelTimes:
 
     @property
     def is_wrong(self) -> bool:
-        return not self.difference <= _TOLERANCE[self.dtype]
+        return not self.difference <= MODEL_TOLERANCES[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,7 @@ def time_model(name: str, dtype: str, backend: str, device: str, rounds: int) ->
 
 
 def host_library(package: str) -> Any:
+    """Imports transformers or diffusers, or raises `UnavailableError`."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
@@ -98,7 +97,7 @@ def _flux(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
 
 
 def _whisper_encoder(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
-    """whisper-tiny's, on 30 seconds of sound."""
+    """The encoder of whisper-tiny, on 30 seconds of sound."""
     transformers = host_library("transformers")
     config = transformers.WhisperConfig(d_model=384, encoder_layers=4, encoder_attention_heads=6)
     encoder = transformers.AutoModel.from_config(config, dtype=dtype).encoder
@@ -129,7 +128,7 @@ def _decode(context: int) -> Workload:
             cache.update(*torch.randn(2, 1, 3, context, 64, dtype=dtype), layer)
 
         def step(model: Any) -> Tensor:
-            logits: Tensor = model(token, None, None, cache).logits  # its keyword varies by version
+            logits: Tensor = model(token, None, None, cache).logits  # the keyword varies by version
             cache.crop(-1)
             return logits
 

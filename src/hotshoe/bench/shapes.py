@@ -1,6 +1,8 @@
 """The calls that are timed, and how much work each is."""
 
+import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 import hotshoe
+from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import InputError
 
 _MOST_ELEMENTS = 2**31
@@ -24,7 +27,7 @@ class Shape:
     keys: int
     head_dim: int
     causal: bool = False
-    window: int | None = None  # the last so many keys; implies causal
+    window: int | None = None  # how many keys a query sees, up to its own; implies causal
     sinks: bool = False
     hole: tuple[int, int] | None = None  # keys that the last sequence's key mask hides
     packed: tuple[int, ...] = ()  # lengths, in place of batch, queries and keys
@@ -49,7 +52,7 @@ class Shape:
 
     @property
     def operations(self) -> int:
-        """Of the forward pass: only visible pairs count, and a multiply-add counts as two."""
+        """The forward pass's operations. Only visible pairs count, and a multiply-add is two."""
         if self.packed:
             pairs = sum(length * length for length in self.packed)
         elif self.causal or self.window:
@@ -62,13 +65,13 @@ class Shape:
 
     @property
     def elements(self) -> int:
-        """In q, k, v and the output."""
+        """The number of elements in q, k, v and the output."""
         queries, keys = (sum(self.packed) or self.batch * n for n in (self.queries, self.keys))
         return 2 * self.head_dim * (queries * self.heads + keys * self.kv_heads)
 
     @property
     def elements_touched(self) -> int:
-        """Those less the keys and values that no query sees."""
+        """`elements`, less the keys and values that no query sees."""
         unseen = self.hole[1] - self.hole[0] if self.hole else 0
         if self.window:
             unseen += self.batch * max(self.keys - self.queries - self.window + 1, 0)
@@ -103,11 +106,24 @@ class Shape:
 
 @dataclass(frozen=True)
 class Inputs:
+    """Seeded tensors for a shape, and the keyword arguments of its call."""
+
     shape: Shape
     q: Tensor
     k: Tensor
     v: Tensor
     options: dict[str, Any]
+
+    def bound(self, backend: str) -> Callable[[], Tensor]:
+        """The public call, with all its arguments bound."""
+        attend = hotshoe.varlen_attention if self.shape.packed else hotshoe.attention
+        return functools.partial(attend, self.q, self.k, self.v, backend=backend, **self.options)
+
+    def call(self) -> Call:
+        """The call in the form that providers receive."""
+        options = dict(self.options)
+        offsets = (options.pop("cu_seqlens_q"), None, None, None) if self.shape.packed else None
+        return checked_call(self.q, self.k, self.v, offsets, **options)
 
     def without_sinks(self) -> "Inputs":
         return replace(self, options={n: v for n, v in self.options.items() if n != "sinks"})
@@ -134,6 +150,7 @@ SHAPES = {
     )
 }
 
+# The shapes whose geometric mean is reported.
 HEADLINE = ("dit", "unet", "cross", "vit", "prefill", "decode")
 
 _SIZE = r"([1-9]\d{0,9})"
@@ -143,7 +160,7 @@ _OWN_SHAPE = re.compile(
 
 
 def parse_shape(text: str) -> Shape:
-    """A name, or `batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]`."""
+    """Reads a name, or `batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]`."""
     text = "".join(text.lower().split())
     if text in SHAPES:
         return SHAPES[text]

@@ -1,4 +1,4 @@
-"""The `--device` of a command."""
+"""Checks, names and waits for the device that a command was given with `--device`."""
 
 import importlib
 import platform
@@ -11,12 +11,12 @@ import torch
 from hotshoe.core.causes import described
 from hotshoe.core.errors import InputError
 
-# torch learns of these when `torch_musa` and the like are imported, which it may not do itself.
+# torch knows these devices only once `torch_musa` or the like is imported, which it may not do.
 _OUT_OF_TREE = ("musa", "npu", "mlu")
 
 
 def checked_device(device: str | None) -> str:
-    """With its index, as a call would name it. The default is the accelerator, if there is one."""
+    """Returns the device with its index. The default is the accelerator, if there is one."""
     device = device or _default_device()
     try:
         _import_backend(device.partition(":")[0])
@@ -34,7 +34,7 @@ def _default_device() -> str:
         try:
             _import_backend(device_type)
         except (RuntimeError, ImportError, OSError):
-            continue  # it is installed without its driver; naming the device shows the error
+            continue  # the package lacks its driver; naming the device shows the error
         if hasattr(torch, device_type) and getattr(torch, device_type).is_available():
             return device_type
     return "cpu"

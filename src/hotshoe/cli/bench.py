@@ -1,14 +1,12 @@
-"""`hotshoe bench`."""
+"""Parses the options of `hotshoe bench`, and prints its four kinds of report."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from hotshoe.checks.filters import selected
-from hotshoe.checks.results import Finding, Result
 from hotshoe.cli.output import (
     CaseOption,
     JsonFlag,
@@ -19,6 +17,7 @@ from hotshoe.cli.output import (
     with_progress,
 )
 from hotshoe.core.errors import InputError
+from hotshoe.verify.results import Finding, Result, selected
 
 if TYPE_CHECKING:
     from hotshoe.bench.contest import Entry, Outcome
@@ -58,8 +57,8 @@ def bench(
         list[int] | None,
         typer.Option(min=2, max=64, help="For --distributed. Repeatable; 2 and 4 if absent."),
     ] = None,
-    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="torch's if absent.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns for each; the best counts.")] = 5,
+    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="Default: torch's.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds of timing; the best counts.")] = 5,
     case: CaseOption = None,
     output: OutputOption = None,
     as_json: JsonFlag = False,
@@ -91,14 +90,46 @@ def bench(
         torch.set_num_threads(threads)
     settings = {"threads": torch.get_num_threads(), "backward": backward, "rounds": rounds}
     record = Recorder(output, checked_device(device), **settings)
+    run = _Run(dtypes, device, backward, rounds, case, record, as_json)
     if growth:
-        _growth(dtypes, backward, rounds, case, record, as_json)
+        holds = _growth(run)
     elif distributed:
-        _distributed(shape, dtypes, backend, ranks, backward, rounds, case, record, as_json)
+        holds = _distributed(run, shape, backend, ranks)
     elif models:
-        _models(dtypes, backend, device, rounds, case, record, as_json)
+        holds = _models(run, backend)
     else:
-        _contests(shape, dtypes, backend, device, backward, rounds, case, record, as_json)
+        holds = _contests(run, shape, backend)
+    raise typer.Exit(0 if holds else 1)
+
+
+class _Run(NamedTuple):
+    """The options that all four kinds of benchmark share."""
+
+    dtypes: list[str]
+    device: str
+    backward: bool
+    rounds: int
+    cases: list[str] | None
+    record: Recorder
+    as_json: bool
+
+    def each(self, items: Sequence[Any], doing: str) -> Iterator[tuple[Any, str]]:
+        """Yields each item in each dtype, and shows the progress."""
+        for dtype in self.dtypes:
+            yield from ((item, dtype) for item in with_progress(items, f"{doing} {dtype}"))
+
+    def machine(self) -> dict[str, object]:
+        from hotshoe.bench.machine import describe_machine
+
+        return describe_machine(self.device)
+
+    def print_rows(self, facts: dict[str, object], rows: Sequence[dict[str, str]]) -> None:
+        """Prints a heading and a table. A column that is empty in every row is left out."""
+        unit = "forward plus backward" if self.backward else "call"
+        typer.echo(", ".join(f"{name}: {value}" for name, value in facts.items()))
+        typer.echo(f"Milliseconds per {unit}, at best.\n")
+        columns = [name for name in rows[0] if any(row[name] for row in rows)]
+        print_table(columns, ([row[name] for name in columns] for row in rows))
 
 
 def _dtype(name: str) -> str:
@@ -107,83 +138,56 @@ def _dtype(name: str) -> str:
     return _DTYPES.get(name.lower(), name.lower())
 
 
-def _contests(
-    shape_names: list[str] | None,
-    dtypes: list[str],
-    backends: list[str] | None,
-    device: str,
-    backward: bool,
-    rounds: int,
-    cases: list[str] | None,
-    record: Recorder,
-    as_json: bool,
-) -> None:
+def _contests(run: _Run, shape_names: list[str] | None, backends: list[str] | None) -> bool:
     from hotshoe.bench.contest import Bench
-    from hotshoe.bench.machine import checked_backends, describe_machine
+    from hotshoe.bench.machine import checked_backends
     from hotshoe.bench.shapes import SHAPES, parse_shape
 
-    shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, cases)]
-    run = Bench(checked_backends(backends, device), device, backward, rounds)
+    shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, run.cases)]
+    bench = Bench(checked_backends(backends, run.device), run.device, run.backward, run.rounds)
     outcomes = []
-    for dtype in dtypes:
-        for shape in with_progress(shapes, f"timing {dtype}"):
-            outcomes.append(outcome := run.contest(shape, dtype))
-            for entry in outcome.providers:
-                finding = outcome.finding(entry)
-                record(Result("bench", entry.name, f"{shape}, {dtype}", finding, entry.setting))
-    machine = describe_machine(device)
-    if as_json:
-        results = [asdict(outcome) for outcome in outcomes]
-        peers = {"peers": run.versions, "missing": run.missing}
-        print_json(machine=machine, backward=backward, **peers, results=results)
+    for shape, dtype in run.each(shapes, "timing"):
+        outcomes.append(outcome := bench.contest(shape, dtype))
+        for entry in outcome.providers:
+            finding = outcome.finding(entry)
+            run.record(Result("bench", entry.name, f"{shape}, {dtype}", finding, entry.setting))
+    if run.as_json:
+        peers = {"peers": bench.versions, "missing": bench.missing}
+        results = list(map(asdict, outcomes))
+        print_json(machine=run.machine(), backward=run.backward, **peers, results=results)
     else:
-        _print_heading({**machine, **run.versions}, backward)
-        _print_outcomes(outcomes, list(run.versions))
-        for name, why in run.missing.items():
+        rows = [_row(outcome, entry) for outcome in outcomes for entry in outcome.providers]
+        run.print_rows({**run.machine(), **bench.versions}, rows)
+        typer.echo()
+        for dtype in dict.fromkeys(run.dtypes):
+            _print_summary(dtype, [outcome for outcome in outcomes if outcome.dtype == dtype])
+        for outcome in outcomes:
+            for entry in (*outcome.providers, *outcome.peers):
+                if entry.problem:
+                    typer.echo(f"{entry.name}, {outcome.shape}, {outcome.dtype}: {entry.problem}")
+        for name, why in bench.missing.items():
             typer.echo(f"{name} is missing (pip install 'hotshoe[bench]'): {why}")
-    timed = [entry for outcome in outcomes for entry in outcome.providers]
-    is_wrong = any(entry.status == "wrong" for entry in timed)
-    if is_wrong or not any(entry.seconds for entry in timed):
-        raise typer.Exit(1)
+    entries = [entry for outcome in outcomes for entry in outcome.providers]
+    return any(it.seconds for it in entries) and all(it.status != "wrong" for it in entries)
 
 
-def _print_heading(facts: dict[str, object], backward: bool) -> None:
-    typer.echo(", ".join(f"{name}: {value}" for name, value in facts.items()))
-    typer.echo(f"Milliseconds per {'forward plus backward' if backward else 'call'}, at best.\n")
-
-
-def _print_outcomes(outcomes: Sequence["Outcome"], peers: list[str]) -> None:
-    columns = ["shape", "dtype", "provider", "hotshoe", "bare", *peers]
-    columns += ["x sdpa", "x best peer", "GFLOP/s", "of limit"]
-    rows = [_row(outcome, entry) for outcome in outcomes for entry in outcome.providers]
-    used = [n for n in range(len(columns)) if any(row[n] for row in rows)]
-    print_table([columns[n] for n in used], [[row[n] for n in used] for row in rows])
-    typer.echo()
-    for dtype in dict.fromkeys(outcome.dtype for outcome in outcomes):
-        _print_summary(dtype, [outcome for outcome in outcomes if outcome.dtype == dtype])
-    for outcome in outcomes:
-        for entry in (*outcome.providers, *outcome.peers):
-            if entry.problem:
-                typer.echo(f"{entry.name}, {outcome.shape}, {outcome.dtype}: {entry.problem}")
-
-
-def _row(outcome: "Outcome", entry: "Entry") -> list[str]:
-    def per_call(amount: float | None, form: str) -> str:
+def _row(outcome: "Outcome", entry: "Entry") -> dict[str, str]:
+    def over_time(amount: float | None, form: str) -> str:
         return form.format(amount / entry.seconds) if amount and entry.seconds else ""
 
     name = entry.name if entry.provider in (None, entry.name) else f"{entry.name}: {entry.provider}"
-    return [
-        outcome.shape,
-        outcome.dtype,
-        f"{name} ({entry.setting})" if entry.setting else name,
-        _milliseconds(entry.seconds),
-        _milliseconds(entry.bare_seconds) if entry.bare_seconds else "",
-        *(_milliseconds(peer.seconds) for peer in outcome.peers),
-        per_call(outcome.peers[0].seconds, "{:.2f}"),
-        per_call(outcome.best_peer, "{:.2f}") if len(outcome.peers) > 1 else "",
-        per_call(outcome.operations / 1e9, "{:.0f}"),
-        per_call(outcome.limit_seconds, "{:.0%}"),
-    ]
+    return {
+        "shape": outcome.shape,
+        "dtype": outcome.dtype,
+        "provider": f"{name} ({entry.setting})" if entry.setting else name,
+        "hotshoe": _milliseconds(entry.seconds),
+        "bare": _milliseconds(entry.bare_seconds) if entry.bare_seconds else "",
+        **{peer.name: _milliseconds(peer.seconds) for peer in outcome.peers},
+        "x sdpa": over_time(outcome.peers[0].seconds, "{:.2f}"),
+        "x best peer": over_time(outcome.best_peer, "{:.2f}") if len(outcome.peers) > 1 else "",
+        "GFLOP/s": over_time(outcome.operations / 1e9, "{:.0f}"),
+        "of limit": over_time(outcome.limit_seconds, "{:.0%}"),
+    }
 
 
 def _print_summary(dtype: str, outcomes: Sequence["Outcome"]) -> None:
@@ -203,143 +207,105 @@ def _print_summary(dtype: str, outcomes: Sequence["Outcome"]) -> None:
         typer.echo(f"{dtype} geometric mean over {', '.join(ratios)}: {mean:.2f} x best peer")
 
 
-def _growth(
-    dtypes: list[str],
-    backward: bool,
-    rounds: int,
-    cases: list[str] | None,
-    record: Recorder,
-    as_json: bool,
-) -> None:
+def _growth(run: _Run) -> bool:
     from hotshoe.bench.growth import SHAPES, measure_growth
-    from hotshoe.bench.machine import describe_machine
 
-    names, found = selected(map(str, SHAPES), cases), []
-    for dtype in dtypes:
-        for shape in with_progress([it for it in SHAPES if it.name in names], f"growing {dtype}"):
-            found.append(growth := measure_growth(shape, dtype, backward, rounds))
-            finding = Finding("passed", _shown(*growth.seconds), asdict(growth))
-            record(Result("bench growth", "cpu", f"{shape}, {dtype}", finding))
-    machine = describe_machine("cpu")
-    if as_json:
-        print_json(machine=machine, backward=backward, growth=[asdict(each) for each in found])
-        return
-    _print_heading(machine, backward)
-    print_table(
-        ["shape", "dtype", "tokens", "time", "time over work", "extra MB", "K and V MB"],
-        (
-            [
-                each.shape,
-                each.dtype,
-                " -> ".join(map(str, each.lengths)),
-                " -> ".join(map(_milliseconds, each.seconds)),
-                f"{each.time_over_work:.2f}",
-                " -> ".join(map(_megabytes, each.extra_bytes)),
-                " -> ".join(map(_megabytes, each.kv_bytes)),
-            ]
-            for each in found
-        ),
-    )
+    names, found = selected(map(str, SHAPES), run.cases), []
+    for shape, dtype in run.each([it for it in SHAPES if it.name in names], "growing"):
+        found.append(growth := measure_growth(shape, dtype, run.backward, run.rounds))
+        finding = Finding("passed", _shown(*growth.seconds), asdict(growth))
+        run.record(Result("bench growth", "cpu", f"{shape}, {dtype}", finding))
+    if run.as_json:
+        print_json(machine=run.machine(), backward=run.backward, growth=list(map(asdict, found)))
+    else:
+        rows = [
+            {
+                "shape": it.shape,
+                "dtype": it.dtype,
+                "tokens": " -> ".join(map(str, it.lengths)),
+                "time": " -> ".join(map(_milliseconds, it.seconds)),
+                "time over work": f"{it.time_over_work:.2f}",
+                "extra MB": " -> ".join(map(_megabytes, it.extra_bytes)),
+                "K and V MB": " -> ".join(map(_megabytes, it.kv_bytes)),
+            }
+            for it in found
+        ]
+        run.print_rows(run.machine(), rows)
+    return True
 
 
-def _models(
-    dtypes: list[str],
-    backends: list[str] | None,
-    device: str,
-    rounds: int,
-    cases: list[str] | None,
-    record: Recorder,
-    as_json: bool,
-) -> None:
-    from hotshoe.bench.machine import checked_backends, describe_machine
+def _models(run: _Run, backends: list[str] | None) -> bool:
+    from hotshoe.bench.machine import checked_backends
     from hotshoe.bench.models import WORKLOADS, time_model
 
-    (backend,) = checked_backends(backends or ["cpu" if device == "cpu" else "auto"], device)
-    found = []
-    for dtype in dtypes:
-        for name in with_progress(selected(WORKLOADS, cases), f"timing {dtype}"):
-            found.append(times := time_model(name, dtype, backend, device, rounds))
-            detail = _shown(times.stock_seconds, times.attached_seconds)
-            finding = Finding("wrong" if times.is_wrong else "passed", detail, asdict(times))
-            record(Result("bench models", backend, f"{name}, {dtype}", finding))
-    machine = describe_machine(device)
-    if as_json:
-        print_json(machine=machine, models=[asdict(each) for each in found])
+    default = "cpu" if run.device == "cpu" else "auto"
+    (backend,), found = checked_backends(backends or [default], run.device), []
+    for name, dtype in run.each(selected(WORKLOADS, run.cases), "timing"):
+        found.append(times := time_model(name, dtype, backend, run.device, run.rounds))
+        detail = _shown(times.stock_seconds, times.attached_seconds)
+        finding = Finding("wrong" if times.is_wrong else "passed", detail, asdict(times))
+        run.record(Result("bench models", backend, f"{name}, {dtype}", finding))
+    if run.as_json:
+        print_json(machine=run.machine(), models=list(map(asdict, found)))
     else:
-        _print_heading(machine, backward=False)
-        print_table(
-            ["model", "dtype", "provider", "stock", "attached", "x stock", "difference"],
-            (
-                [
-                    each.model,
-                    each.dtype,
-                    each.provider,
-                    _milliseconds(each.stock_seconds),
-                    _milliseconds(each.attached_seconds),
-                    f"{each.stock_seconds / each.attached_seconds:.2f}",
-                    f"{each.difference:.1e}{' wrong output' if each.is_wrong else ''}",
-                ]
-                for each in found
-            ),
-        )
-    if any(each.is_wrong for each in found):
-        raise typer.Exit(1)
+        rows = [
+            {
+                "model": it.model,
+                "dtype": it.dtype,
+                "provider": it.provider,
+                "stock": _milliseconds(it.stock_seconds),
+                "attached": _milliseconds(it.attached_seconds),
+                "x stock": f"{it.stock_seconds / it.attached_seconds:.2f}",
+                "difference": f"{it.difference:.1e}{' wrong output' if it.is_wrong else ''}",
+            }
+            for it in found
+        ]
+        run.print_rows(run.machine(), rows)
+    return not any(it.is_wrong for it in found)
 
 
 def _distributed(
-    shape_names: list[str] | None,
-    dtypes: list[str],
-    backends: list[str] | None,
-    sizes: list[int] | None,
-    backward: bool,
-    rounds: int,
-    cases: list[str] | None,
-    record: Recorder,
-    as_json: bool,
-) -> None:
-    from hotshoe.bench.machine import checked_backends, describe_machine
+    run: _Run, shape_names: list[str] | None, backends: list[str] | None, sizes: list[int] | None
+) -> bool:
+    from hotshoe.bench.machine import checked_backends
     from hotshoe.bench.ranks import Ranks
     from hotshoe.bench.scaling import RANKS, SHAPES, measure_scaling
     from hotshoe.bench.shapes import parse_shape
 
-    shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, cases)]
+    shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, run.cases)]
     (backend,) = checked_backends(backends, "cpu")
-    sizes = sorted(set(sizes or RANKS))
-    found = []
+    sizes, found = sorted(set(sizes or RANKS)), []
     with Ranks(sizes[-1]) as ranks:
-        for dtype in dtypes:
-            for shape in with_progress(shapes, f"splitting {dtype}"):
-                for it in measure_scaling(ranks, sizes, shape, dtype, backend, backward, rounds):
-                    found.append(it)
-                    case = f"{shape}, {dtype}, {it.method}, {it.layout}, on {it.ranks}"
-                    detail = _shown(it.seconds) if it.seconds else ""
-                    finding = Finding("wrong" if it.is_wrong else "passed", detail, asdict(it))
-                    record(Result("bench distributed", backend, case, finding))
-    machine = describe_machine("cpu") | {"threads": 1, "backend": backend}
-    if as_json:
-        print_json(machine=machine, backward=backward, distributed=[asdict(it) for it in found])
+        for shape, dtype in run.each(shapes, "splitting"):
+            for it in measure_scaling(
+                ranks, sizes, shape, dtype, backend, run.backward, run.rounds
+            ):
+                found.append(it)
+                case = f"{shape}, {dtype}, {it.method}, {it.layout}, on {it.ranks}"
+                detail = _shown(it.seconds) if it.seconds else ""
+                finding = Finding("wrong" if it.is_wrong else "passed", detail, asdict(it))
+                run.record(Result("bench distributed", backend, case, finding))
+    machine = run.machine() | {"threads": 1, "backend": backend}
+    if run.as_json:
+        print_json(machine=machine, backward=run.backward, distributed=list(map(asdict, found)))
     else:
-        _print_heading(machine, backward)
-        print_table(
-            ["shape", "dtype", "method", "ranks", "time", "x alone", "MB a rank", "difference"],
-            (
-                [
-                    each.shape,
-                    each.dtype,
-                    each.method + ", balanced" * (each.layout == "balanced"),
-                    str(each.ranks),
-                    _milliseconds(each.seconds),
-                    "-" if each.speedup is None else f"{each.speedup:.2f}",
-                    _megabytes(each.peak_bytes),
-                    "wrong output" if each.is_wrong else f"{each.difference:.1e}",
-                ]
-                for each in found
-            ),
-        )
-        if any(each.seconds is None for each in found):
+        rows = [
+            {
+                "shape": it.shape,
+                "dtype": it.dtype,
+                "method": f"{it.method}, balanced" if it.layout == "balanced" else it.method,
+                "ranks": str(it.ranks),
+                "time": _milliseconds(it.seconds),
+                "x alone": "-" if it.speedup is None else f"{it.speedup:.2f}",
+                "MB a rank": _megabytes(it.peak_bytes),
+                "difference": "wrong output" if it.is_wrong else f"{it.difference:.1e}",
+            }
+            for it in found
+        ]
+        run.print_rows(machine, rows)
+        if any(it.seconds is None for it in found):
             typer.echo("\nRanks that would share a core are not timed.")
-    if any(each.is_wrong for each in found):
-        raise typer.Exit(1)
+    return not any(it.is_wrong for it in found)
 
 
 def _shown(*seconds: float) -> str:

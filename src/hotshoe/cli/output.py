@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hotshoe.checks.results import Result, ResultFile
+from hotshoe.verify.results import Result, ResultFile, describe_setup
 
 JSON_VERSION = 1
 
@@ -32,7 +32,7 @@ def print_json(**fields: object) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Cells are plain text, never markup. Piped output is not wrapped."""
+    """Prints cells as plain text, never as markup. Piped output is not wrapped."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
         table.add_column(Text(column), overflow="fold")
@@ -54,8 +54,6 @@ class Recorder:
     """Shows each result on stderr as it arrives, and adds it to the `--output` file."""
 
     def __init__(self, output: Path | None, device: str, **settings: object) -> None:
-        from hotshoe.checks.provenance import describe_setup
-
         self._file = ResultFile(output, describe_setup(device) | settings) if output else None
 
     def __call__(self, result: Result) -> None:

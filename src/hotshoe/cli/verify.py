@@ -1,4 +1,4 @@
-"""`hotshoe verify`."""
+"""Parses the options of `hotshoe verify`, and prints its report."""
 
 from collections import Counter
 from dataclasses import asdict
@@ -17,8 +17,8 @@ from hotshoe.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from hotshoe.checks.verify.matrix import Outcome
-    from hotshoe.checks.verify.runner import Report
+    from hotshoe.conformance.matrix import Outcome
+    from hotshoe.verify.runner import Report
 
 
 def verify(
@@ -29,15 +29,15 @@ def verify(
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda, cuda:1, ...; the accelerator if absent.")
     ] = None,
-    timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds a provider.")] = 1800,
+    timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds per provider.")] = 1800,
     case: CaseOption = None,
     output: OutputOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure providers against the reference, feature by feature, forward and backward."""
     from hotshoe.checks.devices import checked_device
-    from hotshoe.checks.filters import selected
-    from hotshoe.checks.verify import runner
+    from hotshoe.verify import runner
+    from hotshoe.verify.results import selected
 
     backends = backend or ["auto"]
     device = checked_device(device)
@@ -72,7 +72,7 @@ def _print_matrix(reports: list["Report"]) -> None:
 
 
 def _cell(outcome: "Outcome") -> str:
-    """The errors of out and lse, or in a backward pass the largest among the gradients."""
+    """Shows the errors of out and lse, or for a backward pass the largest among the gradients."""
     errors = {name: float("inf") if e is None else e for name, e in outcome.errors.items()}
     shown: dict[str, float] = {name: errors.pop(name) for name in ("out", "lse") if name in errors}
     if outcome.direction == "backward" and errors:
@@ -94,7 +94,7 @@ def _print_summary(report: "Report") -> None:
     faults: dict[str, list[str]] = {}
     for outcome in report.outcomes:
         if outcome.status in ("wrong", "crashed"):
-            detail = outcome.detail + (" (not promised, so it is not counted)" * outcome.holds)
+            detail = outcome.detail + (" (not promised, so not counted)" if outcome.holds else "")
             faults.setdefault(detail, []).append(f"{outcome.feature}, {outcome.direction}")
     for detail, (first, *others) in faults.items():
         typer.echo(f"  {first}{f' and {len(others)} more' if others else ''}: {detail}")

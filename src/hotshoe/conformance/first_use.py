@@ -1,15 +1,19 @@
-"""A signature is not proof: a kernel that we did not write first computes a few small cases."""
+"""The first-use check: a kernel that we did not write computes small cases before a user's call.
 
+A signature does not prove that an argument is honoured, so each kind of call is checked once.
+"""
+
+import contextlib
+import contextvars
 import copy
-import re
-from dataclasses import replace
+from collections.abc import Iterator
 
 import torch
 
 from hotshoe import _torch
-from hotshoe.conformance import trial
-from hotshoe.conformance.trial import Lengths, Measure
-from hotshoe.core import stand_in
+from hotshoe.conformance.cases import TINY, Lengths, first_use_cases, sample_call
+from hotshoe.conformance.comparison import Failure, Measure, classify, compare
+from hotshoe.core import modes, stand_in
 from hotshoe.core.capabilities import spelling
 from hotshoe.core.causes import described, known_cause
 from hotshoe.core.errors import (
@@ -24,26 +28,23 @@ from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.providers.loading import failure_reason
 
-# What is taken out of a failing request, in this order, to find the cause.
+# To find the cause of a failure, these fields are taken out of the request, in this order.
 _REMOVABLE = (
     *("external_backward", "mask_gradients", "sink_gradients", "gradients"),
     *reversed(OPTIONS),
     "packed",
 )
 
-# Only torch's own GPU allocator has an exception for this. Drivers and libraries have words.
-_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory", re.I)
-
 _verdicts: dict[tuple[Kernel, Request, Lengths], RefusalError | None] = {}
 
 
 def check(provider: Provider, kernel: Kernel, request: Request) -> RefusalError | None:
-    """Raises `ConformanceError` for a wrong answer. Returns a refusal that the trial revealed."""
+    """Raises `ConformanceError` for a wrong answer or a crash, and returns any other refusal."""
     if provider.embedded or request.device_type == "meta":
         return None
-    for variant in trial.variants(kernel, request):
-        key = kernel, *variant
-        if key not in _verdicts or is_crash(_verdicts[key]):  # the cause may have passed
+    for case in first_use_cases(kernel, request):
+        key = kernel, *case
+        if key not in _verdicts or is_crash(_verdicts[key]):  # a crash's cause may have passed
             _refuse_during_capture(provider, request)
             _verdicts[key] = _verdict(provider, *key)
         verdict = _verdicts[key]
@@ -55,20 +56,27 @@ def check(provider: Provider, kernel: Kernel, request: Request) -> RefusalError 
 
 
 def recall(provider: Provider, kernel: Kernel, request: Request) -> RefusalError | None:
-    """What an earlier `check` found. Nothing runs."""
-    verdicts = (_verdicts.get((kernel, *variant)) for variant in trial.variants(kernel, request))
+    """Returns what an earlier `check` found, without running anything."""
+    if provider.embedded:
+        return None
+    verdicts = (_verdicts.get((kernel, *case)) for case in first_use_cases(kernel, request))
     return next(filter(None, verdicts), None)
 
 
 def is_crash(verdict: RefusalError | None) -> bool:
     """Whether the kernel raised an unknown error, and so gave no answer, right or wrong."""
-    if not isinstance(verdict, ConformanceError):
-        return False
-    return verdict.__cause__ is not None and not isinstance(verdict.__cause__, ConformanceError)
+    cause = verdict.__cause__ if isinstance(verdict, ConformanceError) else None
+    return isinstance(cause, Exception) and classify(cause) != "wrong"
 
 
 def forget() -> None:
     _verdicts.clear()
+
+
+def measure(kernel: Kernel, request: Request, lengths: Lengths = TINY) -> list[Measure]:
+    """Runs one case. The caller's state neither reaches the kernel nor is changed by it."""
+    with _isolated(torch.device(request.device)):
+        return contextvars.Context().run(compare, kernel, request, sample_call(request, lengths))
 
 
 def _refuse_during_capture(provider: Provider, request: Request) -> None:
@@ -76,7 +84,7 @@ def _refuse_during_capture(provider: Provider, request: Request) -> None:
     if on_gpu and torch.cuda.is_current_stream_capturing():
         reason = Reason(
             "unsupported-unchecked-capture",
-            "its first-use check cannot run while a CUDA graph is being captured",
+            "the provider's first-use check cannot run while a CUDA graph is being captured",
             "warm up: make the same call once before the capture begins",
             provider.name,
         )
@@ -87,91 +95,107 @@ def _verdict(
     provider: Provider, kernel: Kernel, request: Request, lengths: Lengths
 ) -> RefusalError | None:
     failure = _failure(kernel, request, lengths)
-    if failure is None:
-        return None
-    if isinstance(failure, (UnsupportedError, UnavailableError)):
+    if failure is None or isinstance(failure, (UnsupportedError, UnavailableError)):
         return failure
     verdict: RefusalError
-    if isinstance(failure, Exception) and (obstacle := _obstacle_behind(failure)):
-        verdict = UnavailableError(f"{provider.name} cannot run here", [obstacle])
+    if isinstance(failure, Exception) and classify(failure) == "unavailable":
+        verdict = UnavailableError(f"{provider.name} cannot run here", [_why_unavailable(failure)])
     else:
-        request, failure = _narrowed(kernel, request, lengths, failure)
-        verdict = _blame(provider, kernel, request, lengths, failure)
+        request, failure = _minimised(kernel, request, lengths, failure)
+        verdict = _error_for(provider, kernel, request, lengths, failure)
     verdict.__cause__ = failure if isinstance(failure, Exception) else None
     return verdict
 
 
-def _obstacle_behind(error: Exception) -> Reason | None:
-    """Some providers import or compile their kernel at the first call."""
+def _why_unavailable(error: Exception) -> Reason:
     if isinstance(error, ImportError) or known_cause(described(error)):
         return failure_reason(error)
-    if isinstance(error, _torch.CompilerError):
-        fix = "mend the compiler that the message names, or name another provider"
-        return Reason("compile-failed", described(error), fix)
-    return None
+    fix = "mend the compiler that the message names, or name another provider"
+    return Reason("compile-failed", described(error), fix)
 
 
-def _failure(kernel: Kernel, request: Request, lengths: Lengths) -> Exception | Measure | None:
+def _failure(kernel: Kernel, request: Request, lengths: Lengths) -> Failure | None:
     try:
         with stand_in.barred():
-            measures = trial.measures(kernel, request, lengths)
-            return next((it for it in measures if not it.holds), None)
+            return next((it for it in measure(kernel, request, lengths) if not it.holds), None)
     except Exception as error:
-        is_typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
-        if is_typed or _OUT_OF_MEMORY.search(str(error)):
-            raise  # says nothing about the kernel, so it must not be remembered
+        if classify(error) == "out-of-memory":
+            raise  # this says nothing about the kernel, so it must not be remembered
         return error
 
 
-def _narrowed(
-    kernel: Kernel, request: Request, lengths: Lengths, failure: Exception | Measure
-) -> tuple[Request, Exception | Measure]:
-    """The request without every option that the failure does not need."""
+def _minimised(
+    kernel: Kernel, request: Request, lengths: Lengths, failure: Failure
+) -> tuple[Request, Failure]:
+    """Removes from the request every feature without which the kernel fails in the same way."""
     plain = dict(heads=request.kv_heads, value_dim=request.head_dim)
     for name in (*_REMOVABLE, *plain):
         simpler = (
             request._replace(**{name: plain[name]}) if name in plain else request.without(name)
         )
         again = None if simpler == request else _failure(kernel, simpler, lengths)
-        if again is not None and _nature(again) == _nature(failure):
+        if again is None or type(again) is not type(failure):
+            continue
+        if classify(again) == classify(failure):
             request, failure = simpler, again
     return request, failure
 
 
-def _nature(failure: Exception | Measure) -> tuple[type, bool]:
-    return type(failure), trial.is_honest_refusal(failure)
-
-
-def _blame(
-    provider: Provider,
-    kernel: Kernel,
-    request: Request,
-    lengths: Lengths,
-    failure: Exception | Measure,
+def _error_for(
+    provider: Provider, kernel: Kernel, request: Request, lengths: Lengths, failure: Failure
 ) -> RefusalError:
-    culprits = {it: spelling(it, request) for it in sorted(request.features)}
+    """Builds the error for a minimised request, with one reason for each feature that is left."""
+    features = {it: spelling(it, request) for it in sorted(request.features)}
     if request.softmax_scale is not None and "nonpositive_scale" not in request.features:
-        culprits["softmax_scale"] = "softmax_scale"
-    subject = " together with ".join(culprits.values()) or f"plain {request.dtype} attention"
+        features["softmax_scale"] = "softmax_scale"
+    subject = " together with ".join(features.values()) or f"plain {request.dtype} attention"
     if lengths.has_views:  # the tiny cases passed, so this is part of the cause
         subject += f" on strided views with {max(lengths.keys)} keys"
     kind: type[RefusalError]
-    if trial.is_honest_refusal(failure):
-        kind, prefix, fix = UnsupportedError, "unsupported", ANOTHER_PROVIDER
+    if classify(failure) == "refused":
+        kind, fix = UnsupportedError, ANOTHER_PROVIDER
+        codes = [f"unsupported-{name}" for name in features or ["call"]]
     else:
-        kind, prefix = ConformanceError, "wrong"
+        kind, codes = ConformanceError, [f"wrong-{name}" for name in features or ["output"]]
         fix = f"name another provider; `hotshoe verify --backend {provider.name}` shows what holds"
     if isinstance(failure, RefusalError) and failure.reasons:
         finding = failure.reasons[0].message
     elif isinstance(failure, Exception):
-        finding = f"it raised {described(failure)}"
+        finding = f"the kernel raised {described(failure)}"
     else:
         finding = str(failure)
-    reason = Reason("", f"in a trial of {subject}, {finding}", fix, provider.name)
+    message = f"in a check of {subject}, {finding}"
     return kind(
         f"{provider.name} ({kernel.build}) failed its first-use check on {request.device}",
-        [
-            replace(reason, code=f"{prefix}-{name.replace('_', '-')}")
-            for name in culprits or ["output" if prefix == "wrong" else "call"]
-        ],
+        [Reason(code.replace("_", "-"), message, fix, provider.name) for code in codes],
     )
+
+
+@contextlib.contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Suspends the caller's modes, transforms and tracing, and restores its random state.
+
+    A new thread would have none of these, but there a kernel that compiles would wait for the lock
+    that the caller's torch.compile holds.
+    """
+    accelerators = [device] if hasattr(getattr(torch, device.type, None), "get_rng_state") else []
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        enter(_torch.without_transforms())
+        enter(_torch.without_dispatch_modes())
+        # Disabling function modes altogether would break FlexAttention, which enters its own.
+        for _ in _torch.function_modes():
+            enter(_torch.pop_function_mode())
+        enter(modes.with_autograd())
+        enter(_torch.without_autocast())
+        # Activation checkpointing counts the saved tensors, and does not repeat this check.
+        if _torch.allows_saved_tensor_hooks():
+            enter(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda it: it))
+        # Inside an op, torch.jit.trace is paused already, and must not be touched.
+        if (tracing := _torch.jit_trace()) is not None:
+            stack.callback(_torch.set_jit_trace, tracing)
+            _torch.set_jit_trace(None)
+        enter(torch.profiler.record_function("hotshoe::trial"))  # a watcher leaves these ops out
+        device_type = device.type if accelerators else "cuda"
+        enter(torch.random.fork_rng(accelerators, device_type=device_type))
+        yield

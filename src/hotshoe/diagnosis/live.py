@@ -1,15 +1,16 @@
-"""The diagnosis of this machine. torch and the providers are imported in child processes only."""
+"""Diagnoses this machine. Only child processes import torch and the providers."""
 
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hotshoe.child import Child, ChildDiedError, ChildTimeoutError
 from hotshoe.core import stand_in
+from hotshoe.core.causes import known_cause
 from hotshoe.core.environment import default_backend
-from hotshoe.core.errors import InputError
+from hotshoe.core.errors import InputError, Reason
 from hotshoe.diagnosis import forecast
-from hotshoe.diagnosis.child import Child, NoAnswerError
 from hotshoe.diagnosis.machine import ABSENT, PACKAGES, Machine
 from hotshoe.diagnosis.packages import version_findings
 from hotshoe.diagnosis.report import Finding, Report, Status, state_for
@@ -18,27 +19,28 @@ from hotshoe.hub.builds import dotted
 from hotshoe.hub.pairs import installed_stack, installed_version
 
 _TORCH_TIMEOUT = 300.0  # the first import from a network drive is slow, and no provider's fault
+_NO_ANSWER = (ChildDiedError, ChildTimeoutError)
 
 
 def diagnose(required: Sequence[str], timeout: float, progress: Callable[[str], None]) -> Report:
-    """With `required`, only those backends are probed."""
+    """Probes every provider, or only the `required` backends if there are any."""
     examination = _Examination(timeout, progress)
     try:
         examination.run(required)
     finally:
-        examination.child.stop()
+        examination.stop_child()
     return examination.report.settled()
 
 
 class _Examination:
     def __init__(self, timeout: float, progress: Callable[[str], None]) -> None:
-        self.child = Child()
+        self.child: Child | None = None
         self.timeout = timeout
         self.progress = progress
         self.report = Report(host={"python": dotted(sys.version_info[:3]), **_installed()})
         self.machine = Machine({"kernels": ABSENT} | self.report.host)
         self.statuses: dict[str, Status] = {}
-        self.stopped: set[str] = set()  # providers that would stop a call, not be passed over
+        self.fatal: set[str] = set()  # providers at which a call would fail, rather than go on
 
     def run(self, required: Sequence[str]) -> None:
         report, stack = self.report, installed_stack()
@@ -46,24 +48,24 @@ class _Examination:
         report.findings += version_findings(self.machine, stack)
         report.findings += map(_stand_in_notice, stand_in.generations())
         try:
-            found = self.child.ask(_TORCH_TIMEOUT, "machine")
-        except NoAnswerError as error:
+            facts, providers = self._call(_TORCH_TIMEOUT, "machine")
+        except _NO_ANSWER as error:
             absent = "torch" not in report.host
             report.findings.append(
                 Finding(
                     "not-installed" if absent else "torch-broken",
                     "error",
-                    f"torch does not import, so no provider can run: {error.reason.message}",
+                    f"torch does not import, so no provider can run: {error}",
                     "pip install torch" if absent else "reinstall the same version of torch",
                 )
             )
             return
-        report.host |= found["facts"]
+        report.host |= facts
         self.machine = Machine({"kernels": ABSENT} | report.host)
         for backend in required:
-            report.required[backend] = self._served(backend)
+            report.required[backend] = self._provider_for(backend)
         if not required:
-            self._survey(found["providers"])
+            self._survey(providers)
             self._forecast_hub()
         report.providers = list(self.statuses.values())
 
@@ -74,18 +76,18 @@ class _Examination:
         if backend := default_backend():
             self.report.host["HOTSHOE_BACKEND"] = backend
             try:
-                self._served(backend)
+                self._provider_for(backend)
             except InputError as error:
                 fix = "correct or unset HOTSHOE_BACKEND"
                 self.report.findings.append(Finding("unknown-backend", "error", str(error), fix))
         self.progress("auto")
         try:
-            self.report.auto = self._ask("auto")
-        except NoAnswerError as error:
-            self.report.findings.append(Finding.of(error.reason, "error", "auto"))
+            self.report.auto = self._probe("auto")
+        except _NO_ANSWER as error:
+            self.report.findings.append(Finding.of(_reason_for(error), "error", "auto"))
 
     def _forecast_hub(self) -> None:
-        """Of the Hub providers that nobody named, so without the network."""
+        """Predicts the state of the Hub providers that nobody named, without the network."""
         stack = installed_stack()
         forecasts = forecast.unasked_forecasts(self.machine, stack)
         unnamed = [status for status in forecasts if status.name not in self.statuses]
@@ -97,13 +99,13 @@ class _Examination:
         if "kernels" in stack.versions:
             self.report.findings.append(forecast.dated_notice())
 
-    def _served(self, backend: str) -> str | None:
-        """As a call would go: past providers that cannot load, but not past a crash or a lie."""
+    def _provider_for(self, backend: str) -> str | None:
+        """Returns the provider that a call would reach. A crash or a wrong answer stops a call."""
         tried = []
         try:
-            members: list[str] = self.child.ask(_TORCH_TIMEOUT, "members", backend)["members"]
-        except NoAnswerError as error:
-            self.report.findings.append(Finding.of(error.reason, "error", backend))
+            members: list[str] = self._call(_TORCH_TIMEOUT, "candidates", backend)
+        except _NO_ANSWER as error:
+            self.report.findings.append(Finding.of(_reason_for(error), "error", backend))
             return None
         for name in members:
             tried.append(self._status(name))
@@ -111,7 +113,7 @@ class _Examination:
                 passed = (status for status in tried if status.state == "broken")
                 self.report.findings += [status.finding("warning") for status in passed]
                 return name
-            if name in self.stopped:
+            if name in self.fatal:
                 break
         self.report.findings += [status.finding("error") for status in tried]
         return None
@@ -120,31 +122,56 @@ class _Examination:
         if name not in self.statuses:
             self.progress(name)
             try:
-                status = Status(**self._ask("provider", name))
-            except NoAnswerError as error:
-                status = Status.of(name, state_for(error.reason), error.reason)
-                self.stopped.add(name)
+                status, is_futile = self._probe("status", name)
+            except _NO_ANSWER as error:
+                reason = _reason_for(error)
+                status, is_futile = Status.of(name, state_for(reason), reason), False
+                self.fatal.add(name)
             if (status.code or "").startswith("wrong-"):
-                self.stopped.add(name)
+                self.fatal.add(name)
             # Another package's code may have left the device, or an op's name, unusable.
             if status.state == "broken" or (status.state != "absent" and not _is_builtin(name)):
-                self.child.stop()
-            self.statuses[name] = self._with_own_fix(status)
+                self.stop_child()
+            self.statuses[name] = status if is_futile else self._with_wheel(status)
         return self.statuses[name]
 
-    def _ask(self, *question: str) -> dict[str, Any]:
-        if not self.child.is_running:
-            self.child.ask(_TORCH_TIMEOUT, "machine")
-        return self.child.ask(self.timeout, *question)
-
-    def _with_own_fix(self, status: Status) -> Status:
-        """Errors point here for the fix, so here it must be spelled out."""
-        if status.code is None or status.fix is None or status.fix.startswith("none"):
+    def _with_wheel(self, status: Status) -> Status:
+        """flash-attn's errors send the user to the doctor for a wheel, so the doctor names one."""
+        if status.name != "fa2-standalone" or status.code not in (*NEEDS_A_WHEEL, "not-installed"):
             return status
-        fix = status.fix.removesuffix("; `hotshoe doctor` names one")
-        if status.name == "fa2-standalone" and status.code in (*NEEDS_A_WHEEL, "not-installed"):
-            fix = flash_attn_fix(self.machine) or fix
-        return replace(status, fix=fix)
+        absent = status.code == "not-installed"
+        general = "install a flash-attn wheel built for this torch" if absent else status.fix
+        return replace(status, fix=flash_attn_fix(self.machine) or general)
+
+    def _probe(self, function: str, *arguments: str) -> Any:
+        """Calls under the user's time limit, which does not count a new child's start-up."""
+        if self.child is None:
+            self._call(_TORCH_TIMEOUT, "machine")
+        return self._call(self.timeout, function, *arguments)
+
+    def _call(self, seconds: float, function: str, *arguments: str) -> Any:
+        """Calls a function of `probe.py` in the child, and starts one if none is running."""
+        self.child = self.child or Child(reraises=(InputError,))
+        try:
+            return self.child.call(seconds, f"hotshoe.diagnosis.probe:{function}", *arguments)
+        except _NO_ANSWER:
+            self.stop_child()
+            raise
+
+    def stop_child(self) -> None:
+        if self.child is not None:
+            self.child.stop()
+            self.child = None
+
+
+def _reason_for(error: ChildDiedError | ChildTimeoutError) -> Reason:
+    if isinstance(error, ChildTimeoutError):
+        fix = "raise --timeout if the provider compiles or downloads at first use, or uninstall it"
+        return Reason("probe-timed-out", str(error), fix)
+    if cause := known_cause(" ".join(error.output.splitlines())):
+        return replace(cause, message=str(error))
+    fix = "reinstall the provider for this torch and device, or uninstall it"
+    return Reason("probe-crashed", str(error), fix)
 
 
 def _stand_in_notice(generation: str) -> Finding:

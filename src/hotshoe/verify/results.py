@@ -1,16 +1,23 @@
-"""Results as they arrive: a file with one JSON object a line, which a killed run leaves readable.
+"""The results of `hotshoe verify`, `hotshoe bench` and `make gpu`, and the files that hold them.
 
-Each run adds a line that describes its setup, and then a line for each result.
+A file has one JSON object a line, so a killed run leaves it readable. Each run adds a line that
+describes its setup, and then a line for each result. Importing this module does not import torch.
 """
 
+import hashlib
+import importlib.metadata
 import json
+import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import hotshoe
+from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import InputError
 
 Status = Literal["passed", "refused", "skipped", "wrong", "crashed"]
@@ -35,6 +42,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Result:
+    """A finding, with the names of what ran."""
+
     stage: str
     provider: str
     case: str | None  # None stands for every case of a provider that is unavailable
@@ -55,6 +64,18 @@ class Result:
         return cls(line["stage"], line["provider"], line["case"], finding, line["build"])
 
 
+def selected(cases: Iterable[str], patterns: Sequence[str] | None) -> list[str]:
+    """Applies `--case`: keeps the names that contain a pattern, ignoring case. `*` is any text."""
+    cases, kept = list(cases), set()
+    for pattern in patterns or ():
+        matches = {name for name in cases if fnmatchcase(name.lower(), f"*{pattern.lower()}*")}
+        if not matches:
+            listed = "; ".join(dict.fromkeys(cases))
+            raise InputError(f"--case {pattern[:80]!r} matches none of the cases: {listed}")
+        kept |= matches
+    return [name for name in cases if name in kept or not patterns]
+
+
 class Run(NamedTuple):
     started: str  # in ISO 8601
     setup: dict[str, Any]
@@ -62,7 +83,7 @@ class Run(NamedTuple):
 
 
 class ResultFile:
-    """It is only ever appended to."""
+    """Appends one run to a file of results."""
 
     def __init__(self, path: Path, setup: Mapping[str, Any]) -> None:
         self.path = path
@@ -106,7 +127,7 @@ def _objects(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _publishable(value: Any) -> Any:
-    """Numbers keep four digits, and paths lose their folders."""
+    """Rounds numbers to four digits and drops the folders of paths, so a file can be committed."""
     if isinstance(value, dict):
         return {key: _publishable(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -114,3 +135,34 @@ def _publishable(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.4g}") if abs(value) < float("inf") else None
     return _FOLDERS.sub(".../", value) if isinstance(value, str) else value
+
+
+def describe_setup(device: str, *more_code: Path) -> dict[str, Any]:
+    """Everything that must be equal for results to be comparable. `more_code` are folders."""
+    from hotshoe.checks.devices import device_name
+    from hotshoe.core.host import detect_host
+
+    host = detect_host(device)
+    packages = {f"{it.name} {it.version}" for it in importlib.metadata.distributions()}
+    return {
+        "device": host.device_type,
+        "name": device_name(device),
+        "capability": host.capability and list(host.capability),
+        "rocm": host.rocm,
+        "forced_isa": forced_isa(),
+        "python": platform.python_version(),
+        "torch": host.torch,
+        "packages": digest(package.encode() for package in sorted(packages)),
+        "hotshoe": hotshoe.__version__,
+        "code": digest(path.read_bytes() for path in code_files(*more_code)),
+    }
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:12]
+
+
+def code_files(*more_code: Path) -> list[Path]:
+    folders = [*sorted(map(Path, hotshoe.__path__)), *more_code]
+    files = (path for folder in folders for path in sorted(folder.rglob("*")))
+    return [path for path in files if path.suffix in (".py", ".so", ".pyd")]

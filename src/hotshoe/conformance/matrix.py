@@ -1,40 +1,38 @@
-"""The conformance cases, and how one of them is judged."""
+"""The cases of `hotshoe verify`, and how each is judged. Result files store the cases' names."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hotshoe.conformance import trial
-from hotshoe.conformance.trial import Lengths, Measure
+from hotshoe.conformance.cases import SOFTCAP, Lengths, plain_request, sample_call
+from hotshoe.conformance.comparison import Measure, classify, compare, distance, results
 from hotshoe.core.causes import described
 from hotshoe.core.errors import ConformanceError, UnsupportedError
 from hotshoe.core.host import detect_host
 from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel, Provider
 
-Status = Literal["passed", "refused", "wrong", "crashed"]
-
 # Several tiles with a ragged end. The pack has sequences of one token, and of none on each side.
 _USUAL = Lengths((150, 67, 1, 0, 5), (200, 40, 77, 9, 0))
 _MORE_QUERIES = Lengths((200,), (70,))
 _DECODING = Lengths((1, 1, 1), (1100, 20, 1))  # enough keys for a kernel to split them
 _DECODING_WITH_A_GAP = Lengths((1, 0, 1), (300, 20, 1))
-_VIEWS = _USUAL._replace(layouts=("fused", "cache", "fused"))
-_OTHER_VIEWS = _USUAL._replace(layouts=("cache", "fused", "cache"))
-_CACHED_DECODING = _DECODING._replace(layouts=("fused", "cache", "cache"))
+_VIEWS = _USUAL._replace(strides=("fused", "cache", "fused"))
+_OTHER_VIEWS = _USUAL._replace(strides=("cache", "fused", "cache"))
+_CACHED_DECODING = _DECODING._replace(strides=("fused", "cache", "cache"))
 _HALF_TILE = Lengths((192,), (320,))  # cuDNN's backward pass has had faults at 64 past a tile
 # Two atomic additions commute, so the order of a sum shows only over many tiles of keys.
 _MANY_TILES = Lengths((260,), (2200,))
 _REPEATS = 5
 _GQA = dict(heads=8, kv_heads=2)
-_HIDDEN_NAN, _VISIBLE_NAN = "hidden NaN", "visible NaN"
 
 # A case that names no dtype takes the first of these that is not refused. A V100 has no bfloat16.
 _DTYPES = ("bfloat16", "float16", "float32")
 
-# Each has 4 heads of 64, but for the fields that it names. Its bfloat16 fields follow its dtype.
-_FEATURES: dict[str, tuple[dict[str, Any], Lengths]] = {
+# Each row has the fields that differ from `plain_request`'s, the lengths, and where it puts a NaN.
+# A field whose value is "bfloat16" takes the dtype in which the case runs.
+_BOTH_DIRECTIONS: dict[str, tuple[Any, ...]] = {
     "plain": ({}, _USUAL),
     "float16": (dict(dtype="float16"), _USUAL),
     "float32": (dict(dtype="float32"), _USUAL),
@@ -48,7 +46,7 @@ _FEATURES: dict[str, tuple[dict[str, Any], Lengths]] = {
     "causal window": (dict(causal=True, window_size=(20, -1)), _USUAL),
     "two-sided window": (dict(window_size=(20, 5)), _USUAL),
     "left window, more queries": (dict(window_size=(20, -1)), _MORE_QUERIES),
-    "softcap": (dict(softcap=trial.SOFTCAP, softmax_scale=0.25), _USUAL),
+    "softcap": (dict(softcap=SOFTCAP, softmax_scale=0.25), _USUAL),
     "sinks": (dict(sinks="bfloat16"), _USUAL),
     "key_mask": (dict(key_mask=True), _USUAL),
     "causal key_mask": (dict(key_mask=True, causal=True), _USUAL),
@@ -70,8 +68,8 @@ _FEATURES: dict[str, tuple[dict[str, Any], Lengths]] = {
     "packed decoding": (dict(packed=True, causal=True, **_GQA), _DECODING),
     "packed decoding, LSE": (dict(packed=True, return_lse=True, **_GQA), _DECODING),
     "packed decoding, a gap": (dict(packed=True, causal=True, **_GQA), _DECODING_WITH_A_GAP),
-    f"{_HIDDEN_NAN}, key_mask": (dict(key_mask=True), _USUAL),
-    f"{_HIDDEN_NAN}, packed": (dict(packed=True), _USUAL),
+    "hidden NaN, key_mask": (dict(key_mask=True), _USUAL, "hidden"),
+    "hidden NaN, packed": (dict(packed=True), _USUAL, "hidden"),
 }
 _BACKWARD_ONLY: dict[str, tuple[dict[str, Any], Lengths]] = {
     "gradient of sinks": (dict(sinks="bfloat16", sink_gradients=True, gradients=True), _USUAL),
@@ -85,38 +83,36 @@ class Case(NamedTuple):
     direction: Literal["forward", "backward"]
     fields: dict[str, Any]
     lengths: Lengths
+    nan: Literal["hidden", "visible"] | None = None  # in keys that no query sees, or in a query
 
-    @property
-    def hides_nan(self) -> bool:
-        return self.feature.startswith(_HIDDEN_NAN)
-
-    @property
-    def dtypes(self) -> tuple[str, ...]:
-        return (self.fields["dtype"],) if "dtype" in self.fields else _DTYPES
-
-    def request(self, device: str, dtype: str) -> Request:
-        following = [name for name, value in self.fields.items() if value == _DTYPES[0]]
-        fields: dict[str, Any] = self.fields | dict.fromkeys(following, dtype)
-        return Request(device, dtype, 4, 4, 64, 64)._replace(**fields)
+    def requests(self, device: str) -> list[Request]:
+        """The case's request in each dtype that it may run in, the preferred one first."""
+        following = [name for name, value in self.fields.items() if value == "bfloat16"]
+        return [
+            plain_request(device, **self.fields | dict.fromkeys(["dtype", *following], dtype))
+            for dtype in ([self.fields["dtype"]] if "dtype" in self.fields else _DTYPES)
+        ]
 
 
 CASES = (
-    *(Case(name, "forward", *rest) for name, rest in _FEATURES.items()),
-    Case(_VISIBLE_NAN, "forward", {}, Lengths((5,), (3,))),
+    *(Case(name, "forward", *row) for name, row in _BOTH_DIRECTIONS.items()),
+    Case("visible NaN", "forward", {}, Lengths((5,), (3,)), "visible"),
     *(
-        Case(name, "backward", {**fields, "gradients": True}, lengths)
-        for name, (fields, lengths) in _FEATURES.items()
+        Case(name, "backward", {**fields, "gradients": True}, *rest)
+        for name, (fields, *rest) in _BOTH_DIRECTIONS.items()
     ),
-    *(Case(name, "backward", *rest) for name, rest in _BACKWARD_ONLY.items()),
+    *(Case(name, "backward", *row) for name, row in _BACKWARD_ONLY.items()),
 )
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one case, as `hotshoe verify --json` prints it."""
+
     feature: str
     direction: str
-    status: Status
-    required: bool
+    status: Literal["passed", "refused", "wrong", "crashed"]
+    required: bool  # if not, the provider never promised a right answer to this case
     dtype: str | None = None  # None where no call returned or raised
     detail: str = ""
     errors: dict[str, float | None] = field(default_factory=dict)  # None is NaN or infinite
@@ -124,62 +120,57 @@ class Outcome:
 
     @property
     def holds(self) -> bool:
-        return self.status in ("passed", "refused") or (
-            self.status == "wrong" and not self.required
-        )
-
-
-def outcome_of(case: Case, status: Status, detail: str, *measures: Measure) -> Outcome:
-    errors = {it.quantity: it.error if it.error < torch.inf else None for it in measures}
-    tolerances = {it.quantity: it.tolerance for it in measures}
-    return Outcome(case.feature, case.direction, status, True, None, detail, errors, tolerances)
+        return self.status != "crashed" and not (self.status == "wrong" and self.required)
 
 
 def judge(provider: Provider, case: Case, device: str) -> Outcome:
-    outcomes = (
-        replace(_outcome(provider.load(), case, case.request(device, dtype)), dtype=dtype)
-        for dtype in case.dtypes
-    )
+    """Runs the case in the first dtype that the provider does not refuse."""
+    outcomes = (_outcome(provider, case, request) for request in case.requests(device))
     outcome = next(outcomes)
     if outcome.status == "refused":
-        outcome = next((it for it in outcomes if it.status != "refused"), outcome)
+        return next((it for it in outcomes if it.status != "refused"), outcome)
+    return outcome
+
+
+def _outcome(provider: Provider, case: Case, request: Request) -> Outcome:
     # Only hotshoe's own kernels promise that a hidden NaN stays hidden.
-    return replace(outcome, required=provider.embedded or not case.hides_nan)
-
-
-def _outcome(kernel: Kernel, case: Case, request: Request) -> Outcome:
-    if reasons := dict.fromkeys(
-        kernel.capabilities.unsupported_reasons(request, detect_host(request.device))
-    ):
-        return outcome_of(case, "refused", "; ".join(reason.message for reason in reasons))
+    required, kernel = provider.embedded or case.nan != "hidden", provider.load()
+    outcome = Outcome(case.feature, case.direction, "refused", required, request.dtype)
+    reasons = kernel.capabilities.unsupported_reasons(request, detect_host(request.device))
+    if messages := [reason.message for reason in dict.fromkeys(reasons)]:
+        return replace(outcome, detail="; ".join(messages))
     try:
         measures = _measures(kernel, case, request)
-    except (UnsupportedError, ConformanceError) as error:
-        status: Status = "refused" if isinstance(error, UnsupportedError) else "wrong"
-        return outcome_of(case, status, "; ".join(reason.message for reason in error.reasons))
     except Exception as error:
-        status = "refused" if trial.is_honest_refusal(error) else "crashed"
-        return outcome_of(case, status, described(error))
+        kind, detail = classify(error), described(error)
+        if isinstance(error, (UnsupportedError, ConformanceError)):
+            detail = "; ".join(reason.message for reason in error.reasons)
+        status = kind if kind == "refused" or kind == "wrong" else "crashed"
+        return replace(outcome, status=status, detail=detail)
     faults = [str(measure) for measure in measures if not measure.holds]
-    return outcome_of(case, "wrong" if faults else "passed", "; ".join(faults), *measures)
+    return replace(
+        outcome,
+        status="wrong" if faults else "passed",
+        detail="; ".join(faults),
+        errors={it.quantity: it.error if it.error < torch.inf else None for it in measures},
+        tolerances={it.quantity: it.tolerance for it in measures},
+    )
 
 
 def _measures(kernel: Kernel, case: Case, request: Request) -> list[Measure]:
-    call = trial.case(request, case.lengths)
-    if case.feature == _VISIBLE_NAN:
+    call = sample_call(request, case.lengths)
+    if case.nan == "visible":
         call.q[0, 0] = torch.nan
-    if case.hides_nan:
+    if case.nan == "hidden":
         without_queries = slice(sum(_USUAL.keys[:3]), None)  # the keys of the fourth sequence
         hidden = without_queries if call.key_mask is None else ~call.key_mask
         with torch.no_grad():
             call.k[hidden] = call.v[hidden] = torch.nan
-    measures = trial.measured(kernel, request, call)
+    measures = compare(kernel, request, call)
     if request.deterministic:
-        first, *repeats = (trial.results(kernel, request, call, kernel) for _ in range(_REPEATS))
-        change = max(
-            trial.distance(first[name], repeat[name].cpu().double())
-            for repeat in repeats
-            for name in first
+        first, *rest = (
+            results(kernel, request, call, kernel.lse_gradient) for _ in range(_REPEATS)
         )
+        change = max(distance(first[name], repeat[name]) for repeat in rest for name in first)
         measures.append(Measure("a repeat", change, 0.0))
     return measures

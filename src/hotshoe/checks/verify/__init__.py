@@ -1,1 +1,0 @@
-"""`hotshoe verify`: every provider against `reference`, feature by feature."""
