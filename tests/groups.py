@@ -1,4 +1,4 @@
-"""The fixture `processes`: four that stay up for a whole test file, and run its functions.
+"""The fixture `processes` keeps four ranks up for a whole test file, and runs its functions.
 
     results = processes.run(3, function, *arguments)  # function(group, *arguments) on 3 ranks
 
@@ -29,7 +29,7 @@ class Processes:
         self._ranks = None
 
     def run(self, group, function, *arguments):
-        """What `function` returns on each rank of the group, in its order."""
+        """Call `function` on each rank of the group, and return the results in rank order."""
         self._ranks = self._ranks or Ranks(WORLD, timeout=90)
         try:
             results = self._ranks.run(*task(group, function, *arguments))
@@ -45,7 +45,7 @@ class Processes:
 
 
 def task(group, function, *arguments):
-    """For `Ranks.start`. Tensors travel by value, so the result comes back pickled."""
+    """Return arguments for `Ranks.start`. Tensors are sent by value, so results are pickled."""
     return _run, group, function.__code__.co_filename, function.__name__, pickle.dumps(arguments)
 
 
@@ -79,14 +79,14 @@ def _group(name, members):
 
 
 def place_in(group):
-    """This rank's number in a group or a mesh."""
+    """Return this rank's number in a group or a mesh."""
     if isinstance(group, DeviceMesh):
         return group.mesh.flatten().tolist().index(dist.get_rank())
     return dist.get_rank(group)
 
 
 def raised(function, *arguments, **options):
-    """The error that the call raises, or None."""
+    """Return the error that the call raises, or None."""
     try:
         function(*arguments, **options)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A whole call cut into the ranks' slices, run on them, and held against the oracle."""
+"""Shards a call, runs it on several ranks, and compares the results with the oracle's."""
 
 import random
 from itertools import pairwise
@@ -12,13 +12,13 @@ from groups import place_in, size_of
 
 
 def uneven(rng, total, ranks):
-    """Lengths that add up to `total`. Empty slices are common."""
+    """Return random lengths that add up to `total`. Empty shards are common."""
     cuts = sorted(rng.choice((0, total, *[rng.randint(0, total)] * 8)) for _ in range(ranks - 1))
     return [b - a for a, b in pairwise([0, *cuts, total])]
 
 
 def positions(lengths, layout="contiguous", replicated=(0, 0)):
-    """The tokens that each rank holds, as the manual defines them."""
+    """Return the tokens that each rank holds, as docs/distributed.md defines them."""
     before, after = replicated
     tokens = list(range(before + sum(lengths) + after))
     first, rest, last = tokens[:before], tokens[before : len(tokens) - after], tokens[::-1][:after]
@@ -32,7 +32,7 @@ def positions(lengths, layout="contiguous", replicated=(0, 0)):
 
 
 def on_a_rank(group, method, parts, options):
-    """`out`, `lse`, any gradients, and the providers that ran."""
+    """Return `out` and `lse`, any gradients, and each receipt's provider and count."""
     inputs, own_options, incoming = parts[place_in(group)]
     options = options | own_options
     leaves = [t for t in (*inputs, options.get("sinks")) if t is not None]
@@ -42,7 +42,8 @@ def on_a_rank(group, method, parts, options):
         results = attention(*inputs, group=group, return_lse=True, **options)
     gradients = torch.autograd.grad(results[: len(incoming)], leaves, incoming) if incoming else ()
     torch.testing.assert_close(leaves, copies, rtol=0, atol=0, equal_nan=True)
-    return [t.detach() for t in results], gradients, {it.provider for it in log.receipts}
+    receipts = [(it.provider, it.calls) for it in log.receipts]
+    return [t.detach() for t in results], gradients, receipts
 
 
 def assert_matches(
@@ -59,8 +60,8 @@ def assert_matches(
     def cut(results, held):
         return [results[0].index_select(dim, held), results[1].index_select(-1, held)]
 
-    twin = _twin(case, torch.float64)
-    exact = twin.expected()
+    copy = _with_dtype(case, torch.float64)
+    exact = copy.expected()
     parts = []
     for of_q, of_k in zip(q_held, k_held, strict=True):
         inputs = [t.index_select(dim, of_k) for t in (case.k, case.v)]
@@ -71,17 +72,19 @@ def assert_matches(
         parts.append(([case.q.index_select(dim, of_q), *inputs], own, incoming))
     offsets = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), case.offsets, strict=False))
     found = processes.run(group, on_a_rank, method, parts, case.options | offsets | extra)
-    if "backend" in extra:
-        assert set().union(*(providers for *_, providers in found)) <= {extra["backend"]}, label
+    ran = [receipts for *_, receipts in found if receipts]
+    assert bool(ran) == _needs_a_kernel(group, method, case), label
+    if ran:  # Each rank that computed has one receipt, for one call, and all name one provider.
+        assert ran == [[(extra.get("backend", ran[0][0][0]), 1)]] * len(ran), label
 
-    def gradients(twin, results):
+    def gradients(copy, results):
         cuts = [t for held in q_held for t in cut(results, held)[: len(through)]]
         incoming = [t for *_, incoming in parts for t in incoming]
         incoming = [given.to(t.dtype) for given, t in zip(incoming, cuts, strict=True)]
-        leaves = [t for t in (twin.q, twin.k, twin.v, twin.options.get("sinks")) if t is not None]
+        leaves = [t for t in (copy.q, copy.k, copy.v, copy.options.get("sinks")) if t is not None]
         return torch.autograd.grad(cuts, leaves, incoming, materialize_grads=True)
 
-    narrow = _twin(case, case.q.dtype)
+    narrow = _with_dtype(case, case.q.dtype)
     plain = narrow.expected(case.q.dtype)
     for held, ((out, lse), *_) in zip(q_held, found, strict=True):
         assert (out.dtype, lse.dtype) == (case.q.dtype, torch.promote_types(out.dtype, torch.float))
@@ -90,7 +93,7 @@ def assert_matches(
             assert_close(ours, wanted, tolerance, label)
     if not through:
         return
-    for n, truths in enumerate(zip(gradients(twin, exact), gradients(narrow, plain), strict=True)):
+    for n, truths in enumerate(zip(gradients(copy, exact), gradients(narrow, plain), strict=True)):
         total = torch.zeros_like(truths[0])
         for rank, (_, shares, _) in enumerate(found):
             if n == 3:  # the sinks
@@ -100,7 +103,19 @@ def assert_matches(
         _assert_gradient(total.to(case.q.dtype), *truths, f"gradient {n}, {label}")
 
 
-def _twin(case, dtype):
+def _needs_a_kernel(group, method, case):
+    """Ulysses always calls its kernel. A ring does so only if a key is in some query's band."""
+    is_grid = isinstance(group, dict) and "ring" in group
+    sizes = group if is_grid else {"ring": 1, "ulysses": 1, method: size_of(group)}
+    if sizes["ring"] == 1 and (method == "ulysses" or sizes["ulysses"] > 1):
+        return True
+    band = {name: it for name, it in case.options.items() if name in ("causal", "window_size")}
+    batch = () if case.offsets else (1,)
+    zeros = (torch.zeros(*batch, t.shape[-3], 1, 1) for t in (case.q, case.k, case.v))
+    return bool((Case(*zeros, case.offsets, band).expected()[1] != oracle.NEVER).any())
+
+
+def _with_dtype(case, dtype):
     options = dict(case.options)
     if "sinks" in options:
         options["sinks"] = options["sinks"].double().detach().requires_grad_()
@@ -109,7 +124,7 @@ def _twin(case, dtype):
 
 
 def _assert_gradient(found, exact, plain, label):
-    """The bounds of a call in one process."""
+    """Apply the same bounds as for a call in one process."""
     if found.itemsize == 2:
         assert_within_twice_plain(found, exact, plain, label)
     else:

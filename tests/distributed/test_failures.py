@@ -19,7 +19,7 @@ from comparing import tensors
 from groups import raised
 from hotshoe import InputError, UnavailableError, UnsupportedError
 from hotshoe.bench.ranks import Ranks
-from hotshoe.distributed import GroupError, gather, ring_attention, shard, ulysses_attention
+from hotshoe.distributed import GroupError, attend, gather, ring_attention, shard, ulysses_attention
 from hotshoe.providers.cpu import CpuKernel
 from hotshoe.selection import choice
 
@@ -73,6 +73,18 @@ PACK = dict(inputs=dict(queries=(5,), keys=(5,)), cu_seqlens_q=[0, 7, 20])
 )
 def test_a_disagreement_or_a_bad_argument(processes, group, common, odd, said):
     assert_all(processes.run(group, one_differs, common, odd), InputError, said)
+
+
+def with_an_option_that_is_not_served(group, method):
+    """softcap plays a new row of the options table, which only rank 2 uses."""
+    with mock.patch.object(attend, "SERVED_OPTIONS", attend.SERVED_OPTIONS - {"softcap"}):
+        return raised(method, *tensors(), group=group, softcap=float(dist.get_rank() == 2))
+
+
+@pytest.mark.parametrize("method", [ring_attention, ulysses_attention])
+def test_a_new_option_is_refused_until_it_is_listed(processes, method):
+    errors = processes.run(3, with_an_option_that_is_not_served, method)
+    assert_all(errors, UnsupportedError, "on rank 2", "softcap cannot be split across ranks")
 
 
 def with_a_provider(group, absent_on, steps):

@@ -25,7 +25,7 @@ from slices import assert_matches, positions
 METHODS = ("ring", "ulysses")
 LAYOUTS = ("contiguous", "balanced")
 GRID = dict(ring=2, ulysses=2)
-TEAMS = [
+SETUPS = [
     *((size, method) for size in (2, 3, 4) for method in METHODS),
     (GRID, "ring"),
     (dict(ulysses=2, ring=2), "ulysses"),
@@ -56,16 +56,16 @@ def assert_random_calls_match(processes, group, method, seeds):
         assert_matches(processes, group, method, call, seed=seed, **extra)
 
 
-@pytest.mark.parametrize(("group", "method"), TEAMS, ids=str)
+@pytest.mark.parametrize(("group", "method"), SETUPS, ids=str)
 def test_random_calls_on_uneven_slices(processes, group, method):
-    first = 100 * TEAMS.index((group, method))
+    first = 100 * SETUPS.index((group, method))
     assert_random_calls_match(processes, group, method, range(first, first + 30))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("group", "method"), TEAMS, ids=str)
+@pytest.mark.parametrize(("group", "method"), SETUPS, ids=str)
 def test_many_more_random_calls(processes, group, method):
-    first = 1000 * (1 + TEAMS.index((group, method)))
+    first = 1000 * (1 + SETUPS.index((group, method)))
     assert_random_calls_match(processes, group, method, range(first, first + 150))
 
 
@@ -82,7 +82,7 @@ def test_heads_that_do_not_divide(processes, group, heads, kv_heads):
     assert_matches(processes, group, "ulysses", call)
 
 
-@pytest.mark.parametrize(("group", "method"), TEAMS[-4:], ids=str)
+@pytest.mark.parametrize(("group", "method"), SETUPS[-4:], ids=str)
 def test_rows_that_see_nothing_and_nan_in_hidden_keys(processes, group, method):
     key_mask = torch.ones(3, 24, dtype=torch.bool)
     key_mask[0], key_mask[1, :13], key_mask[2, 5:19] = False, False, False
@@ -93,7 +93,7 @@ def test_rows_that_see_nothing_and_nan_in_hidden_keys(processes, group, method):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("group", "method"), TEAMS[-4:], ids=str)
+@pytest.mark.parametrize(("group", "method"), SETUPS[-4:], ids=str)
 def test_packs_that_cross_ranks_and_text_on_every_rank(processes, group, method, layout):
     offsets = ([0, 3, 3, 29, 30, 40],)
     for options in ({}, dict(causal=True), dict(window_size=(4, 2))):
@@ -193,8 +193,10 @@ def in_a_layer(group, method, wrapper, whole):
         "plain": layer,
     }[wrapper]
     x = shard(whole, group=group).requires_grad_()
-    with hotshoe.use("reference"):
+    with hotshoe.use("reference"), hotshoe.record() as log:
         out, lse = wrapped(x)
+    computes = method is ring_attention or place_in(group) == 0
+    assert [(it.provider, it.calls) for it in log.receipts] == [("reference", 1)] * computes
     (out.square().sum() + (lse.sum() if place_in(group) == 0 else 0)).backward()
     return x.grad
 

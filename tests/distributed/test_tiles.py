@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotshoe.distributed.exchange import head_shares
-from hotshoe.distributed.layout import runs_of
-from hotshoe.distributed.tiles import CAUSAL, Whole, tiles
+from hotshoe.distributed.layout import shards_of
+from hotshoe.distributed.tiles import CAUSAL, Pattern, tiles
+from hotshoe.distributed.ulysses import split_heads
 from slices import positions, uneven
 
 SIDES = st.sampled_from((-1, -1, 0, 0, 1, 3, 10))
@@ -34,12 +34,12 @@ def visible(lengths, band):
 def test_tiles_cover_each_visible_pair_once(lengths, band, ranks, layout, rng):
     offsets = [(0, *accumulate(side)) for side in zip(*lengths, strict=True)]
     sides = [uneven(rng, side[-1], ranks) for side in offsets]
-    queries, keys = (zip(runs_of(it, layout), positions(it, layout), strict=True) for it in sides)
+    queries, keys = (zip(shards_of(it, layout), positions(it, layout), strict=True) for it in sides)
     expected, keys = visible(lengths, band), list(keys)
     covered = torch.zeros_like(expected)
-    for q_runs, of_q in queries:
-        for k_runs, of_k in keys:
-            for tile in tiles(Whole(*offsets, band), q_runs, k_runs):
+    for q_shard, of_q in queries:
+        for k_shard, of_k in keys:
+            for tile in tiles(Pattern(*offsets, band), q_shard, k_shard):
                 pairs = visible(tile.lengths, tile.band)
                 assert pairs.any(0).all()
                 assert pairs.any(1).all()
@@ -51,7 +51,7 @@ def test_tiles_cover_each_visible_pair_once(lengths, band, ranks, layout, rng):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8, 64])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (24, 24), (40, 8), (28, 4), (7, 1)])
 def test_every_head_has_one_rank_which_has_its_kv_head(heads, kv_heads, ranks):
-    shares, kv_shares = head_shares(heads, kv_heads, ranks)
+    shares, kv_shares = split_heads(heads, kv_heads, ranks)
     assert len(shares) == ranks
     read = [
         kv_share[n // (len(share) // len(kv_share))]

@@ -1,7 +1,6 @@
-"""Attention over a sequence that is spread across ranks. docs/distributed.md is the manual."""
+"""Attention over a sequence that is sharded across ranks. See docs/distributed.md."""
 
-from hotshoe.distributed.api import ring_attention, ulysses_attention
-from hotshoe.distributed.sharding import gather, shard
-from hotshoe.distributed.team import GroupError
+from hotshoe.distributed.api import gather, ring_attention, shard, ulysses_attention
+from hotshoe.distributed.mesh import GroupError
 
 __all__ = ["GroupError", "gather", "ring_attention", "shard", "ulysses_attention"]

@@ -1,4 +1,4 @@
-"""One rank's checked part of a distributed call, and the facts that all ranks must share."""
+"""Checks one rank's arguments to a distributed call, and lists what all ranks must agree on."""
 
 from typing import Any, NamedTuple
 
@@ -13,13 +13,15 @@ from hotshoe.distributed.layout import Layout, check_layout
 
 
 class Job(NamedTuple):
-    call: Call  # dense: a pack is a batch of one. A host may give a `mask` of (B, H, 1, Lk)
+    """This rank's part of a call. `call` is dense, so packed sequences are a batch of one."""
+
+    call: Call  # Only a host sets its `mask`, which is then (B, H, 1, Lk).
     layout: Layout = "contiguous"
     replicated: tuple[int, int] = (0, 0)
-    cu_seqlens: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # of the whole q and k
+    cu_seqlens: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # for the full q and k
 
-    @property
-    def facts(self) -> dict[str, object]:
+    def must_match(self) -> dict[str, object]:
+        """Return the values that must be equal on all ranks, under their names in messages."""
         call = self.call
         request = call.request()
         return {
@@ -42,7 +44,7 @@ class Job(NamedTuple):
         }
 
 
-def checked_job(
+def checked_sharded_call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -54,16 +56,19 @@ def checked_job(
 ) -> Job:
     check_layout(layout)
     for name, tensor in dict(q=q, k=k, v=v, **options).items():
-        check_local(name, tensor)
+        refuse_dtensor(name, tensor)
     cu_seqlens = None
     if cu_seqlens_q is not None:
         if options["key_mask"] is not None:
             raise InputError("key_mask belongs to dense calls, yet cu_seqlens_q is given")
-        of_q = _listed(cu_seqlens_q)
-        cu_seqlens = of_q, of_q if cu_seqlens_k is None else _listed(cu_seqlens_k)
-        if len(of_q) != len(cu_seqlens[1]):
+        q_offsets = _offsets_on_host(cu_seqlens_q)
+        cu_seqlens = (
+            q_offsets,
+            q_offsets if cu_seqlens_k is None else _offsets_on_host(cu_seqlens_k),
+        )
+        if len(q_offsets) != len(cu_seqlens[1]):
             raise InputError(
-                f"cu_seqlens_q describes {len(of_q) - 1} sequences, "
+                f"cu_seqlens_q describes {len(q_offsets) - 1} sequences, "
                 f"and cu_seqlens_k describes {len(cu_seqlens[1]) - 1}"
             )
         q, k, v = _batch_of_one("q", q), _batch_of_one("k", k), _batch_of_one("v", v)
@@ -73,12 +78,12 @@ def checked_job(
     return Job(call, layout, _checked_replicated(replicated, call), cu_seqlens)
 
 
-def check_local(name: str, tensor: object) -> None:
+def refuse_dtensor(name: str, tensor: object) -> None:
     if hasattr(tensor, "to_local"):
-        raise InputError(f"{name} is a DTensor: pass this rank's own part, {name}.to_local()")
+        raise InputError(f"{name} is a DTensor: pass this rank's shard, {name}.to_local()")
 
 
-def _listed(cu_seqlens: Boundaries) -> tuple[int, ...]:
+def _offsets_on_host(cu_seqlens: Boundaries) -> tuple[int, ...]:
     return tuple(Offsets(cu_seqlens).cu_seqlens.tolist())
 
 

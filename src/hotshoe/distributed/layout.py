@@ -1,4 +1,4 @@
-"""Which tokens of the whole sequence each rank holds."""
+"""Says which positions of the full sequence each rank holds."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -9,8 +9,8 @@ from hotshoe.core.validation import shown
 
 Layout = Literal["contiguous", "balanced"]
 
-# Positions in the whole sequence, rising. The rank's tensor holds them end to end.
-Runs = tuple[range, ...]
+# A rank's chunks of the full sequence, in increasing order. Its tensors hold them end to end.
+Shard = tuple[range, ...]
 
 
 def check_layout(layout: object) -> None:
@@ -18,58 +18,59 @@ def check_layout(layout: object) -> None:
         raise InputError(f"layout must be 'contiguous' or 'balanced', got {shown(layout)}")
 
 
-def runs_of(
+def shards_of(
     lengths: Sequence[int], layout: Layout, replicated: tuple[int, int] = (0, 0)
-) -> list[Runs]:
-    """Each rank's runs. `lengths` leave out the replicated tokens, which join the outermost runs.
+) -> list[Shard]:
+    """Return each rank's shard. `lengths` exclude replicated tokens, which join the end chunks.
 
-    Balanced: the first halves lie in rank order, and the second halves follow in reverse order.
+    In the balanced (zigzag) layout, the first halves of the shards lie in rank order, and the
+    second halves follow in reverse order.
     """
     sizes = list(lengths)
     if layout == "balanced":
         sizes = [(n + 1) // 2 for n in lengths] + [n // 2 for n in reversed(lengths)]
     sizes[0] += replicated[0]
     sizes[-1] += replicated[1]
-    chunks = end_to_end(sizes)
+    chunks = consecutive_ranges(sizes)
     if layout == "balanced":
-        return [joined([chunks[rank], chunks[-1 - rank]]) for rank in range(len(lengths))]
-    return [joined([chunk]) for chunk in chunks]
+        return [as_shard([chunks[rank], chunks[-1 - rank]]) for rank in range(len(lengths))]
+    return [as_shard([chunk]) for chunk in chunks]
 
 
 def even_sizes(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
-def end_to_end(sizes: Iterable[int]) -> list[range]:
+def consecutive_ranges(sizes: Iterable[int]) -> list[range]:
     return [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
 
 
-def joined(runs: Iterable[range]) -> Runs:
-    """In order, without empty ones, and with neighbours made one."""
+def as_shard(chunks: Iterable[range]) -> Shard:
+    """Sort the chunks, drop the empty ones, and join those that are adjacent."""
     result: list[range] = []
-    for run in sorted(filter(None, runs), key=lambda run: run.start):
-        if result and result[-1].stop == run.start:
-            result[-1] = range(result[-1].start, run.stop)
+    for chunk in sorted(filter(None, chunks), key=lambda chunk: chunk.start):
+        if result and result[-1].stop == chunk.start:
+            result[-1] = range(result[-1].start, chunk.stop)
         else:
-            result.append(run)
+            result.append(chunk)
     return tuple(result)
 
 
-def united(parts: Iterable[Runs]) -> Runs:
-    return joined(run for runs in parts for run in runs)
+def union(parts: Iterable[Shard]) -> Shard:
+    return as_shard(chunk for shard in parts for chunk in shard)
 
 
-def count(runs: Runs, before: float = float("inf")) -> int:
-    """How many tokens they hold, or how many of them lie before a position."""
-    return sum(int(max(0, min(run.stop, before) - run.start)) for run in runs)
+def token_count(shard: Shard, before: float = float("inf")) -> int:
+    """Count the shard's tokens, or only those before a position."""
+    return sum(int(max(0, min(chunk.stop, before) - chunk.start)) for chunk in shard)
 
 
-def placed(runs: Runs, holder: Runs | None = None) -> Iterator[tuple[range, slice]]:
-    """Each run with its rows in the tensor that holds `holder`, by default just these runs."""
-    for run in runs:
-        row = count(runs if holder is None else holder, run.start)
-        yield run, slice(row, row + len(run))
+def chunk_rows(shard: Shard, within: Shard | None = None) -> Iterator[tuple[range, slice]]:
+    """Yield each chunk with its rows in a tensor that holds `within`, by default this shard."""
+    for chunk in shard:
+        row = token_count(shard if within is None else within, chunk.start)
+        yield chunk, slice(row, row + len(chunk))
 
 
-def as_slice(run: range) -> slice:
-    return slice(run.start, run.stop)
+def as_slice(chunk: range) -> slice:
+    return slice(chunk.start, chunk.stop)

@@ -1,4 +1,4 @@
-"""The ranks that share a sequence, and every message that passes between them."""
+"""The process groups of a distributed call, and all communication within them."""
 
 import contextlib
 import weakref
@@ -15,8 +15,8 @@ from hotshoe.core.errors import HotshoeError, InputError
 from hotshoe.core.validation import shown
 
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
-Messages = Iterable[tuple[int, Tensor]]  # each with its peer
-Start = Callable[[Messages, Messages], "Transfer"]  # from the sends and the receives
+Messages = Iterable[tuple[int, Tensor]]  # pairs of a peer's rank and a tensor
+StartTransfer = Callable[[Messages, Messages], "Transfer"]  # takes the sends and the receives
 
 _AXES = ("ring", "ulysses")
 _Item = TypeVar("_Item")
@@ -26,11 +26,12 @@ _connected: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[torch.device]]" = 
 
 
 class GroupError(HotshoeError, RuntimeError):
-    """A rank died, or did not answer within the group's time limit. The group is then unusable."""
+    """A rank died, or did not answer within the group's timeout. The group is then unusable."""
 
 
 @contextlib.contextmanager
-def _talking(group: "dist.ProcessGroup | None") -> Iterator[None]:
+def _as_group_error(group: "dist.ProcessGroup | None") -> Iterator[None]:
+    """Raise a failure to communicate as a `GroupError`."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -38,14 +39,14 @@ def _talking(group: "dist.ProcessGroup | None") -> Iterator[None]:
     except RuntimeError as error:
         ranks = dist.get_process_group_ranks(group)
         raise GroupError(
-            f"rank {dist.get_rank()} lost touch with the group of ranks {shown(ranks)}: one has "
-            f"died, or has not made the same call within the group's timeout ({error})"
+            f"rank {dist.get_rank()} lost touch with the group of ranks {shown(ranks)}: a rank "
+            f"has died, or has not made the same call within the group's timeout ({error})"
         ) from error
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One process group. Without one, this rank is alone."""
+    """One dimension of a mesh and its process group. The default has only this rank."""
 
     group: "dist.ProcessGroup | None" = None
     rank: int = 0
@@ -57,22 +58,22 @@ class Axis:
 
     @property
     def backends(self) -> dict[str, str]:
-        """By the type of device that each carries."""
+        """Map each type of device to the group's backend for it, such as gloo or nccl."""
         pairs = (pair.partition(":") for pair in dist.get_backend_config(self.group).split(","))
         return {device: backend for device, _, backend in pairs}
 
-    def stacked(self, values: Tensor) -> Tensor:
-        """Every rank's small CPU tensor. On a CPU backend, if any, no accelerator has to wait."""
+    def all_gather(self, values: Tensor) -> Tensor:
+        """Stack every rank's small CPU tensor. A CPU backend is preferred, so no GPU waits."""
         if self.size == 1:
             return values[None]
         backends = self.backends
         values = values.to("cpu" if "cpu" in backends else next(iter(backends)))
-        everyone = values.new_empty(self.size, *values.shape)
-        with _talking(self.group):
-            dist.all_gather(list(everyone), values, self.group)
-            return everyone.cpu()
+        gathered = values.new_empty(self.size, *values.shape)
+        with _as_group_error(self.group):
+            dist.all_gather(list(gathered), values, self.group)
+            return gathered.cpu()
 
-    def check_carries(self, device: torch.device) -> None:
+    def check_can_send(self, device: torch.device) -> None:
         if self.size == 1:
             return
         backend = self.backends.get(device.type)
@@ -84,40 +85,40 @@ class Axis:
             )
 
     def connect(self, device: torch.device) -> None:
-        """NCCL needs every rank in a group's first operation, and a transfer may leave some out."""
+        """Run one collective, because NCCL needs every rank in a group's first operation."""
         if self.group is not None and self.size > 1 and device.type != "cpu":
             devices = _connected.setdefault(self.group, set())
             if device not in devices:
-                with _talking(self.group):
+                with _as_group_error(self.group):
                     dist.all_reduce(torch.zeros(1, device=device), group=self.group)
                 devices.add(device)
 
 
 class Transfer:
-    """Messages in flight. Two ranks list theirs in the same order."""
+    """A batch of asynchronous sends and receives. Peers must list theirs in the same order."""
 
     def __init__(self, axis: Axis, sends: Messages, receives: Messages) -> None:
         self._group = axis.group
         sends = [(peer, tensor.resolve_neg().contiguous()) for peer, tensor in sends]
-        self._messages = [  # they keep the buffers alive
-            dist.P2POp(verb, tensor, group=axis.group, group_peer=peer)
-            for verb, messages in ((dist.irecv, receives), (dist.isend, sends))
+        self._messages = [  # Holding these keeps the buffers alive.
+            dist.P2POp(op, tensor, group=axis.group, group_peer=peer)
+            for op, messages in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in messages
             if tensor.numel()
         ]
-        with _talking(self._group):
+        with _as_group_error(self._group):
             self._works = dist.batch_isend_irecv(self._messages) if self._messages else []
 
     def wait(self) -> None:
-        with _talking(self._group):
+        with _as_group_error(self._group):
             for work in self._works:
                 work.wait()
         self._works, self._messages = [], []
 
 
 @contextlib.contextmanager
-def overlapping(axis: Axis) -> Iterator[Start]:
-    """Starts transfers that run beside a kernel, and lets them end even if the kernel raises.
+def overlapping(axis: Axis) -> Iterator[StartTransfer]:
+    """Yield a function that starts transfers. They are completed even if the block raises.
 
     gloo never recovers from a dropped message, and a program may retry after running out of memory.
     """
@@ -139,13 +140,13 @@ def overlapping(axis: Axis) -> Iterator[Start]:
 
 
 @dataclass(frozen=True)
-class Team:
-    """A grid of ranks: Ulysses runs within each row, and the ring across the rows."""
+class Mesh:
+    """A 2-D grid of ranks. Ulysses runs within each row, and the ring runs across the rows."""
 
     ring: Axis
     ulysses: Axis
-    rows_first: bool = True  # whether the sequence runs along each row in turn, or each column
-    is_orderly: bool = True  # whether the groups number this rank as the mesh does
+    row_major: bool = True  # whether shards are numbered row by row, or column by column
+    is_sorted: bool = True  # whether the process groups number this rank as the mesh does
 
     @property
     def size(self) -> int:
@@ -153,34 +154,34 @@ class Team:
 
     @property
     def rank(self) -> int:
-        """This rank's place in the sequence."""
+        """The index of this rank's shard in the sequence."""
         return self.rows(range(self.size))[self.ring.rank][self.ulysses.rank]
 
     def rows(self, items: Sequence[_Item]) -> list[Sequence[_Item]]:
-        """One item a rank, from the order of the sequence into the grid."""
+        """Arrange one item for each rank, given in shard order, into the rows of the grid."""
         height, width = self.ring.size, self.ulysses.size
-        if self.rows_first:
+        if self.row_major:
             return [items[row * width : (row + 1) * width] for row in range(height)]
         return [items[row::height] for row in range(height)]
 
-    def stacked(self, values: Tensor) -> Tensor:
-        """Every rank's small CPU tensor, in the order of the sequence."""
-        grid = self.ring.stacked(self.ulysses.stacked(values))
-        return (grid if self.rows_first else grid.transpose(0, 1)).flatten(0, 1)
+    def all_gather(self, values: Tensor) -> Tensor:
+        """Stack every rank's small CPU tensor, in shard order."""
+        grid = self.ring.all_gather(self.ulysses.all_gather(values))
+        return (grid if self.row_major else grid.transpose(0, 1)).flatten(0, 1)
 
-    def check_serves(self, device: torch.device) -> None:
-        if not self.is_orderly:
-            raise InputError("the ranks of the mesh must rise along each of its dimensions")
-        self.ring.check_carries(device)
-        self.ulysses.check_carries(device)
+    def check_usable(self, device: torch.device) -> None:
+        if not self.is_sorted:
+            raise InputError("the ranks of the mesh must increase along each of its dimensions")
+        self.ring.check_can_send(device)
+        self.ulysses.check_can_send(device)
 
     def connect(self, device: torch.device) -> None:
         self.ulysses.connect(device)
         self.ring.connect(device)
 
 
-def team_of(group: Group, as_ring: bool = True) -> Team:
-    """A plain group or a 1-D mesh becomes one column if `as_ring`, and otherwise one row."""
+def mesh_of(group: Group, as_ring: bool = True) -> Mesh:
+    """Build the grid. A process group or a 1-D mesh is all ring if `as_ring`, or all Ulysses."""
     if not dist.is_initialized():
         raise InputError(
             "torch.distributed is not initialised: start the program with torchrun, "
@@ -188,16 +189,18 @@ def team_of(group: Group, as_ring: bool = True) -> Team:
         )
     if not isinstance(group, DeviceMesh):
         axis = Axis.of(_checked_group(group))
-        return Team(axis, Axis()) if as_ring else Team(Axis(), axis)
-    place = group.get_coordinate()
-    if place is None:
-        raise InputError(f"rank {dist.get_rank()} is not in the mesh, so it must not call")
+        return Mesh(axis, Axis()) if as_ring else Mesh(Axis(), axis)
+    coordinate = group.get_coordinate()
+    if coordinate is None:
+        raise InputError(
+            f"rank {dist.get_rank()} is not in the mesh, so it must not make this call"
+        )
     dims = _mesh_dims(group)
     axes = [Axis.of(group.get_group(dim)) for dim in dims]
-    is_orderly = all(axis.rank == place[dim] for axis, dim in zip(axes, dims, strict=True))
+    is_sorted = all(axis.rank == coordinate[dim] for axis, dim in zip(axes, dims, strict=True))
     if len(axes) == 1:
         axes.insert(int(as_ring), Axis())
-    return Team(axes[0], axes[1], dims[0] <= dims[-1], is_orderly)
+    return Mesh(axes[0], axes[1], dims[0] <= dims[-1], is_sorted)
 
 
 def _checked_group(group: object) -> "dist.ProcessGroup":
@@ -205,7 +208,9 @@ def _checked_group(group: object) -> "dist.ProcessGroup":
     if isinstance(group, dist.ProcessGroup):
         return group
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise InputError(f"rank {dist.get_rank()} is not in the group, so it must not call")
+        raise InputError(
+            f"rank {dist.get_rank()} is not in the group, so it must not make this call"
+        )
     raise InputError(f"group must be a ProcessGroup, a DeviceMesh or None, got {shown(group)}")
 
 
