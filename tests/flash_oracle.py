@@ -1,4 +1,4 @@
-"""What FlashAttention documents beyond hotshoe's contract, one sequence at a time in float64."""
+"""A float64 oracle for the features that FlashAttention has beyond hotshoe's contract."""
 
 import torch
 
@@ -7,7 +7,7 @@ from comparing import TOLERANCES
 
 
 def sequence(q, k, v, alibi_slopes=None, attention_chunk=0, qv=None, **options):
-    """`(out, lse)` for q (Lq, H, D), and k and v (Lk, Hkv, D)."""
+    """Return `(out, lse)` for q (Lq, H, D), and k and v (Lk, Hkv, D)."""
     queries, heads, size = q.shape
     bias = torch.zeros(heads, queries, len(k), dtype=torch.float64)
     for i in range(queries):
@@ -26,7 +26,7 @@ def sequence(q, k, v, alibi_slopes=None, attention_chunk=0, qv=None, **options):
 
 
 def spans(q, k, v, q_spans, k_spans, alibi_slopes=None, qv=None, **options):
-    """For flat tensors whose sequences lie at these (start, end). Other queries see no key."""
+    """Attend within these (start, end) spans of flat tensors. Other queries see no key."""
     out = torch.zeros(*q.shape[:2], v.shape[-1], dtype=torch.float64)
     lse = torch.full((q.shape[1], len(q)), oracle.NEVER, dtype=torch.float64)
     for n, ((a, b), (c, d)) in enumerate(zip(q_spans, k_spans, strict=True)):
@@ -37,7 +37,7 @@ def spans(q, k, v, q_spans, k_spans, alibi_slopes=None, qv=None, **options):
 
 
 def batch(q, k, v, k_spans=None, qv=None, **options):
-    """For (B, L, H, D). `k_spans` count from the start of each row."""
+    """Attend over (B, L, H, D) tensors. `k_spans` count from the start of each row."""
     (size, queries), keys = q.shape[:2], k.shape[1]
     q_spans = [(n * queries, (n + 1) * queries) for n in range(size)]
     k_spans = [
@@ -55,7 +55,7 @@ def tables(positions, half, dtype=torch.float32):
 
 
 def turned(x, cos, sin, positions, interleaved):
-    """The rotary embedding as a product of complex numbers. `positions` is one for each token."""
+    """Apply the rotary embedding as a complex product. `positions` has one for each token."""
     half = cos.shape[1]
     first = torch.arange(half) * (2 if interleaved else 1)
     second = first + (1 if interleaved else half)

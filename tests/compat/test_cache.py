@@ -139,8 +139,9 @@ def check_step(module, queries, added, lengths, rows, leftpad, layout, interleav
 @pytest.mark.parametrize("layout", ["plain", "paged"])
 def test_on_other_providers(backend, layout):
     counts = False, [2, 2]
-    with hotshoe.use(backend):
+    with hotshoe.use(backend), hotshoe.record() as log:
         check_step(fa2, counts, counts, [7, 3], [2, 0], (1, 0), layout, False, dict(causal=True))
+    assert [(it.provider, it.calls) for it in log.receipts] == [(backend, 1)]
 
 
 def test_without_lengths_the_whole_cache_counts_and_rows_may_be_shared():

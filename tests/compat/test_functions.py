@@ -2,6 +2,7 @@
 
 import inspect
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ import flash_oracle
 import hotshoe
 from comparing import codes, tensors
 from flash_oracle import as_fa2, assert_close, assert_same_gradients, int32
+from hotshoe.compat import _calls
 from hotshoe.compat import flash_attn_interface as fa3
 from hotshoe.compat.flash_attn import bert_padding
 from hotshoe.compat.flash_attn import flash_attn_interface as fa2
+from hotshoe.core.options import OPTIONS
 
 SLOPES = torch.tensor([[0.5, 0.25, 0.1, 0.02], [0.3, 0.7, 0.0, 0.2], [0.9, 0.05, 0.4, 0.6]])
 SHARED = [
@@ -58,6 +61,45 @@ def test_signatures_equal_the_recorded_ones(module, release):
         assert written == function["params"]
 
 
+ATTENTION_FUNCTIONS = [
+    pytest.param(function, id=f"{generation}-{name}")
+    for generation, module in dict(fa2=fa2, fa3=fa3).items()
+    for name, function in vars(module).items()
+    if name.startswith(("flash_attn_", "_flash_attn_")) and name != "flash_attn_combine"
+]
+
+
+@pytest.mark.parametrize("function", ATTENTION_FUNCTIONS)
+def test_every_option_of_the_table_in_a_signature_is_passed_on(function):
+    parameters = inspect.signature(function).parameters
+    tokens = (3,) if "varlen" in function.__name__ else (1, 3)
+    x, qkv = torch.ones(*tokens, 2, 8), torch.ones(*tokens, 3, 2, 8)
+    options = dict(
+        causal=True, softmax_scale=0.3, window_size=(2, 1), softcap=1.5,
+        deterministic=True, return_lse=True,
+    )  # fmt: skip
+    spellings = dict(
+        is_causal="causal", window_size_left="window_size",
+        return_attn_probs="return_lse", return_softmax_lse="return_lse",
+    )  # fmt: skip
+    known = dict(options, is_causal=True, return_attn_probs=True, return_softmax_lse=True)
+    known |= dict(window_size_left=2, window_size_right=1, qkv=qkv, kv=qkv[..., 1:, :, :])
+    known |= dict.fromkeys(("q", "k", "v", "k_cache", "v_cache"), x)
+    if len(tokens) == 1:
+        known |= dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), int32(0, 3))
+    given = {
+        n: known.get(n) for n, it in parameters.items() if n in known or it.default is it.empty
+    }
+    with (
+        mock.patch.object(_calls, "checked_call", side_effect=InterruptedError) as received,
+        pytest.raises(InterruptedError),
+    ):
+        function(**given)
+    expected = {spellings.get(name, name) for name in parameters} & OPTIONS.keys()
+    expected |= {"return_lse"} if function.__name__.endswith("_forward") else set()
+    assert received.call_args.kwargs == {name: options[name] for name in expected}
+
+
 @each_case
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("lengths", [(5, 9), (7, 3)])
@@ -90,7 +132,7 @@ def test_on_other_providers(backend, monkeypatch):
     expected, _ = flash_oracle.spans(*inputs, [(0, 4), (5, 5), (5, 11)], spans(CU_K), causal=True)
     assert_close(out, expected)
     assert_same_gradients(out, expected, inputs)
-    assert [receipt.provider for receipt in log.receipts] == [backend]
+    assert [(it.provider, it.calls) for it in log.receipts] == [(backend, 1)]
 
 
 def test_stacked_inputs():
@@ -226,8 +268,11 @@ def test_combine_passes_over_empty_parts_and_fills_out():
 def test_autocast_changes_no_dtype():
     inputs = tensors(dtype=torch.float16)
     for backend in ("cpu", "reference", "torch-sdpa"):
-        with torch.autocast("cpu", torch.bfloat16), hotshoe.use(backend):
+        with torch.autocast("cpu", torch.bfloat16), hotshoe.use(backend), hotshoe.record() as log:
             out = fa2.flash_attn_func(*inputs)
+        assert [(it.provider, it.dtype, it.calls) for it in log.receipts] == [
+            (backend, "float16", 1)
+        ]
         assert out.dtype == torch.float16
         assert_close(out, flash_oracle.batch(*inputs)[0])
 

@@ -63,8 +63,8 @@ def test_every_signature_equals_the_originals():
     fa3 = written_in(lanes.overlay("fa3-fwd", "fa3-fwd==0.0.3") / "fa3_fwd_interface.py")
     compared = set()
     for generation, originals in (("fa2", fa2), ("fa3", fa3)):
-        for home in filter(None, stand_in.MODULES[generation].values()):
-            module = importlib.import_module(f"hotshoe.compat.{home}")
+        for source_name in filter(None, stand_in.MODULES[generation].values()):
+            module = importlib.import_module(f"hotshoe.compat.{source_name}")
             for function in offered_by(module) if hasattr(module, "__all__") else ():
                 parameters = inspect.signature(function).parameters.values()
                 ours = ", ".join(str(it.replace(annotation=it.empty)) for it in parameters)

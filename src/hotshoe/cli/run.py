@@ -1,4 +1,4 @@
-"""`hotshoe run`."""
+"""`hotshoe run` starts a program with the stand-in for FlashAttention, and prints its receipts."""
 
 import json
 from dataclasses import asdict
@@ -10,7 +10,7 @@ import typer
 from hotshoe.cli.output import JSON_VERSION
 from hotshoe.core.errors import InputError
 
-SETTINGS = {"allow_interspersed_args": False}  # what follows the script is the script's
+SETTINGS = {"allow_interspersed_args": False}  # Options after the script belong to the script.
 
 
 def run(
@@ -34,7 +34,7 @@ def run(
     if not is_module and not _exists(program[0]):
         raise InputError(f"there is no script {program[0]!r}; for a module, put -m before its name")
     if backend is not None:
-        from hotshoe.selection import names  # it imports torch
+        from hotshoe.selection import names  # This imports torch, which is slow.
 
         names.parse(backend)
     outcome = _launch.run(["-m" if is_module else "--", *program], backend, only)
@@ -53,5 +53,5 @@ def run(
 def _exists(script: str) -> bool:
     try:
         return script == "-" or (bool(script) and Path(script).exists())
-    except OSError:  # too long for a name, or in a folder that may not be read
+    except OSError:  # The name is too long, or its folder cannot be read.
         return False

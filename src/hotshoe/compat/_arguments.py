@@ -1,12 +1,15 @@
-"""Checks of the arguments that FlashAttention has and hotshoe's own calls lack."""
+"""Checks and converts the arguments that FlashAttention has and hotshoe's own calls lack."""
 
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from hotshoe.core import layout
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
-from hotshoe.core.validation import check_tensor, shown
+from hotshoe.core.layout import Layout
+from hotshoe.core.offsets import RawPacking
+from hotshoe.core.validation import check_tensor, checked_integer, shown
 
 
 def refuse_dropout(dropout_p: float) -> None:
@@ -19,7 +22,14 @@ def refuse_descales(*descales: Tensor | None) -> None:
     given = [f"{side}_descale" for side, it in zip("qkv", descales, strict=True) if it is not None]
     if given:
         fix = "cast q, k and v to bfloat16, and multiply the descales into them"
-        _refuse("fp8", f"it has {', '.join(given)}, and hotshoe has no fp8", fix)
+        _refuse("fp8", f"the call has {', '.join(given)}, and hotshoe has no fp8", fix)
+
+
+def refuse_tracing() -> None:
+    """Stop `torch.jit.trace` in code that reads lengths on the host."""
+    if torch.jit.is_tracing():
+        message = "this call reads lengths on the host, and a trace would keep these for every call"
+        _refuse("trace", message, "use torch.compile, or call it eagerly")
 
 
 def _refuse(what: str, message: str, fix: str) -> NoReturn:
@@ -28,7 +38,7 @@ def _refuse(what: str, message: str, fix: str) -> NoReturn:
 
 
 def unstacked(name: str, stack: Tensor, ndim: int) -> tuple[Tensor, ...]:
-    """The parts of `qkv` or `kv`: one for each letter of its name."""
+    """Split `qkv` or `kv` into one tensor for each letter of its name."""
     check_tensor(name, stack)
     if stack.ndim != ndim or stack.shape[-3] != len(name):
         tokens = "batch, length" if ndim == 5 else "tokens"
@@ -38,8 +48,8 @@ def unstacked(name: str, stack: Tensor, ndim: int) -> tuple[Tensor, ...]:
     return stack.unbind(-3)
 
 
-def split_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
-    """q, k and v from (B, L, 3, H, D), or from (B, L, H + 2 * Hkv, D) with `num_heads_q`."""
+def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """Split (B, L, 3, H, D), or (B, L, `num_heads_q` + 2 * Hkv, D), into q, k and v."""
     check_tensor("qkv", qkv)
     if qkv.ndim != 4:
         return unstacked("qkv", qkv, 5)
@@ -53,8 +63,8 @@ def split_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
     return tuple(qkv.split([num_heads_q, kv_heads, kv_heads], 2))
 
 
-def integers(name: str, value: object, count: int | None = None, ndim: int = 1) -> Tensor:
-    """`value`, if it is an integer tensor with `count` rows."""
+def checked_integers(name: str, value: object, count: int | None = None, ndim: int = 1) -> Tensor:
+    """Return `value` if it is an integer tensor with `count` rows, and raise otherwise."""
     if (
         not isinstance(value, Tensor)
         or value.dtype not in (torch.int32, torch.int64)
@@ -75,5 +85,89 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether looking at its values neither waits for an accelerator nor breaks a graph."""
+    """Say whether its values can be read without a GPU synchronisation or a graph break."""
     return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.is_cpu
+
+
+class Pack(NamedTuple):
+    """The offsets of a packed call, with filler sequences for the tokens that no sequence uses."""
+
+    offsets: RawPacking
+    sequences: int  # the caller's, without the fillers
+    stride: int = 1  # Each of the caller's sequences comes after `stride - 1` fillers.
+
+
+def checked_pack(
+    q: Tensor,
+    k: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+) -> Pack:
+    """Describe a varlen call. A q or k without offsets is (B, L, H, D), and counts as flattened."""
+    q_layout, q_tokens = checked_layout("q", q, cu_seqlens_q, max_seqlen_q)
+    k_layout, k_tokens = checked_layout("k", k, cu_seqlens_k, max_seqlen_k)
+    sequences = q_layout.offsets.shape[0] - 1
+    if k_layout.offsets.shape != q_layout.offsets.shape:
+        raise InputError(f"q has {sequences} sequences, and k has {k_layout.offsets.shape[0] - 1}")
+    stride = 1
+    q_end, k_end = q_layout.offsets[-1], k_layout.offsets[-1]
+    readable = is_readable(q_layout.offsets) and is_readable(k_layout.offsets)
+    if seqused_q is not None or seqused_k is not None or leftpad_k is not None:
+        q_used = used_layout("q", q_layout, q_tokens, seqused_q)
+        k_used = used_layout("k", k_layout, k_tokens, seqused_k, leftpad_k)
+        (q_layout, k_layout), stride = layout.with_fillers(q_used, k_used), 3
+    elif not readable or (q_end <= q_tokens and k_end <= k_tokens):  # or `checked_call` raises
+        if not readable or q_end < q_tokens:
+            q_layout, k_layout = layout.with_tail_fillers(q_layout, k_layout, q_tokens)
+        if not readable or k_end < k_tokens:
+            k_layout, q_layout = layout.with_tail_fillers(k_layout, q_layout, k_tokens)
+    offsets = q_layout.offsets, k_layout.offsets, q_layout.longest, k_layout.longest
+    return Pack(offsets, sequences, stride)
+
+
+def checked_layout(
+    name: str, tensor: Tensor, cu_seqlens: Tensor | None, max_seqlen: int | None
+) -> tuple[Layout, int]:
+    """Return the layout of q or of k, and its number of tokens."""
+    check_tensor(name, tensor)
+    if tensor.ndim != (4 if cu_seqlens is None else 3):
+        raise InputError(
+            f"{name} must be (tokens, heads, head size) with cu_seqlens_{name}, and "
+            f"(batch, length, heads, head size) without, got {tuple(tensor.shape)}"
+        )
+    if cu_seqlens is None:
+        batch, length = tensor.shape[:2]
+        return layout.dense(batch, length, tensor.device), batch * length
+    if checked_integers(f"cu_seqlens_{name}", cu_seqlens).shape[0] == 0:
+        raise InputError(f"cu_seqlens_{name} must start at 0, and it is empty")
+    tokens = tensor.shape[0]
+    bound = tokens if max_seqlen is None else checked_integer(f"max_seqlen_{name}", max_seqlen)
+    return Layout(cu_seqlens, bound), tokens
+
+
+def used_layout(
+    name: str, padded: Layout, tokens: int, seqused: Tensor | None, leftpad: Tensor | None = None
+) -> Layout:
+    """Narrow each sequence to its used tokens. `seqused` and `leftpad` count from its offset."""
+    starts, ends = firsts, lasts = padded.starts().long(), padded.ends().long()
+    if seqused is not None:
+        ends = firsts + checked_integers(f"seqused_{name}", seqused, len(firsts)).to(firsts.device)
+    if leftpad is not None:
+        starts = firsts + checked_integers(f"leftpad_{name}", leftpad, len(firsts)).to(
+            firsts.device
+        )
+    fits = (firsts >= 0) & (firsts <= starts) & (starts <= ends) & (ends <= lasts)
+    fits &= lasts <= tokens
+    if is_readable(fits) and not fits.all():  # Otherwise the offsets' own check catches it.
+        n = int(fits.int().argmin())
+        raise InputError(
+            f"sequence {n} of {name} would use tokens {starts[n]} to {ends[n]}; cu_seqlens_{name} "
+            f"gives it {firsts[n]} to {lasts[n]} of {tokens}. Check seqused_{name} and any leftpad"
+        )
+    return layout.of_spans(starts, ends, tokens)

@@ -1,4 +1,4 @@
-"""What makes `import flash_attn` find the stand-in, here and in child processes."""
+"""Makes `import flash_attn` find the stand-in, in this process and in its children."""
 
 import importlib
 import os
@@ -13,8 +13,8 @@ from types import ModuleType
 from hotshoe.core import stand_in
 from hotshoe.core.errors import HotshoeError, InputError
 
-_HOMES = {name: home for names in stand_in.MODULES.values() for name, home in names.items()}
-# The rest of flash-attn, which is not attention over hotshoe.
+_SOURCES = {name: source for names in stand_in.MODULES.values() for name, source in names.items()}
+# These modules of flash-attn are not offered. Each maps to a description, for the import error.
 _NOT_OFFERED = {
     f"flash_attn.{name}": what
     for what, names in {
@@ -35,7 +35,7 @@ _NOT_OFFERED = {
 
 
 class NotOfferedError(HotshoeError, ModuleNotFoundError):
-    """What a real install without the optional extension raises, so that guards still work."""
+    """The stand-in lacks this module. Code that guards the import still catches the error."""
 
 
 def install(only: str | None = None) -> None:
@@ -48,16 +48,16 @@ def install(only: str | None = None) -> None:
     os.environ["PYTHONPATH"] = python_path(os.environ, only)
     sys.path[:] = [*folders, *(entry for entry in sys.path if entry not in folders)]
     names = [name for folder in folders for name in stand_in.MODULES[Path(folder).name]]
-    if taken := stand_in.set_aside(names):
+    if renamed := stand_in.rename_real_modules(names):
         warnings.warn(
-            f"hotshoe: the real {taken[0]} was imported before the stand-in was installed, "
-            f"and what was taken from it then does not run through hotshoe",
+            f"hotshoe: the real {renamed[0]} was imported before the stand-in was installed, "
+            f"so the names already imported from it do not run through hotshoe",
             stacklevel=2,
         )
 
 
 def python_path(environment: Mapping[str, str], only: str | None) -> str:
-    """The PYTHONPATH that gives a child process the stand-in."""
+    """Return the PYTHONPATH that gives a child process the stand-in."""
     folders, given = _folders(only), environment.get("PYTHONPATH")
     others = [entry for entry in given.split(os.pathsep) if entry not in folders] if given else []
     return os.pathsep.join([*folders, *others])
@@ -70,33 +70,33 @@ def _folders(only: str | None) -> list[str]:
 
 
 def fill(name: str) -> None:
-    """Give the module `name`, which is being imported, the contents of its home in this package."""
+    """Fill the stub module `name`, which is being imported, from its implementation here."""
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
-    namespace, home = vars(sys.modules[name]), _HOMES[name]
-    contents = vars(importlib.import_module(f"{__package__}.{home}")) if home else {}
+    namespace, source = vars(sys.modules[name]), _SOURCES[name]
+    contents = vars(importlib.import_module(f"{__package__}.{source}")) if source else {}
     for key, value in contents.items():
-        is_own = key.startswith("__") and key not in ("__all__", "__doc__", "__version__")
-        if not is_own and not isinstance(value, ModuleType):
+        belongs_to_stub = key.startswith("__") and key not in ("__all__", "__doc__", "__version__")
+        if not belongs_to_stub and not isinstance(value, ModuleType):
             namespace[key] = value
 
     def missing(attribute: str) -> object:
-        # A real submodule that hotshoe loaded as a provider hangs on the real parent.
+        # A real submodule that hotshoe loaded as a provider is set only on the real parent.
         if submodule := sys.modules.get(f"{name}.{attribute}"):
             return submodule
         if "__getattr__" in contents:
             return contents["__getattr__"](attribute)
         raise AttributeError(f"module {name!r}, hotshoe's stand-in, has no attribute {attribute!r}")
 
-    if home:  # the error for a name that cannot be imported then shows whose module this is
+    if source:  # An ImportError for a missing name then shows that the module is hotshoe's.
         namespace.setdefault("__file__", contents["__file__"])
     namespace.update({stand_in.MARK: True, "__getattr__": missing})
     if name == "flash_attn":
-        importlib.import_module("flash_attn.flash_attn_interface")  # as the real one does
+        importlib.import_module("flash_attn.flash_attn_interface")  # The real package does so too.
 
 
 class _Finder(MetaPathFinder, Loader):
-    """For the modules inside the stand-in's packages."""
+    """Finds and loads the submodules of the stand-in's packages."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -104,8 +104,8 @@ class _Finder(MetaPathFinder, Loader):
         parent = name.rpartition(".")[0]
         if not stand_in.is_module(sys.modules.get(parent)):
             return None
-        if name in _HOMES or name in _NOT_OFFERED:
-            is_package = any(other.startswith(f"{name}.") for other in _HOMES)
+        if name in _SOURCES or name in _NOT_OFFERED:
+            is_package = any(other.startswith(f"{name}.") for other in _SOURCES)
             return ModuleSpec(name, self, origin="hotshoe's stand-in", is_package=is_package)
         # FlashAttention 4 is another project, which lives in flash_attn/cute.
         return PathFinder.find_spec(name, [str(Path(it, *parent.split("."))) for it in sys.path])
@@ -116,7 +116,7 @@ class _Finder(MetaPathFinder, Loader):
             raise NotOfferedError(
                 f"No module named {name!r}: flash_attn is hotshoe's stand-in here, which has "
                 f"attention, padding and rotary embeddings, and no {_NOT_OFFERED[name]}. "
-                f"Switch the model to its plain torch version of them"
+                f"Configure the model to use its plain torch implementation"
             )
         fill(name)
 

@@ -1,60 +1,58 @@
-"""A Python program in a child process that has the stand-in, and the receipts that it leaves."""
+"""Runs a Python program in a child process that has the stand-in, and collects its receipts."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from hotshoe.compat._importing import python_path
 from hotshoe.core.environment import expanded, receipts_folder
-from hotshoe.observe.receipts import Receipt
+from hotshoe.core.errors import InputError
+from hotshoe.observe.receipts import FILE_PATTERN, Receipt, merged, read_file
 
-_FILES = "receipts-*.json"
-_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
-_PASSED_ON = (*_FROM_THE_KEYBOARD, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_TERMINAL_SIGNALS = ("SIGINT", "SIGQUIT")
+_FORWARDED_SIGNALS = (*_TERMINAL_SIGNALS, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 class Outcome(NamedTuple):
-    status: int  # as a shell gives it: 128 + n after signal n
-    receipts: list[Receipt]  # of all its processes
-    unreadable: list[Path]  # files of receipts
+    status: int  # As in a shell, this is 128 + n after signal n.
+    receipts: list[Receipt]  # summed over the program's processes
+    unreadable: list[Path]  # the receipts files that could not be read
 
 
 def run(arguments: Sequence[str], backend: str | None, only: str | None) -> Outcome:
-    """`arguments` are Python's own."""
+    """Run the interpreter with these command-line `arguments`, and wait for it to exit."""
     environment = os.environ | {"PYTHONPATH": python_path(os.environ, only)}
     if backend is not None:
         environment["HOTSHOE_BACKEND"] = backend
     with tempfile.TemporaryDirectory(prefix="hotshoe-run-", ignore_cleanup_errors=True) as scratch:
-        # The caller's folder stays in force: something may be watching it.
+        # The caller's HOTSHOE_RECEIPTS is kept, because another program may be reading it.
         folder = expanded(receipts_folder() or scratch).absolute()
         environment["HOTSHOE_RECEIPTS"] = str(folder)
-        earlier = set(folder.glob(_FILES))
+        earlier = set(folder.glob(FILE_PATTERN))
         # Inherited descriptors stay open, for an argument such as the shell's <(...).
         child = subprocess.Popen([sys.executable, *arguments], env=environment, close_fds=False)
-        with _signals_passed_to(child):
+        with _forwarding_signals(child):
             status = child.wait()
-        files = sorted(set(folder.glob(_FILES)) - earlier)
-        return Outcome(128 - status if status < 0 else status, *_summed(files))
+        files = sorted(set(folder.glob(FILE_PATTERN)) - earlier)
+        return Outcome(128 - status if status < 0 else status, *_read(files))
 
 
 @contextlib.contextmanager
-def _signals_passed_to(child: "subprocess.Popen[bytes]") -> Iterator[None]:
-    """The program decides what a signal means, and this process lives to report on it."""
+def _forwarding_signals(child: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Forward signals to the child, so that this process survives to report its receipts."""
 
-    def pass_on(number: int, frame: object) -> None:
-        if signal.Signals(number).name not in _FROM_THE_KEYBOARD or not _has_the_keyboard():
+    def forward(number: int, frame: object) -> None:
+        if signal.Signals(number).name not in _TERMINAL_SIGNALS or not _is_foreground():
             child.send_signal(number)
 
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    numbers = [getattr(signal, name) for name in _FORWARDED_SIGNALS if hasattr(signal, name)]
+    handlers = {number: signal.signal(number, forward) for number in numbers}
     try:
         yield
     finally:
@@ -62,8 +60,8 @@ def _signals_passed_to(child: "subprocess.Popen[bytes]") -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _has_the_keyboard() -> bool:
-    """Then Ctrl-C reaches the child by itself, and a second one would cut its cleanup short."""
+def _is_foreground() -> bool:
+    """In the foreground the child gets Ctrl-C itself, and a second would interrupt its cleanup."""
     if sys.platform == "win32":
         return True
     try:
@@ -73,22 +71,12 @@ def _has_the_keyboard() -> bool:
         return False
 
 
-def _summed(files: Iterable[Path]) -> tuple[list[Receipt], list[Path]]:
-    kinds: dict[str, Receipt] = {}
-    unreadable = []
+def _read(files: Iterable[Path]) -> tuple[list[Receipt], list[Path]]:
+    """Return the sum of the files' receipts, and the files that cannot be read."""
+    found, unreadable = [], []
     for file in files:
         try:
-            found = [_receipt(**entry) for entry in json.loads(file.read_bytes())["receipts"]]
-        except (OSError, ValueError, KeyError, TypeError):
+            found += read_file(file).receipts
+        except InputError:
             unreadable.append(file)
-            continue
-        for receipt in found:
-            kind = repr(replace(receipt, calls=0))
-            before = kinds[kind].calls if kind in kinds else 0
-            kinds[kind] = replace(receipt, calls=before + receipt.calls)
-    return list(kinds.values()), unreadable
-
-
-def _receipt(options: dict[str, object], **fields: object) -> Receipt:
-    restored = {name: tuple(it) if isinstance(it, list) else it for name, it in options.items()}
-    return Receipt(options=restored, **fields)  # type: ignore[arg-type]
+    return merged(found), unreadable

@@ -1,7 +1,7 @@
-"""How hotshoe looks past its own stand-in for FlashAttention, which `hotshoe.compat` installs.
+"""Keeps hotshoe from taking its own stand-in, `hotshoe.compat`, for the real FlashAttention.
 
 The stand-in is a folder on `sys.path` for each generation, with stub packages and their metadata.
-That is in the egg-info form, because the build leaves every dist-info folder out of a wheel.
+The metadata is an egg-info folder, because the build leaves every dist-info folder out of a wheel.
 """
 
 import contextlib
@@ -15,9 +15,9 @@ from types import ModuleType
 from hotshoe.core.errors import Reason, UnavailableError
 
 FOLDER = Path(__file__).absolute().parents[1] / "compat" / "stand-in"
-MARK = "__hotshoe__"  # the attribute that each of its modules has
+MARK = "__hotshoe__"  # Each module of the stand-in has this attribute.
 
-# For each generation: the modules that it answers for, and where they are under hotshoe.compat.
+# For each generation, this maps each module's name to its implementation under hotshoe.compat.
 MODULES: dict[str, dict[str, str | None]] = {
     "fa2": {
         f"flash_attn{part}": f"flash_attn{part}"
@@ -33,13 +33,13 @@ MODULES: dict[str, dict[str, str | None]] = {
     },
 }
 
-_ASIDE = "_behind_hotshoe_"  # before the name of a real module whose own name is taken
+_PREFIX = "_behind_hotshoe_"  # A real module gets this prefix while a stub has its name.
 _lock = threading.RLock()
-_thread = threading.local()  # not a context variable: a trial starts from an empty context
+_thread = threading.local()  # A context variable would not reach the first-use check's new context.
 
 
 def is_folder(entry: object) -> bool:
-    """For an entry of `sys.path`. Another copy of hotshoe may have put it there."""
+    """Say whether an entry of `sys.path` is a stand-in's folder, from any copy of hotshoe."""
     return Path(str(entry)).parts[-4:-1] == FOLDER.parts[-3:]
 
 
@@ -48,7 +48,7 @@ def is_module(module: object) -> bool:
 
 
 def generations() -> list[str]:
-    """Those for which the stand-in answers in this process."""
+    """Return the FlashAttention generations that the stand-in replaces in this process."""
     on_path = {Path(entry).name for entry in sys.path if is_folder(entry)}
     return [
         generation
@@ -58,7 +58,7 @@ def generations() -> list[str]:
 
 
 def real_version(distribution: str) -> str:
-    """`importlib.metadata.version`, of the real package."""
+    """Return what `importlib.metadata.version` would give without the stand-in."""
     if not generations():
         return importlib.metadata.version(distribution)
     for found in importlib.metadata.distributions(name=distribution):
@@ -73,58 +73,58 @@ def hidden() -> Iterator[None]:
     with _lock:
         names = [name for generation in generations() for name in MODULES[generation]]
         if names:
-            with _swapped(names):
+            with _real_modules_restored(names):
                 yield
             return
     yield
 
 
 @contextlib.contextmanager
-def _swapped(names: list[str]) -> Iterator[None]:
-    entries = [(place, entry) for place, entry in enumerate(sys.path) if is_folder(entry)]
+def _real_modules_restored(names: list[str]) -> Iterator[None]:
+    entries = [(index, entry) for index, entry in enumerate(sys.path) if is_folder(entry)]
     sys.path[:] = [entry for entry in sys.path if not is_folder(entry)]
-    ours = {name: sys.modules.pop(name) for name in names if is_module(sys.modules.get(name))}
+    stubs = {name: sys.modules.pop(name) for name in names if is_module(sys.modules.get(name))}
     for name in names:
-        if _ASIDE + name in sys.modules:
-            sys.modules[name] = sys.modules.pop(_ASIDE + name)
+        if _PREFIX + name in sys.modules:
+            sys.modules[name] = sys.modules.pop(_PREFIX + name)
             sys.modules[name].__name__ = name
     try:
         yield
     finally:
-        set_aside(names)
-        sys.modules.update(ours)
-        for place, entry in entries:
-            sys.path.insert(place, entry)
+        rename_real_modules(names)
+        sys.modules.update(stubs)
+        for index, entry in entries:
+            sys.path.insert(index, entry)
 
 
-def set_aside(names: list[str]) -> list[str]:
-    """Free those names that real modules hold, and return them."""
+def rename_real_modules(names: list[str]) -> list[str]:
+    """Rename the real modules that have any of these names, and return those names."""
     taken = [name for name in names if sys.modules.get(name) and not is_module(sys.modules[name])]
     for name in taken:
-        module = sys.modules[_ASIDE + name] = sys.modules.pop(name)
-        module.__name__ = _ASIDE + name  # torch.compile finds a function's globals by this
+        module = sys.modules[_PREFIX + name] = sys.modules.pop(name)
+        module.__name__ = _PREFIX + name  # torch.compile finds a function's globals by this name.
     return taken
 
 
 @contextlib.contextmanager
 def barred() -> Iterator[None]:
-    """For a provider's trial: one that only passes the call on to the stand-in is no provider."""
-    outer, _thread.is_barred = getattr(_thread, "is_barred", False), True
+    """Make the stand-in raise in this thread, to expose a provider that only forwards to it."""
+    outer, _thread.is_forbidden = getattr(_thread, "is_forbidden", False), True
     try:
         yield
     finally:
-        _thread.is_barred = outer
+        _thread.is_forbidden = outer
 
 
-def refuse_if_barred() -> None:
-    if getattr(_thread, "is_barred", False):
+def refuse_if_forbidden() -> None:
+    if getattr(_thread, "is_forbidden", False):
         raise as_a_provider()
 
 
 def as_a_provider() -> UnavailableError:
     reason = Reason(
         "stand-in",
-        "its functions lead to hotshoe's own stand-in for FlashAttention, which is no kernel",
+        "the provider's functions lead to hotshoe's own stand-in for FlashAttention, not a kernel",
         "name a real provider, or let backend='auto' choose",
     )
     return UnavailableError("the provider cannot be loaded", [reason])

@@ -1,4 +1,4 @@
-"""Between padded batches, (B, L, ...), and packs of their real tokens, (T, ...)."""
+"""Converts between padded batches, (B, L, ...), and packs of their real tokens, (T, ...)."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -19,26 +19,26 @@ __all__ = [
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
-    """The rows of `input` at `indices`."""
+    """Return the rows of `input` at `indices`."""
     return input.index_select(0, indices)
 
 
 def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """Those rows, and `input` for a residual connection."""
+    """Return the rows at `indices`, and `input` itself for a residual connection."""
     return index_first_axis(input, indices), input
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
-    """`first_axis_dim` rows: `values` at `indices`, and zeros elsewhere."""
+    """Return `first_axis_dim` rows, with `values` at `indices`, and zeros elsewhere."""
     return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put_((indices,), values)
 
 
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """The tokens in either mask, their flat indices, `cu_seqlens`, `max_seqlen` and `seqused`.
+    """Return the tokens in either mask, their indices, `cu_seqlens`, `max_seqlen` and `seqused`.
 
-    `seqused` counts only the tokens of `attention_mask`.
+    The indices are into the flattened batch. `seqused` counts only the tokens of `attention_mask`.
     """
     kept = valid = _per_token("attention_mask", attention_mask, hidden_states) != 0
     if unused_mask is not None:
@@ -49,22 +49,22 @@ def unpad_input(
 def unpad_input_for_concatenated_sequences(
     hidden_states: Tensor, attention_mask_in_length: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    """The first four results of `unpad_input`, where a row holds several sequences.
+    """Return the first four results of `unpad_input`, for rows of several sequences.
 
-    Each row of `attention_mask_in_length` lists their lengths, and is filled up with zeros.
+    Each row of `attention_mask_in_length` lists their lengths, followed by zeros.
     """
     lengths = _per_token("attention_mask_in_length", attention_mask_in_length, hidden_states)
-    room, totals = lengths.shape[1], lengths.sum(1, keepdim=True)
-    if (totals > room).any() or (lengths < 0).any():
+    size, totals = lengths.shape[1], lengths.sum(1, keepdim=True)
+    if (totals > size).any() or (lengths < 0).any():
         raise InputError(
-            f"each row of attention_mask_in_length must list lengths that add up to at most {room}"
+            f"each row of attention_mask_in_length must list lengths that add up to at most {size}"
         )
-    kept = torch.arange(room, device=lengths.device) < totals
+    kept = torch.arange(size, device=lengths.device) < totals
     return _unpadded(hidden_states, kept, lengths[lengths != 0])
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
-    """The reverse of `unpad_input`, with zeros for the padding."""
+    """Reverse `unpad_input`, with zeros for the padding."""
     flat = index_put_first_axis(hidden_states, indices, batch * seqlen)
     return flat.view(batch, seqlen, *flat.shape[1:])
 
@@ -88,7 +88,7 @@ def _unpadded(tokens: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Te
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Some callers take einops' functions from here, as the original happens to import them."""
+        """Offer einops' functions, which some callers import from the original module."""
         if name not in ("rearrange", "repeat"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module("einops"), name)

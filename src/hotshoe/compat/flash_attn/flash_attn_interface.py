@@ -1,22 +1,18 @@
-"""FlashAttention 2's attention functions. docs/stand-in.md lists where they differ."""
+"""FlashAttention 2's attention functions. docs/stand-in.md lists where they differ.
+
+Ring attention packages call the private forward and backward passes, and inspect their parameters.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotshoe.compat import _cache, _calls, _packs
-from hotshoe.compat._arguments import refuse_dropout, unstacked
-from hotshoe.compat._cache_layout import Cache
+from hotshoe.compat import _calls, _kv_cache
+from hotshoe.compat._arguments import checked_integers, checked_pack, refuse_dropout, unstacked
 from hotshoe.compat._calls import Options
-from hotshoe.compat.flash_attn._passes import (
-    _flash_attn_backward,
-    _flash_attn_forward,
-    _flash_attn_varlen_backward,
-    _flash_attn_varlen_forward,
-    marked,
-    paged,
-)
+from hotshoe.compat._kv_cache import Cache, NewTokens
+from hotshoe.core import layout
 
 __all__ = [
     "flash_attn_func",
@@ -28,12 +24,9 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
-_wrapped_flash_attn_forward = _flash_attn_forward
-_wrapped_flash_attn_backward = _flash_attn_backward
-_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
-_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
-
 _Result = Tensor | Any  # `out`, or a tuple where the LSE is asked for
+_Forward = tuple[Tensor, Tensor, Tensor, Tensor]
+_ROW_BLOCK = 128  # FlashAttention's backward pass pads its row sums to blocks of this size.
 
 
 def flash_attn_func(
@@ -43,16 +36,17 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> _Result:  # fmt: skip
-    """q is (B, Lq, H, D), and k and v are (B, Lk, Hkv, D).
+    """Compute attention for q (B, Lq, H, D), and k and v (B, Lk, Hkv, D).
 
     With `return_attn_probs` the result is `(out, lse, an empty tensor)`. `lse` is (B, H, Lq),
     and +inf for a query that sees no key.
     """
     refuse_dropout(dropout_p)
     options = Options(
-        softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic, alibi_slopes
-    )
-    return _returned(*_calls.attend(q, k, v, options))
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, return_lse=return_attn_probs,
+    )  # fmt: skip
+    return _result(*_calls.attend(q, k, v, options))
 
 
 def flash_attn_qkvpacked_func(
@@ -62,12 +56,12 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> _Result:  # fmt: skip
-    """`flash_attn_func` for qkv (B, L, 3, H, D)."""
+    """Run `flash_attn_func` on qkv (B, L, 3, H, D)."""
     q, k, v = unstacked("qkv", qkv, 5)
     return flash_attn_func(
-        q, k, v,
-        dropout_p, softmax_scale, causal, window_size, softcap,
-        alibi_slopes, deterministic, return_attn_probs,
+        q, k, v, dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
+        window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
+        deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -78,12 +72,12 @@ def flash_attn_kvpacked_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> _Result:  # fmt: skip
-    """`flash_attn_func` for kv (B, Lk, 2, Hkv, D)."""
+    """Run `flash_attn_func` on kv (B, Lk, 2, Hkv, D)."""
     k, v = unstacked("kv", kv, 5)
     return flash_attn_func(
-        q, k, v,
-        dropout_p, softmax_scale, causal, window_size, softcap,
-        alibi_slopes, deterministic, return_attn_probs,
+        q, k, v, dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
+        window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
+        deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -96,18 +90,19 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> _Result:  # fmt: skip
-    """`flash_attn_func` for sequences laid end to end: q is (Tq, H, D), and `lse` is (H, Tq).
+    """Compute attention for packed sequences. q is (Tq, H, D), and `lse` is (H, Tq).
 
     Tokens past the last offset are padding. With a `block_table`, k and v are pages.
     """
     refuse_dropout(dropout_p)
     options = Options(
-        softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic, alibi_slopes
-    )
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, return_lse=return_attn_probs,
+    )  # fmt: skip
     if block_table is not None:
-        return _returned(*paged(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, options))
-    pack = _packs.pack(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return _returned(*_calls.attend(q, k, v, options, pack))
+        return _result(*_attend_to_pages(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, options))
+    pack = checked_pack(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return _result(*_calls.attend(q, k, v, options, pack))
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -117,12 +112,12 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> _Result:  # fmt: skip
-    """`flash_attn_varlen_func` for qkv (T, 3, H, D)."""
+    """Run `flash_attn_varlen_func` on qkv (T, 3, H, D)."""
     q, k, v = unstacked("qkv", qkv, 4)
     return flash_attn_varlen_func(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
-        dropout_p, softmax_scale, causal, window_size, softcap,
-        alibi_slopes, deterministic, return_attn_probs,
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p=dropout_p,
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -134,12 +129,12 @@ def flash_attn_varlen_kvpacked_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> _Result:  # fmt: skip
-    """`flash_attn_varlen_func` for kv (Tk, 2, Hkv, D)."""
+    """Run `flash_attn_varlen_func` on kv (Tk, 2, Hkv, D)."""
     k, v = unstacked("kv", kv, 4)
     return flash_attn_varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-        dropout_p, softmax_scale, causal, window_size, softcap,
-        alibi_slopes, deterministic, return_attn_probs,
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=dropout_p,
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -157,14 +152,123 @@ def flash_attn_with_kvcache(
     It returns `out` or `(out, lse)`. As in the original, there is no backward pass.
     """
     options = Options(
-        softmax_scale, causal, window_size, softcap, return_softmax_lse, alibi_slopes=alibi_slopes
-    )
-    cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
-    new = _cache.NewTokens(k, v, None, rotary_cos, rotary_sin, rotary_interleaved)
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, return_lse=return_softmax_lse,
+    )  # fmt: skip
+    cache = Cache(
+        k_cache, v_cache, lengths=cache_seqlens, rows=cache_batch_idx, leftpad=cache_leftpad,
+        table=block_table,
+    )  # fmt: skip
+    new = NewTokens(k=k, v=v, cos=rotary_cos, sin=rotary_sin, interleaved=rotary_interleaved)
     with torch.no_grad():
-        out, lse = _cache.attend(_cache.Queries(q), cache, options, new)
-    return out if lse is None else (out, marked(lse))
+        out, lse = _kv_cache.attend(q, cache, options, new)
+    return out if lse is None else (out, _fa2_lse(lse))
 
 
-def _returned(out: Tensor, lse: Tensor | None) -> _Result:
-    return out if lse is None else (out, marked(lse), out.new_empty(0))
+def _flash_attn_forward(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, softmax_scale: float, causal: bool,
+    window_size_left: int, window_size_right: int, softcap: float, alibi_slopes: Tensor | None,
+    return_softmax: bool,
+) -> _Forward:  # fmt: skip
+    """Return `out`, `lse`, and the two tensors that matter only with dropout."""
+    refuse_dropout(dropout_p)
+    options = Options(
+        softmax_scale=softmax_scale, causal=causal, softcap=softcap, alibi_slopes=alibi_slopes,
+        window_size=(window_size_left, window_size_right), return_lse=True,
+    )  # fmt: skip
+    return _forward_result(*_calls.attend(q, k, v, options))
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor, k: Tensor, v: Tensor,
+    cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float, softmax_scale: float, causal: bool,
+    window_size_left: int = -1, window_size_right: int = -1, softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None, return_softmax: bool = False,
+    block_table: Tensor | None = None, leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None, zero_tensors: bool = False,
+) -> _Forward:  # fmt: skip
+    """Run the forward pass on a pack. Unused rows are zero, whatever `zero_tensors` says."""
+    refuse_dropout(dropout_p)
+    options = Options(
+        softmax_scale=softmax_scale, causal=causal, softcap=softcap, alibi_slopes=alibi_slopes,
+        window_size=(window_size_left, window_size_right), return_lse=True,
+    )  # fmt: skip
+    offsets = cu_seqlens_q, cu_seqlens_k
+    used: dict[str, Any] = dict(seqused_k=seqused_k, leftpad_k=leftpad_k)
+    if block_table is not None:
+        return _forward_result(*_attend_to_pages(q, k, v, *offsets, block_table, options, **used))
+    pack = checked_pack(q, k, *offsets, max_seqlen_q, max_seqlen_k, **used)
+    return _forward_result(*_calls.attend(q, k, v, options, pack))
+
+
+def _flash_attn_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor,
+    dq: Tensor | None, dk: Tensor | None, dv: Tensor | None,
+    dropout_p: float, softmax_scale: float, causal: bool,
+    window_size_left: int, window_size_right: int, softcap: float, alibi_slopes: Tensor | None,
+    deterministic: bool, rng_state: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Fill `dq`, `dk` and `dv`, and return each row's `sum(out * dout)`."""
+    refuse_dropout(dropout_p)
+    options = Options(
+        softmax_scale=softmax_scale, causal=causal, softcap=softcap, alibi_slopes=alibi_slopes,
+        window_size=(window_size_left, window_size_right), deterministic=deterministic,
+    )  # fmt: skip
+    delta = _calls.backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options)
+    return torch.nn.functional.pad(delta, (0, -delta.shape[-1] % _ROW_BLOCK))
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor,
+    dq: Tensor | None, dk: Tensor | None, dv: Tensor | None,
+    cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float, softmax_scale: float, causal: bool,
+    window_size_left: int, window_size_right: int, softcap: float, alibi_slopes: Tensor | None,
+    deterministic: bool, rng_state: Tensor | None = None, zero_tensors: bool = False,
+) -> Tensor:  # fmt: skip
+    """Run the backward pass on a pack. Each sequence's row sums are followed by padding."""
+    refuse_dropout(dropout_p)
+    options = Options(
+        softmax_scale=softmax_scale, causal=causal, softcap=softcap, alibi_slopes=alibi_slopes,
+        window_size=(window_size_left, window_size_right), deterministic=deterministic,
+    )  # fmt: skip
+    pack = checked_pack(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    delta = _calls.backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options, pack)
+    heads, tokens = delta.shape
+    q_layout = layout.Layout(cu_seqlens_q.to(delta.device).contiguous(), max_seqlen_q)
+    sequence, _ = layout.locate(q_layout, tokens)
+    columns = torch.arange(tokens, device=delta.device) + _ROW_BLOCK * sequence
+    padded = delta.new_zeros(heads, tokens + _ROW_BLOCK * pack.sequences)
+    return padded.index_copy_(1, columns, delta)
+
+
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
+
+
+def _attend_to_pages(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, table: Tensor,
+    options: Options, *, seqused_k: Tensor | None = None, leftpad_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """Run a varlen call on a paged cache, for which `cu_seqlens_k` gives only the lengths."""
+    if seqused_k is None:
+        seqused_k = checked_integers("cu_seqlens_k", cu_seqlens_k).diff()
+    cache = Cache(k, v, lengths=seqused_k, leftpad=leftpad_k, table=table)
+    return _kv_cache.attend(q, cache, options, NewTokens(), cu_seqlens_q)
+
+
+def _fa2_lse(lse: Tensor) -> Tensor:
+    """FlashAttention 2 marks a row that sees no key with +inf, where hotshoe has -inf."""
+    return lse.masked_fill(lse == -torch.inf, torch.inf)
+
+
+def _result(out: Tensor, lse: Tensor | None) -> _Result:
+    return out if lse is None else (out, _fa2_lse(lse), out.new_empty(0))
+
+
+def _forward_result(out: Tensor, lse: Tensor | None) -> _Forward:
+    assert lse is not None
+    return out, _fa2_lse(lse), out.new_empty(0), out.new_zeros(2, dtype=torch.int64)

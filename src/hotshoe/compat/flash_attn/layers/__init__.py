@@ -1,1 +1,1 @@
-"""Of FlashAttention's layers, the rotary embedding."""
+"""The rotary embedding is the only one of FlashAttention's layers that is offered."""

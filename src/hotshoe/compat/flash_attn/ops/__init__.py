@@ -1,1 +1,1 @@
-"""Of FlashAttention's fused operations, the rotary embedding."""
+"""The rotary embedding is the only one of FlashAttention's fused ops that is offered."""

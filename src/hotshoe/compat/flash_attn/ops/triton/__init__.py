@@ -1,1 +1,1 @@
-"""Named after the originals. Nothing here needs Triton."""
+"""This package has FlashAttention's name for it, but nothing here needs Triton."""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hotshoe.compat._rotation import rotated, token_positions, written_into
+from hotshoe.compat._rotary import rotated, token_positions, written_into
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import check_tensor
 
@@ -14,7 +14,7 @@ def apply_rotary(
     cu_seqlens: Tensor | None = None, max_seqlen: int | None = None,
     interleaved: bool = False, inplace: bool = False, conjugate: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`layers.rotary.apply_rotary_emb`. With `conjugate` it turns the other way."""
+    """Rotate x as `layers.rotary.apply_rotary_emb` does, or the other way with `conjugate`."""
     check_tensor("x", x)
     if x.ndim != (4 if cu_seqlens is None else 3):
         raise InputError(
