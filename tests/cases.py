@@ -29,7 +29,7 @@ def engine(name):
     backend = "cpu" if forced else name
     with mock.patch.dict(os.environ, forced), hotshoe.use(backend), hotshoe.record() as log:
         yield
-    assert {r.build if r.provider == "cpu" else r.provider for r in log.receipts} <= {name}
+    assert {r.build if r.provider == "cpu" else r.provider for r in log.receipts} == {name}
 
 
 @contextmanager

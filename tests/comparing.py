@@ -37,6 +37,7 @@ def assert_matches(backend, q, k, v, *offsets, lse=True, gradients=False, run=No
         truth = torch.autograd.grad(expected[0], inputs, d_out.double())
         torch.testing.assert_close(found, truth, atol=2 * tolerance, rtol=2 * tolerance)
     (receipt,) = log.receipts
+    assert receipt.calls == 1
     return receipt
 
 
@@ -51,7 +52,10 @@ def assert_backward_from_lse(backend, q, k, v, key_mask=None, **options):
     for keys in [slice(None)] if options.get("causal") else [slice(middle), slice(middle, None)]:
         visible = None if key_mask is None else key_mask[:, keys]
         call = checked_call(q, k[:, keys], v[:, keys], key_mask=visible, **options)
-        shares.append(run_backward(call, backend, out.to(q.dtype), lse.float(), d_out))
+        with hotshoe.record() as log:
+            shares.append(run_backward(call, backend, out.to(q.dtype), lse.float(), d_out))
+        (receipt,) = log.receipts
+        assert (receipt.provider, receipt.calls) == (backend, 1)
     dq, dk, dv, *_ = zip(*shares, strict=True)
     found = sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)
     tolerance = 2 * TOLERANCES[q.dtype]

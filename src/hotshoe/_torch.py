@@ -27,9 +27,9 @@ def _always(answer: object) -> Callable[..., object]:
     return lambda *arguments: answer
 
 
-def _public_disable(function: Any) -> Any:
-    """The same as the private function, but it takes seconds to import torch's compiler."""
-    return sys.modules["torch"].compiler.disable(function)
+def _public(path: str) -> Callable[..., object]:
+    """A public function that does the same more slowly."""
+    return lambda *arguments: pkgutil.resolve_name(path)(*arguments)
 
 
 def _has_no_memory(tensor: Any) -> bool:
@@ -52,8 +52,17 @@ _NAMES = {
     "any_autocast_enabled": _Name("torch._C:_is_any_autocast_enabled", fallback=_always(True)),
     "dispatch_mode_count": _Name("torch._C:_len_torch_dispatch_stack", fallback=_always(1)),
     "is_zero_tensor": _Name("torch:Tensor._is_zerotensor", fallback=_has_no_memory),
+    "any_requires_grad": _Name("torch._C:_any_requires_grad", fallback=_always(True)),
     "has_amx": _Name("torch.cpu:_is_amx_tile_supported", fallback=_always(False)),
-    "disable_dynamo": _Name("torch:_disable_dynamo", fallback=_public_disable),
+    "disable_dynamo": _Name("torch:_disable_dynamo", fallback=_public("torch:compiler.disable")),
+    "cudnn_allowed": _Name(
+        "torch._C:_get_cudnn_sdp_enabled", fallback=_public("torch.backends.cuda:cudnn_sdp_enabled")
+    ),
+    "deterministic_algorithms": _Name(
+        "torch._C:_get_deterministic_algorithms",
+        fallback=_public("torch:are_deterministic_algorithms_enabled"),
+    ),
+    "is_jit_tracing": _Name("torch._C:_is_tracing", fallback=_public("torch.jit:is_tracing")),
     "transforms_active": _Name("torch._C:_are_functorch_transforms_active", fallback=_always(True)),
     # Autograd.
     "SingleLevelFunction": _Name("torch.autograd.function:_SingleLevelFunction", _GRADIENTS),

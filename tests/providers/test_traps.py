@@ -95,7 +95,7 @@ def test_05_only_the_result_tells_the_two_betas_apart(install):
 def test_06_return_attn_probs_is_used_only_where_it_means_lse(install, provider, host):
     module = install(provider, host=host)
     assert_matches(provider, *halves())
-    assert not any(call["return_attn_probs"] for call in module.calls)
+    assert {call["return_attn_probs"] for call in module.calls} == {False}
 
 
 @pytest.mark.parametrize("release", [doubles.FA2, doubles.FA3, doubles.FA4, "vllm-0.35.0"])

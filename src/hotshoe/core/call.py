@@ -1,6 +1,6 @@
 """A checked call, in the one form that every provider receives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import index
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from hotshoe.core.errors import InputError
 from hotshoe.core.layout import Packing
 from hotshoe.core.offsets import RawPacking, checked_packing
 from hotshoe.core.options import OPTIONS, named_tuple
-from hotshoe.core.request import Hints, Request
+from hotshoe.core.request import Request
 from hotshoe.core.validation import FLOATS, accumulation_dtype, check_tensor
 
 Result = tuple[Tensor, Tensor | None]  # `out`, and `lse` if it was asked for
@@ -25,6 +25,7 @@ DTYPE_NAMES = {
 }
 _CHECKS = {name: getattr(validation, option.check) for name, option in OPTIONS.items()}
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
+_NOT_GIVEN = {name: False if default is False else None for name, default in _DEFAULTS.items()}
 # For each tensor option: its index among the options, and whether a `Request` keeps its dtype.
 _TENSORS = [(n, it.tensor == "dtype") for n, it in enumerate(OPTIONS.values()) if it.tensor]
 
@@ -68,6 +69,10 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
             return False
         if modes.is_transformed():
             return any(map(modes.requires_grad, (self.q, self.k, self.v, self.sinks, self.mask)))
+        return self.requires_grad()
+
+    def requires_grad(self) -> bool:
+        """Whether an input has `requires_grad`. That says too little under `torch.func`."""
         return bool(
             self.q.requires_grad
             or self.k.requires_grad
@@ -76,17 +81,18 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
             or (self.mask is not None and self.mask.requires_grad)
         )
 
-    def has_few_queries(self) -> bool:
-        """A length that torch.compile keeps symbolic counts as many, so that it needs no guard."""
-        longest = self.longest()[0]
-        if torch.compiler.is_compiling():
+    def has_few_queries(self, is_compiled: bool) -> bool:
+        """Whether this is like decoding. A symbolic length counts as many, and needs no guard."""
+        longest = self.q.shape[1] if self.packing is None else self.packing.q.longest
+        if is_compiled:
             from torch.fx.experimental.symbolic_shapes import statically_known_true
 
             return statically_known_true(longest <= _FEW_QUERIES)
         return longest <= _FEW_QUERIES
 
-    def hints(self) -> Hints:
-        return Hints(self.has_few_queries(), modes.allows_cudnn(), torch.compiler.is_compiling())
+    def hints(self, is_compiled: bool = False) -> tuple[bool, ...]:
+        """The fields of `Hints`."""
+        return self.has_few_queries(is_compiled), modes.allows_cudnn(), is_compiled
 
     def empty_out(self) -> Tensor:
         shape, value_dim = self.q.shape, self.v.shape[-1]
@@ -99,6 +105,10 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
         return self.q.new_empty((*batch, heads, length), dtype=accumulation_dtype(self.q.dtype))
 
     def request(self) -> Request:
+        return Request(*self.request_fields())
+
+    def request_fields(self) -> tuple[Any, ...]:
+        """The request as a plain tuple, which is quicker to make and keys a cache as well."""
         q, q_shape, v_shape = self.q, self.q.shape, self.v.shape
         options = list(self[4:])
         for place, keeps_dtype in _TENSORS:
@@ -108,7 +118,7 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
                 options[place] = DTYPE_NAMES[options[place].dtype]
         gradients = self.needs_gradients()
         # `index` turns the symbolic sizes of torch.compile into constants.
-        return Request(
+        return (
             "cpu" if q.is_cpu else str(q.device),
             DTYPE_NAMES[q.dtype],
             index(q_shape[-2]),
@@ -117,10 +127,11 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
             index(v_shape[-1]),
             self.packing is not None,
             *options,
-            gradients=gradients,
-            sink_gradients=gradients and modes.requires_grad(self.sinks),
-            mask_gradients=gradients and modes.requires_grad(self.mask),
-            deterministic_algorithms=self.deterministic and modes.demands_determinism(),
+            gradients,
+            gradients and modes.requires_grad(self.sinks),
+            gradients and modes.requires_grad(self.mask),
+            False,  # external_backward
+            self.deterministic and modes.demands_determinism(),
         )
 
     def sliced(self, queries: slice, keys: slice) -> "Call":
@@ -133,10 +144,13 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
         return self._replace(q=q, k=k, v=v, key_mask=key_mask, mask=mask)
 
     def sequences(self) -> Iterator["Call"]:
-        """Each sequence as a dense call with a batch of one. It reads a pack's offsets."""
+        """Yield each sequence as a dense call with a batch of one. This reads a pack's offsets."""
+        if self.packing is None and len(self.q) == 1:
+            yield self
+            return
         # One split has one backward step. A slice for each sequence would fill a whole tensor each.
         if self.packing is None:
-            tensors = [it.split(1) if len(it) else () for it in self[:3]]
+            tensors = [it.unsqueeze(1).unbind() for it in self[:3]]
         else:
             queries, keys = (modes.listed(it.lengths()) for it in self.packing)
             sides = (self.q, queries), (self.k, keys), (self.v, keys)
@@ -158,7 +172,7 @@ class Gradients(NamedTuple):
 
 
 def checked_call(
-    q: Tensor, k: Tensor, v: Tensor, offsets: RawPacking | None = None, **options: Any
+    q: Tensor, k: Tensor, v: Tensor, offsets: RawPacking | None = None, /, **options: Any
 ) -> Call:
     """A caller's arguments as a `Call`, or an `InputError` that names the wrong one."""
     check_tensor("q", q)
@@ -168,16 +182,17 @@ def checked_call(
     if modes.may_autocast(q):
         q, k, v = modes.autocast(q), modes.autocast(k), modes.autocast(v)
     _check_dtypes(q, k, v)
-    _check_shapes(q.shape, k.shape, v.shape, packed=offsets is not None)
+    if problem := _shape_problem(q.shape, k.shape, v.shape, offsets is not None):
+        shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
+        raise InputError(f"{problem}, got {shapes}")
     packing = None if offsets is None else checked_packing(*offsets, q.shape[0], k.shape[0], device)
-    checked = dict(_DEFAULTS)
+    checked = {}
     for name, value in options.items():
-        is_default = (value is None or value is False) and value is _DEFAULTS[name]
-        if not is_default:
+        if value is not _NOT_GIVEN[name]:
             checked[name] = _CHECKS[name](name, value, q, k)
     if modes.demands_determinism():
         checked["deterministic"] = True
-    return Call(q, k, v, packing, *checked.values())
+    return Call(q, k, v, packing, **checked)
 
 
 def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -188,27 +203,27 @@ def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise InputError(f"q, k and v must be bfloat16, float16, float32 or float64, got {dtype}")
 
 
-def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, packed: bool) -> None:
-    ndim = 3 if packed else 4
-    if len(q) != ndim or len(k) != ndim or len(v) != ndim:
-        problem = (
-            "varlen_attention takes q, k and v as (tokens, heads, head size)"
-            if packed
-            else "attention takes q, k and v as (batch, length, heads, head size)"
-        )
-    elif not packed and (k[0] != q[0] or v[0] != q[0]):
-        problem = "q, k and v must have the same batch size"
-    elif k[-3] != v[-3] or k[-2] != v[-2]:
-        problem = "k and v must have the same length and number of heads"
-    elif q[-1] != k[-1]:
-        problem = "q and k must have the same head size"
-    elif q[-1] == 0 or v[-1] == 0 or q[-2] == 0 or k[-2] == 0:
-        problem = "q, k and v need at least one head, and a head size of at least 1"
-    elif q[-2] % k[-2] != 0:
-        problem = (
-            f"q's {q[-2]} heads must be a multiple of k's {k[-2]} "
+def _shape_problem(q: Sequence[int], k: Sequence[int], v: Sequence[int], packed: bool) -> str:
+    if packed:
+        if not len(q) == len(k) == len(v) == 3:
+            return "varlen_attention takes q, k and v as (tokens, heads, head size)"
+        q, k, v = (1, *q), (1, *k), (1, *v)
+    elif not len(q) == len(k) == len(v) == 4:
+        return "attention takes q, k and v as (batch, length, heads, head size)"
+    batch, _, heads, head_dim = q
+    k_batch, keys, kv_heads, k_dim = k
+    v_batch, values, v_heads, value_dim = v
+    if k_batch != batch or v_batch != batch:
+        return "q, k and v must have the same batch size"
+    if keys != values or kv_heads != v_heads:
+        return "k and v must have the same length and number of heads"
+    if head_dim != k_dim:
+        return "q and k must have the same head size"
+    if head_dim == 0 or value_dim == 0 or heads == 0 or kv_heads == 0:
+        return "q, k and v need at least one head, and a head size of at least 1"
+    if heads % kv_heads != 0:
+        return (
+            f"q's {heads} heads must be a multiple of k's {kv_heads} "
             f"(heads come after the length, unlike in SDPA)"
         )
-    else:
-        return
-    raise InputError(f"{problem}, got q {tuple(q)}, k {tuple(k)} and v {tuple(v)}")
+    return ""

@@ -31,7 +31,7 @@ class Layout(NamedTuple):
         return self.offsets.diff() if self.used is None else self.used
 
     def narrowed(self, skipped: Tensor | None, lengths: Tensor) -> "Layout":
-        """Each sequence starts `skipped` tokens later, and has this length."""
+        """The layout in which each sequence starts `skipped` tokens later, with these lengths."""
         offsets = self.offsets if skipped is None else self.offsets + pad(skipped, (0, 1))
         return Layout(offsets, self.longest, lengths)
 
@@ -43,7 +43,7 @@ class Packing(NamedTuple):
     k: Layout
 
     def arguments(self) -> dict[str, Tensor | int]:
-        """As FlashAttention's packed functions take it."""
+        """The keyword arguments with which FlashAttention's packed functions take a pack."""
         values = self.q.offsets, self.k.offsets, self.q.longest, self.k.longest
         return dict(zip(PACK_ARGUMENTS, values, strict=True))
 
@@ -84,7 +84,7 @@ def with_fillers(q: Layout, k: Layout) -> Packing:
 
 
 def with_tail_fillers(own: Layout, other: Layout, tokens: int) -> tuple[Layout, Layout]:
-    """For offsets that end before `tokens`. Fillers keep to `longest`, which sizes a GPU launch."""
+    """Fill `own` up to `tokens`. No filler exceeds `longest`, since that sizes a GPU launch."""
     longest = max(own.longest, 1)
     count = (tokens + longest - 1) // longest
     steps = torch.arange(1, count + 1, device=own.offsets.device) * longest

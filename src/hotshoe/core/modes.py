@@ -23,20 +23,19 @@ def is_exporting() -> bool:
 @_torch.constant
 def demands_determinism() -> bool:
     """Whether `torch.use_deterministic_algorithms` is on, and not only to warn."""
-    return torch.are_deterministic_algorithms_enabled() and not warns_of_nondeterminism()
+    return _torch.deterministic_algorithms() and not warns_of_nondeterminism()
 
 
 def warns_of_nondeterminism() -> bool:
     return (
-        torch.are_deterministic_algorithms_enabled()
-        and torch.is_deterministic_algorithms_warn_only_enabled()
+        _torch.deterministic_algorithms() and torch.is_deterministic_algorithms_warn_only_enabled()
     )
 
 
 @_torch.constant
 def allows_cudnn() -> bool:
     """Whether stock SDPA may use cuDNN."""
-    return bool(torch.backends.cuda.cudnn_sdp_enabled())
+    return bool(_torch.cudnn_allowed())
 
 
 def may_autocast(tensor: Tensor) -> bool:
@@ -55,14 +54,14 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """For a kernel's ops: its inputs have been cast already, and must not be cast again."""
+    """Switch autocast off around a kernel, whose inputs have been cast already."""
     if may_autocast(tensor) and not tensor.is_meta:
         return torch.autocast(tensor.device.type, enabled=False)
     return contextlib.nullcontext()
 
 
 def requires_grad(tensor: Tensor | None) -> bool:
-    """At any level of `torch.func`. Under `vmap`, `tensor.requires_grad` is always False."""
+    """Like `tensor.requires_grad`, which `vmap` hides, but at every level of `torch.func`."""
     if tensor is None or tensor.requires_grad:
         return tensor is not None
     if torch.compiler.is_dynamo_compiling() or not is_transformed():
@@ -71,7 +70,7 @@ def requires_grad(tensor: Tensor | None) -> bool:
 
 
 def varies(tensor: Tensor) -> bool:
-    """Whether it has a tangent or is mapped by `vmap`, at any level. `float()` would lose that."""
+    """Whether the tensor has a tangent or is mapped by `vmap`, which `float()` would lose."""
     if not is_transformed():
         return False
     if torch.compiler.is_dynamo_compiling():
@@ -106,7 +105,7 @@ def with_autograd() -> Iterator[None]:
 
 
 def has_tangent(tensor: object) -> bool:
-    """Whether it carries a forward-mode tangent, at the level that is being differentiated."""
+    """Whether the tensor carries a forward-mode tangent at the level being differentiated."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         return False
     return _torch.unpack_dual(tensor, 0).tangent is not None  # torch has only this one level

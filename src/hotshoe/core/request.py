@@ -69,7 +69,7 @@ class Request(named_tuple(GEOMETRY, _DEFAULTS)):  # type: ignore[misc]
         )
 
     def without(self, *names: str) -> "Request":
-        """With these fields, and those that depend on them, back at their defaults."""
+        """A copy with these fields, and those that depend on them, back at their defaults."""
         reset = [field for name in names for field in (name, *_DEPENDENTS.get(name, ()))]
         return Request(**self._asdict() | {field: _DEFAULTS[field] for field in reset})
 

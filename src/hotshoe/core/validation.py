@@ -130,7 +130,7 @@ def checked_sinks(name: str, sinks: Tensor, q: Tensor, *inputs: Tensor) -> Tenso
 
 
 def log_sum_exp(terms: Tensor) -> Tensor:
-    """Over the first dimension. Where every term is -inf the gradient is zero, not NaN."""
+    """`logsumexp` over the first dimension, with a zero gradient where every term is -inf."""
     empty = (terms == -torch.inf).all(0)
     return terms.masked_fill(empty, 0.0).logsumexp(0).masked_fill(empty, -torch.inf)
 

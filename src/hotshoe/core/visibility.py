@@ -12,6 +12,8 @@ from torch import Tensor
 from hotshoe.core import layout
 from hotshoe.core.call import Call
 
+_ALL = slice(None)
+
 
 def positions(call: Call, first: int | None = None) -> Tensor:
     """The key that each query of a dense call is level with. `first` moves them all."""
@@ -41,14 +43,13 @@ def key_range(call: Call, first: int | None = None) -> tuple[Tensor | None, Tens
 
 
 def visible(
-    call: Call, rows: slice | Sequence[int] | None = None, first: int | None = None
+    call: Call, rows: slice | Sequence[int] = _ALL, first: int | None = None
 ) -> Tensor | None:
     """True where a query sees a key, or None if all queries see all keys.
 
     It is (batch, heads, queries, keys), each full or 1, and a pack counts as a batch of one.
     `rows` picks some of the queries. `first` is as in `positions`.
     """
-    rows = slice(None) if rows is None else rows
     conditions = []
     lowest, highest = key_range(call, first)
     if lowest is not None or highest is not None:

@@ -26,7 +26,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def forward(self, call: Call) -> Result:
-        """`out`, and `lse` if asked for, in hotshoe's conventions and joined to autograd.
+        """Return `out`, and `lse` if asked for, in hotshoe's conventions and with autograd.
 
         It gets only calls that `capabilities` admits. torch.compile traces this method.
         """
@@ -53,7 +53,7 @@ class Kernel(ABC):
         return modes.is_transformed() or torch.jit.is_tracing() or modes.is_exporting()
 
     def forward_for_op(self, call: Call) -> tuple[Tensor, Tensor]:
-        """`out` and `lse`, contiguous. An `lse` that is not asked for may hold anything."""
+        """`forward` inside the op: contiguous results, and an `lse` that is junk if unwanted."""
         q, k, v = (tensor.detach() for tensor in call[:3])
         out, lse = self.forward(call._replace(q=q, k=k, v=v))
         return out.contiguous(), call.empty_lse() if lse is None else lse.contiguous()
@@ -87,7 +87,7 @@ class Kernel(ABC):
         return self.build
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
-        """`auto` takes a slow kernel only where nothing else but `reference` is left."""
+        """Whether `auto` should take this kernel. A slow one comes just before `reference`."""
         return True
 
     def value_dependent_reasons(self, request: Request) -> tuple[Reason, ...]:

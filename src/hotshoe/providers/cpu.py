@@ -137,7 +137,7 @@ def _arguments(call: Call) -> tuple[object, ...]:
 
 
 def _array(name: str, tensor: Tensor, is_rows: bool = False) -> object:
-    """Any strides are read in place, except those within a head's row."""
+    """The tensor for the C++ kernel. It is copied only if a head's elements are not adjacent."""
     if _torch.is_zero_tensor(tensor):  # it has no memory
         tensor = tensor.clone()
     is_contiguous = tensor.is_contiguous()
@@ -154,7 +154,7 @@ def _array(name: str, tensor: Tensor, is_rows: bool = False) -> object:
 
 
 def _reach(tensor: Tensor) -> int:
-    """How many elements lie between its first and its last, both included."""
+    """How many elements lie between a view's first and its last, both included."""
     strides = tensor.stride()
     return sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1
 

@@ -17,7 +17,7 @@ _INSTALL = "install a flash-attn wheel built for this torch; `hotshoe doctor` na
 
 
 def _unpadded_backward(request: Request, host: Host) -> Iterator[Reason]:
-    """Only the public functions pad the head size."""
+    """The private backward function does not pad the head size, as the public ones do."""
     if request.external_backward and request.head_dim % 8:
         yield unsupported("external_backward", request, "unless the head size is a multiple of 8")
 

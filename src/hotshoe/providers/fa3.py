@@ -50,7 +50,7 @@ def head_sizes(request: Request, host: Host) -> Iterator[Reason]:
 
 
 def ignores_deterministic(request: Request, host: Host) -> Iterator[Reason]:
-    """Until September 2025 its backward pass took the flag, and was compiled without it."""
+    """Until September 2025 the backward pass took `deterministic` and ignored it."""
     if request.deterministic and (request.gradients or request.external_backward):
         yield unsupported("deterministic", request, "in a backward pass: this build ignores it")
 
@@ -194,7 +194,7 @@ def _flags(configs: tuple[str, ...]) -> Mapping[str, object]:
 
 
 def _as_published(request: Request, host: Host) -> Iterator[Reason]:
-    """What holds before anything is imported: MATE on MUSA, and upstream elsewhere."""
+    """The limits before anything is imported: MATE on MUSA, and upstream elsewhere."""
     if request.device_type == "musa":
         yield from MATE.capabilities.unsupported_reasons(request, host)
     elif request.sinks is not None:

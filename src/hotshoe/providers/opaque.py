@@ -20,7 +20,7 @@ class OpaqueKernel(Kernel):
 
     @abstractmethod
     def compute(self, call: Call) -> Result:
-        """`out`, and `lse` if it is asked for, from real tensors and outside autograd."""
+        """Run the kernel on real tensors, outside autograd."""
 
     def forward(self, call: Call) -> Result:
         if not torch.compiler.is_compiling() and _can_skip_op(call):
@@ -44,9 +44,9 @@ def _can_skip_op(call: Call) -> bool:
         and (call.key_mask is None or type(call.key_mask) is Tensor)
         and (call.sinks is None or type(call.sinks) is Tensor)
         and not modes.is_transformed()
-        and not call.needs_gradients()
+        and not (call.requires_grad() and torch.is_grad_enabled())
         and not call.q.is_meta
         and not _torch.is_profiling()
         and not _torch.dispatch_mode_count()
-        and not torch.jit.is_tracing()
+        and not _torch.is_jit_tracing()
     )

@@ -34,6 +34,10 @@ _PARTS = sorted(
     ]
 )
 _WIDTHS = {name: schema.count(",") + 1 for _, name, schema in _PARTS}
+_SLOTS = [
+    (name, place, slice(place, place + _WIDTHS[name]) if _WIDTHS[name] > 1 else place)
+    for place, name, _ in _PARTS
+]
 _CALL = ", ".join(schema for _, _, schema in _PARTS)
 _RESULTS = "Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, bool for_mask"
 _BEFORE_CALL = 5  # the number of those, which come first in the backward op
@@ -52,19 +56,15 @@ def attention(call: Call, provider: str) -> Result:
     parts.update(call.options())
     arguments: list[Any] = []
     for name, width in _WIDTHS.items():
-        arguments.extend(parts[name] if width > 1 else [parts[name]])
+        arguments += parts[name] if width > 1 else [parts[name]]
     out, lse = torch.ops.hotshoe.attention.default(*arguments)
     return out, lse if call.return_lse else None
 
 
 def _unflatten(arguments: Sequence[Any]) -> tuple[Call, str]:
     """The call and its provider. torch leaves out the last arguments if they are defaults."""
-    parts: dict[str, Any] = {}
-    start = 0
-    for name, width in _WIDTHS.items():
-        if start < len(arguments):
-            parts[name] = tuple(arguments[start : start + width]) if width > 1 else arguments[start]
-        start += width
+    given: Any = tuple(arguments)
+    parts = {name: given[slot] for name, place, slot in _SLOTS if place < len(given)}
     inputs, offsets, longest = parts.pop("inputs"), parts.pop("offsets"), parts.pop("longest")
     provider = parts.pop("provider")
     # Programs of release 0.1.0 have no `return_lse`, and their `cpu` names an instruction set too.
@@ -183,18 +183,16 @@ def _is_plain_torch(arguments: Sequence[Any]) -> bool:
 
 
 def _has_tangents(arguments: Sequence[Any]) -> bool:
-    return any(map(modes.has_tangent, arguments))
+    return any(modes.has_tangent(it) for it in arguments if isinstance(it, Tensor))
 
 
 def _needs_gradients(arguments: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(it, Tensor) and it.requires_grad for it in arguments
-    )
+    return torch.is_grad_enabled() and _torch.any_requires_grad(*arguments)
 
 
 @functools.cache
 def _as_function(steps: type) -> Any:
-    """Its base is private to torch, so the class is made only when a gradient is first needed."""
+    """Make the autograd function when first needed, since its base class is private to torch."""
     return type(steps.__name__, (steps, _torch.SingleLevelFunction), {})
 
 

@@ -48,7 +48,7 @@ _SCORES_PER_CHUNK = 2**22
 
 
 class _Sequence(NamedTuple):
-    """One sequence with heads first, widened, its hidden keys zeroed."""
+    """One sequence in the accumulation dtype, with heads first and its hidden keys zeroed."""
 
     call: Call  # dense, with a batch of one
     first: int  # the place of its first query, among those of all sequences
@@ -117,7 +117,7 @@ def _gradients(
     for_mask: bool,
     has_all_keys: bool,
 ) -> Gradients:
-    """With all keys at hand it repeats the softmax: float32 cannot hold a large LSE precisely."""
+    """The backward pass. Given all keys it repeats the softmax, since a large LSE is imprecise."""
     wide = accumulation_dtype(out.dtype)
     delta = (out.to(wide) * d_out.to(wide)).sum(-1).mT - (0.0 if d_lse is None else d_lse)
     lses, deltas = (t.mT.flatten(0, -2).unsqueeze(-1) for t in (lse, delta))

@@ -4,6 +4,7 @@ import functools
 import logging
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from hotshoe.conformance import first_use
 from hotshoe.core.call import Call, Result
@@ -41,15 +42,21 @@ class Choice:
 def plan_for(
     backend: str, request: Request, check: Check = first_use.recall, hints: Hints = NO_HINTS
 ) -> tuple[Plan, Kernel | None]:
-    """By default nothing runs: only the first-use checks that have already run count."""
+    """Resolve a backend name. By default nothing runs: only past first-use checks count."""
     host = detect_host(request.device)
     return resolve(backend, request, host, names.candidates(backend, host), check, hints)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(backend: str, request: Request, isa: str | None, hints: Hints = NO_HINTS) -> Choice:
-    """`isa`, the forced instruction set, only keys the cache: `cpu` reads it as it loads."""
-    plan, kernel = plan_for(backend, request, first_use.check, hints)
+def choose(
+    backend: str, fields: tuple[Any, ...], isa: str | None, hints: tuple[bool, ...] = NO_HINTS
+) -> Choice:
+    """Choose the kernel for a request's `fields`, or raise the refusal.
+
+    `isa`, the forced instruction set, only keys the cache: `cpu` reads it as it loads.
+    """
+    request = Request(*fields)
+    plan, kernel = plan_for(backend, request, first_use.check, Hints(*hints))
     if plan.provider is None or kernel is None:
         raise plan.error()
     _logger.info("%s -> %s (%s) for %s", backend, plan.provider, plan.build, request)
@@ -59,7 +66,7 @@ def choose(backend: str, request: Request, isa: str | None, hints: Hints = NO_HI
 
 
 def kernel_for(provider: str, request: Request) -> Kernel:
-    """For an op, which may run in another process than the one that chose its provider."""
+    """The kernel for an op, which may run in another process than the one that chose it."""
     return _admitted(provider, request, forced_isa())
 
 

@@ -1,6 +1,7 @@
 """The one path that every call takes: choose a kernel, run it, and leave a receipt."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from hotshoe.core.call import Call, Gradients, Result
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.modes import is_capturing
 from hotshoe.core.plan import Plan
-from hotshoe.core.request import NO_HINTS, Hints, Request
+from hotshoe.core.request import NO_HINTS, Hints
 from hotshoe.observe import receipts
 from hotshoe.selection import scope
 from hotshoe.selection.choice import Choice, choose, plan_for
@@ -20,12 +21,12 @@ Note = Callable[..., None]  # takes the arguments of `receipts.note`
 
 
 def run(call: Call, backend: Backend | None, module: ModulePath | None = None) -> Result:
-    """`module` is the caller's path in an attached model, for the receipt."""
+    """Run a call. `module` is the caller's path in an attached model, for the receipt."""
     if torch.compiler.is_compiling():
         from hotshoe.selection import tracing  # it imports torch's compiler, which takes seconds
 
         return tracing.run(call, backend, module)
-    return forward(choice_for(backend, call.request(), call.hints()), call, module)
+    return forward(choice_for(backend, call.request_fields(), call.hints()), call, module)
 
 
 def run_backward(
@@ -52,17 +53,19 @@ def run_backward(
 
 
 def explain(call: Call, backend: Backend | None) -> Plan:
-    return plan_for(scope.current_backend(backend), call.request(), hints=call.hints())[0]
+    return plan_for(scope.current_backend(backend), call.request(), hints=Hints(*call.hints()))[0]
 
 
-def choice_for(backend: Backend | None, request: Request, hints: Hints = NO_HINTS) -> Choice:
+def choice_for(
+    backend: Backend | None, request: tuple[Any, ...], hints: tuple[bool, ...] = NO_HINTS
+) -> Choice:
     return choose(scope.current_backend(backend), request, forced_isa(), hints)
 
 
 def forward(
     choice: Choice, call: Call, module: ModulePath | None = None, note: Note = receipts.note
 ) -> Result:
-    """A distributed call chooses once and comes here for each of its tiles, with its own `note`."""
+    """Run a chosen kernel. A distributed call comes here for each block, with its own `note`."""
     watcher = receipts.watcher.get()
     if watcher is None:
         return _forward(choice, call, module, note)
@@ -73,20 +76,21 @@ def forward(
 def backward(
     choice: Choice, call: Call, results: tuple[Tensor | None, ...], note: Note = receipts.note
 ) -> Gradients:
-    """`results` are `out`, `lse` and their two gradients."""
+    """Run a chosen kernel's backward pass. `results` are `out`, `lse` and their gradients."""
     with torch.no_grad():
         gradients = choice.kernel.backward(call, *results)  # type: ignore[arg-type]
-    _leave_receipt(choice, call, None, note)
+    if receipts.are_wanted():
+        _leave_receipt(choice, call, None, note)
     return gradients
 
 
 def _forward(choice: Choice, call: Call, module: ModulePath | None, note: Note) -> Result:
     result = choice.forward(call)
-    _leave_receipt(choice, call, module, note)
+    if receipts.are_wanted():
+        _leave_receipt(choice, call, module, note)
     return result
 
 
 def _leave_receipt(choice: Choice, call: Call, module: ModulePath | None, note: Note) -> None:
-    if receipts.are_wanted():
-        build, path = choice.kernel.build_for(call), None if module is None else module.text
-        note(choice.provider, build, choice.request, path, is_capturing(call.q))
+    build, path = choice.kernel.build_for(call), None if module is None else module.text
+    note(choice.provider, build, choice.request, path, is_capturing(call.q))

@@ -3,6 +3,7 @@
 One compiled function often serves every block of a model. A string would be a guarded constant
 and compile once for each block, so the path travels as a tensor, which is an input of the graph.
 The tensor holds the text itself, so it means the same in a program that another process loads.
+Pickled models name this module and its class, so neither may move.
 """
 
 import torch
@@ -24,7 +25,7 @@ class ModulePath:
 
 
 def text_of(encoded: Tensor) -> str | None:
-    """None for an older saved program, which holds a number that only its own process knew."""
+    """The path in a tensor. None for a program of release 0.1.0, which saved only a number."""
     if encoded.dtype != torch.uint8:
         return None
     return bytes(encoded.tolist()).rstrip(b"\0").decode()

@@ -65,7 +65,7 @@ def left_to_auto(backend: str, host: Host) -> set[str]:
 
 
 def provider_named(name: str) -> Provider:
-    """`name` must be a canonical name, and not a family's."""
+    """The provider with this canonical name. A family's name is not one."""
     prefix, colon, target = name.partition(":")
     return PREFIXES[prefix](target) if colon else PROVIDERS[name]
 

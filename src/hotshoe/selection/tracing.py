@@ -40,7 +40,9 @@ _UNNAMED_FIELDS = (
 
 def run(call: Call, backend: Backend | None, module: ModulePath | None) -> Result:
     backend = scope.guarded_backend if backend is None else spelled(backend)
-    is_served, ticket = _choose(backend, scope.guarded_isa, *call.hints(), *call.request())
+    is_served, ticket = _choose(
+        backend, scope.guarded_isa, *call.hints(is_compiled=True), *call.request_fields()
+    )
     if not is_served:
         _refuse(call.q.detach(), ticket)
         return call.empty_out(), call.empty_lse()
@@ -59,7 +61,7 @@ def _choose(backend: str, isa: str | None, *fields: Any) -> tuple[bool, str]:
     """
     hints, request = fields[: len(Hints._fields)], fields[len(Hints._fields) :]
     try:
-        choice = choose(backend, Request(*request), isa, Hints(*hints))
+        choice = choose(backend, request, isa, hints)
     except HotshoeError as error:
         if modes.is_exporting():  # the program could never run
             raise

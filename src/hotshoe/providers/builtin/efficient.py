@@ -63,7 +63,7 @@ class EfficientKernel(masked.MaskedKernel):
 
 
 def _takes_whole(call: Call) -> bool:
-    """Whether it is a pack that the kernel can take in one launch, by its offsets."""
+    """Whether the call is a pack that the kernel can take in one launch, by its offsets."""
     if call.packing is None or call.window_size != NO_WINDOW or torch.version.hip is not None:
         return False
     cu_seqlens_q, cu_seqlens_k = call.packing.q.offsets, call.packing.k.offsets

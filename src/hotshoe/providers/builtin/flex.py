@@ -193,7 +193,7 @@ def _compiled_for(request: Request) -> Callable[..., Result]:
 
 
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    """Exact in both directions, since this kernel carries the gradient of its LSE."""
+    """Add the sinks afterwards. Gradients stay exact, since this kernel differentiates its LSE."""
     sinks = sinks.to(lse.dtype).unsqueeze(-1)
     empty = lse == -torch.inf
     lse = lse.masked_fill(empty, 0.0)

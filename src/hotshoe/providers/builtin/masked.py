@@ -78,7 +78,7 @@ class MaskedKernel(foreign.ForeignKernel):
 
     @abstractmethod
     def launch(self, block: Block, with_lse: bool) -> Result:
-        """`out` (B, H, Lq, Dv), and `lse` (B, H, Lq)."""
+        """Run the kernel once. Return `out` (B, H, Lq, Dv), and `lse` (B, H, Lq)."""
 
     def needs_op(self, call: Call) -> bool:
         """The loop over a pack's sequences reads its offsets, which cannot be traced."""
@@ -134,7 +134,7 @@ class Part(NamedTuple):
 
 
 def parts(call: Call) -> Iterator[Part]:
-    """Each sequence of a pack; and under a band, runs of queries with the keys in their reach."""
+    """Split a call into launches: by sequence, and under a band by runs of queries."""
     if call.packing is None:
         yield from _runs(call)
         return
@@ -186,7 +186,7 @@ def block_of(part: Part) -> Block:
     k, v = call.k, call.v
     if call.key_mask is not None:
         k, v = (torch.where(call.key_mask[:, :, None, None], t, 0.0) for t in (k, v))
-    in_mask = call if _writes_band(part) else call._replace(causal=False)
+    in_mask = call._replace(causal=False) if call.causal and not _writes_band(part) else call
     visible = visibility.visible(in_mask, first=part.offset)
     bias = (
         None if call.mask is None or call.mask.dtype == torch.bool else call.mask.to(call.q.dtype)
@@ -204,7 +204,7 @@ def block_of(part: Part) -> Block:
 
 
 def with_all_heads(block: Block) -> Block:
-    """With K and V repeated, for a kernel without grouped queries."""
+    """Repeat K and V, for a kernel without grouped queries."""
     group = block.q.shape[1] // block.k.shape[1]
     if group == 1:
         return block
@@ -213,7 +213,7 @@ def with_all_heads(block: Block) -> Block:
 
 
 def keeping_nan(block: Block) -> Block:
-    """With no mask and fewer keys than a vector holds, the CPU kernel turns a NaN row to zeros."""
+    """Add a mask if there are few keys. Without one, torch's CPU kernel turns NaN into zeros."""
     queries, keys = block.q.shape[2], block.k.shape[2]
     if block.bias is not None or not block.q.is_cpu or keys >= _WIDEST_VECTOR:
         return block
@@ -224,7 +224,7 @@ def keeping_nan(block: Block) -> Block:
 
 
 def padded_bias(block: Block) -> Tensor | None:
-    """At full size, with rows that start on the boundaries which the GPU kernels demand."""
+    """The bias at full size, with its rows aligned as the GPU kernels demand."""
     if block.bias is None:
         return None
     keys = block.k.shape[2]

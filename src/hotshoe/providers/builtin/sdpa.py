@@ -100,7 +100,7 @@ def _choice_for_blanks(
     mask_gradients: bool,
     *sizes: int,
 ) -> str:
-    """`sizes` are the number of heads and the head size of q, of k and of v."""
+    """Ask SDPA about empty tensors. `sizes` are the heads and the head size of q, k and v."""
 
     def blank(heads: int, size: int, trained: bool) -> Tensor:
         shape = (1, heads, _USUAL_LENGTH, size)

@@ -27,12 +27,12 @@ class Dialect:
     splits_when_asked: bool = False  # whether it splits keys only if it is given `num_splits=0`
 
     def without(self, *lacking: str) -> "Dialect":
-        """For a build or a release that lacks some of its provider's features."""
+        """The dialect of a build or a release that lacks some of its provider's features."""
         return self.with_limits(features=self.capabilities.features - features(*lacking))
 
     def with_rules(self, *rules: Rule) -> "Dialect":
         return replace(self, capabilities=self.capabilities.with_rules(*rules))
 
     def with_limits(self, **fields: Any) -> "Dialect":
-        """With these fields of its capabilities replaced."""
+        """A copy with these fields of the capabilities replaced."""
         return replace(self, capabilities=replace(self.capabilities, **fields))

@@ -29,7 +29,7 @@ _NATIVE_TO_SDPA = features("gqa", "causal", "gradients")
 
 
 class FlashKernel(foreign.ForeignKernel):
-    """`module` is anything with `flash_attn_func`, `flash_attn_varlen_func` or both.
+    """The kernel of a module that has `flash_attn_func`, `flash_attn_varlen_func` or both.
 
     Its signatures say how options are spelled, and `dialect` says what they cannot.
     Raises `UnavailableError` if it has neither function in a form that can be called.
@@ -91,7 +91,9 @@ class FlashKernel(foreign.ForeignKernel):
         if modes.has_values(call.q):
             return False
         # FlashAttention 3 splits no keys in traced code.
-        would_split = self.dialect.splits_when_asked and call.has_few_queries()
+        would_split = self.dialect.splits_when_asked and call.has_few_queries(
+            torch.compiler.is_compiling()
+        )
         return not self.dialect.traceable or would_split
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
@@ -152,7 +154,7 @@ class FlashKernel(foreign.ForeignKernel):
         )
 
     def _warn_if_nondeterministic(self, call: Call) -> None:
-        """As torch's own kernels do under `use_deterministic_algorithms(True, warn_only=True)`."""
+        """Warn as torch's kernels do under `use_deterministic_algorithms(True, warn_only=True)`."""
         if call.needs_gradients() and not call.deterministic:
             message = (
                 f"hotshoe: the backward pass of {self.build} may not be deterministic. "

@@ -33,7 +33,7 @@ def outruns_keys(call: Call) -> bool:
 
 
 def with_safe_bounds(call: Call) -> Call:
-    """`max_seqlen` need only be an upper bound, and a larger one avoids three faults."""
+    """Raise `max_seqlen`, which is only an upper bound, to avoid faults of FlashAttention 2."""
     assert call.packing is not None
     (cu_seqlens_q, queries, _), (cu_seqlens_k, keys, _) = call.packing
     if outruns_keys(call):
