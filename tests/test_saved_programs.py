@@ -61,6 +61,13 @@ class Function(torch.nn.Module):
         return self.function(*inputs)
 
 
+class OfThree(Function):
+    """torch 2.9 cannot run the shape guards of a program whose inputs have no names."""
+
+    def forward(self, a, b, c):
+        return self.function(a, b, c)
+
+
 def saved(path, module, *inputs, **options):
     torch.export.save(torch.export.export(module, inputs, **options), path)
     return path
@@ -88,9 +95,9 @@ def test_programs_load_in_a_new_process_with_their_providers(tmp_path, vendor):
         return torch.randn(tokens, 2, 8), torch.tensor([0, 3, tokens]), key_mask
 
     tokens = Dim("tokens", min=4, max=500)
-    sizes = [({0: tokens}, None, {1: tokens})]
+    sizes = [{0: tokens}, None, {1: tokens}]
     calls = saved(
-        tmp_path / "calls.pt2", Function(every_provider), *inputs(20), dynamic_shapes=sizes
+        tmp_path / "calls.pt2", OfThree(every_provider), *inputs(20), dynamic_shapes=sizes
     )
     model, heads_first = torch.nn.Sequential(Function(sdpa)), torch.randn(1, 2, 5, 8)
     with hotshoe.attach(model, "cpu"):
@@ -143,9 +150,9 @@ def test_a_programs_provider_is_loaded_and_checked_where_it_runs(monkeypatch, ve
 @pytest.mark.parametrize("backend", PROVIDERS)
 def test_a_program_serves_any_two_lengths(vendor, backend):
     options = dict(causal=True, window_size=(6, 0))
-    module = Function(lambda *inputs: hotshoe.attention(*inputs, backend=backend, **options))
+    module = OfThree(lambda *inputs: hotshoe.attention(*inputs, backend=backend, **options))
     queries, keys = Dim("queries", max=99), Dim("keys", max=99)
-    sizes = [({1: queries}, {1: keys}, {1: keys})]
+    sizes = [{1: queries}, {1: keys}, {1: keys}]
     program = torch.export.export(module, tuple(tensors()), dynamic_shapes=sizes)
     run = program.run_decompositions().module()
     for lengths in ((7, 7), (20, 3)):
