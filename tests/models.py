@@ -5,6 +5,7 @@ contribution small, which hides bugs, so the builders sharpen it.
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
@@ -12,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
+import hotshoe
 from hotshoe.selection import dispatch
 
 
@@ -24,6 +26,21 @@ class Fixture:
     def run(self, model=None):
         with torch.no_grad():
             return self.forward(self.model if model is None else model)
+
+
+@contextlib.contextmanager
+def attached(model, backend="cpu", calls=1, **options):
+    """Attach and record. Each attached module must then have made `calls` calls on its backend.
+
+    With `calls=None`, each must have made at least one.
+    """
+    with hotshoe.attach(model, backend, **options) as attachment, hotshoe.record() as log:
+        yield log
+    made = Counter()
+    for receipt in log.receipts:
+        made[receipt.module, receipt.provider] += receipt.calls
+    assert set(made) == set(attachment.backends.items()), made
+    assert calls is None or set(made.values()) == {calls}, made
 
 
 def _last_key_dropped(call):

@@ -6,7 +6,7 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 import lanes
-from hotshoe.integrations.refusals import KNOWN_TO_WORK
+from hotshoe.integrations.patches import KNOWN_TO_WORK
 
 OLDEST = KNOWN_TO_WORK["vllm-omni"][0]
 TRANSFORMERS = KNOWN_TO_WORK["transformers"][:-1]  # the newest is installed

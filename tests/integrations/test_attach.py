@@ -191,7 +191,7 @@ def test_detach_restores_everything_and_may_be_repeated():
     assert state(model) == before
 
 
-def test_the_backend_in_force_is_captured_and_only_this_object_is_affected():
+def test_the_backend_in_force_is_captured_and_another_model_stays_stock():
     model, other = Direct(), Direct()
     with hotshoe.use("reference"):
         hotshoe.attach(model)
@@ -366,7 +366,7 @@ def test_torchs_transformer_does_not_slip_onto_its_fused_path(training):
         out, providers = ran(model, X, X, **options)
         assert len(ran(model.encoder, src_key_padding_mask=padding)[1]) == 2
     torch.testing.assert_close(out, stock)
-    assert len(providers) == 4
+    assert list(providers.values()) == ["cpu"] * 4
     if training:
         weight, d_out = model.encoder.layers[0].self_attn.in_proj_weight, torch.randn_like(out)
         torch.testing.assert_close(*(torch.autograd.grad(y, weight, d_out) for y in (out, stock)))

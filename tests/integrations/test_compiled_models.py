@@ -47,6 +47,7 @@ def test_one_graph_gives_the_stock_output_and_the_receipts_of_an_eager_run(build
             fixture.run()
         with hotshoe.record() as log:
             close(fixture.run(compiled(fixture.model)), stock)
+    assert [(it.provider, it.calls) for it in log.receipts] == [("cpu", 1)] * fixture.layers
     assert log.receipts == eager.receipts
 
 
@@ -68,17 +69,20 @@ def test_a_model_that_was_compiled_first_follows_attach_and_detach(build):
     fixture = build()
     model = compiled(fixture.model, "eager")
 
-    def providers():
+    with hotshoe.attach(fixture.model, "cpu") as attachment:
+        paths = list(attachment.backends)
+    assert len(paths) == fixture.layers
+
+    def receipts():
         with hotshoe.record() as log:
             fixture.run(model)
-        assert not any("_orig_mod" in receipt.module for receipt in log.receipts)
-        return [receipt.provider for receipt in log.receipts]
+        return [(receipt.module, receipt.provider, receipt.calls) for receipt in log.receipts]
 
-    assert providers() == []
+    assert receipts() == []
     for backend in ("cpu", "reference"):
         with hotshoe.attach(model, backend):
-            assert providers() == [backend] * fixture.layers
-    assert providers() == []
+            assert receipts() == [(path, backend, 1) for path in paths]
+    assert receipts() == []
 
 
 @pytest.mark.parametrize("build", [models.flux, models.conditional_unet])
@@ -92,7 +96,7 @@ def test_a_compiled_training_step_with_checkpointing(build):
         whole = not attachment.function_mode
         model = torch.compile(fixture.model, backend="aot_eager", fullgraph=whole)
         close(torch.autograd.grad(fixture.forward(model).square().mean(), weight), stock)
-    assert {receipt.module for receipt in log.receipts} == set(attachment.backends)
+    assert {(it.module, it.provider) for it in log.receipts} == set(attachment.backends.items())
 
 
 @torch.no_grad()
@@ -116,9 +120,9 @@ def test_packed_documents_stay_packed(family):
         for first_row in ([0, 1, 2, 3, 4, 5, 0, 1, 2], range(9)):
             positions = torch.tensor([[*first_row], [0, 0, 1, 2, 3, 4, 5, 6, 0]])
             stock = model(tokens, position_ids=positions, use_cache=False).logits
-            with hotshoe.attach(model, "cpu"), hotshoe.record() as log:
+            with models.attached(model) as log:
                 close(compiled(model)(tokens, position_ids=positions, use_cache=False)[0], stock)
-            assert all(receipt.options.get("packed") for receipt in log.receipts)
+            assert [receipt.options.get("packed") for receipt in log.receipts] == [True, True]
 
 
 @torch.no_grad()
@@ -172,10 +176,10 @@ def test_decoding_with_a_static_cache_compiles_once(inside_generate):
     model.model.forward = lambda input_ids, **rest: (step if input_ids.shape[1] == 1 else eager)(
         input_ids.clone(memory_format=torch.contiguous_format), **rest
     )
-    with hotshoe.attach(model, "cpu"), hotshoe.record() as log:
+    with models.attached(model, calls=5) as log:
         close(decode(), stock)
     assert counter.frame_count == 1
-    assert not any("mask" in receipt.options for receipt in log.receipts)
+    assert {"mask" in receipt.options for receipt in log.receipts} == {False}
 
 
 @torch.no_grad()
@@ -184,7 +188,7 @@ def test_dynamic_lengths_compile_once():
     dynamic = compiled(model, dynamic=True)
     batches = [models.padded("right", length) for length in (11, 13)]
     stock = [model(**batch).logits for batch in batches]
-    with hotshoe.attach(model, "cpu"):
+    with models.attached(model, calls=2):
         close(dynamic(**batches[0]).logits, stock[0])
         with torch.compiler.set_stance("fail_on_recompile"):
             close(dynamic(**batches[1]).logits, stock[1])
@@ -198,9 +202,11 @@ def test_a_module_that_calls_hotshoes_sdpa_follows_its_attachment():
 
     model, x = Layer(), torch.randn(2, 2, 5, 8)
     stock = torch.nn.functional.scaled_dot_product_attention(x, x, x)
-    close(compiled(model)(x), stock)
-    with torch.device("cpu"):  # another function mode
+    with hotshoe.use("cpu"), hotshoe.record() as log:
         close(compiled(model)(x), stock)
+        with torch.device("cpu"):  # another function mode
+            close(compiled(model)(x), stock)
+    assert [(it.provider, it.module, it.calls) for it in log.receipts] == [("cpu", None, 2)]
     with hotshoe.attach(model, "reference"), hotshoe.record() as log:
         close(compiled(model)(x), stock)
     assert [(receipt.provider, receipt.module) for receipt in log.receipts] == [("reference", "")]
@@ -214,4 +220,5 @@ def test_multi_head_attention_is_served_across_a_graph_break():
     stock = model(x)
     with hotshoe.attach(model, "cpu") as attachment, hotshoe.record() as log:
         close(torch.compile(model, backend="aot_eager")(x), stock)
-    assert attachment.function_mode == tuple(receipt.module for receipt in log.receipts)
+    assert attachment.function_mode == ("self_attn",)
+    assert [(it.module, it.provider, it.calls) for it in log.receipts] == [("self_attn", "cpu", 1)]

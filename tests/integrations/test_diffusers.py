@@ -94,8 +94,8 @@ def test_nothing_leaks_to_a_model_that_shares_the_processor():
 
 def test_an_attached_model_ignores_diffusers_process_wide_backend():
     fixture = models.flux()
-    with hotshoe.attach(fixture.model, "cpu"), attention_backend("_native_math"):
-        assert len(ran(fixture)[1]) == 2
+    with models.attached(fixture.model), attention_backend("_native_math"):
+        fixture.run()
 
 
 def test_a_processor_that_names_no_backend_is_served_or_raises():
@@ -111,7 +111,7 @@ def test_a_processor_that_names_no_backend_is_served_or_raises():
         with attention_backend("hotshoe"), pytest.raises(hotshoe.UnsupportedError):
             fixture.run()
     close(out, stock)
-    assert len(receipts) == 2
+    assert [(receipt.provider, receipt.calls) for receipt in receipts] == [("cpu", 1)] * 2
 
 
 def _helper(x, backend=None):
@@ -172,18 +172,22 @@ def test_set_attention_backend_follows_the_backend_in_force(build):
 )
 def test_the_registered_backend_receives_every_argument(options):
     q, k, v = torch.randn(2, 5, 4, 8), torch.randn(2, 7, 2, 8), torch.randn(2, 7, 2, 8)
-    ours, native = (
-        dispatch_attention_fn(q, k, v, **options, enable_gqa=True, backend=name)
-        for name in ("hotshoe", "native")
-    )
+    with hotshoe.use("cpu"), hotshoe.record() as log:
+        ours, native = (
+            dispatch_attention_fn(q, k, v, **options, enable_gqa=True, backend=name)
+            for name in ("hotshoe", "native")
+        )
     close(ours, native)
+    assert [(receipt.provider, receipt.calls) for receipt in log.receipts] == [("cpu", 1)]
 
 
 def test_lse_comes_in_diffusers_layout():
     q, k, v = torch.randn(3, 2, 5, 4, 8)
-    _, lse = dispatch_attention_fn(
-        q, k, v, attention_kwargs={"return_lse": True}, backend="hotshoe"
-    )
+    with hotshoe.use("cpu"), hotshoe.record() as log:
+        _, lse = dispatch_attention_fn(
+            q, k, v, attention_kwargs={"return_lse": True}, backend="hotshoe"
+        )
+    assert [(receipt.provider, receipt.calls) for receipt in log.receipts] == [("cpu", 1)]
     close(lse, oracle.dense(q, k, v)[1].mT.float())
 
 
@@ -257,7 +261,7 @@ def test_gradients_under_checkpointing_match():
     fixture.model.enable_gradient_checkpointing()
     weight = fixture.model.transformer_blocks[0].attn.to_k.weight
     stock = torch.autograd.grad(fixture.forward(fixture.model).square().mean(), weight)
-    with hotshoe.attach(fixture.model, "cpu"):
+    with models.attached(fixture.model, calls=2):  # the backward pass runs each block again
         close(torch.autograd.grad(fixture.forward(fixture.model).square().mean(), weight), stock)
 
 

@@ -241,14 +241,14 @@ def test_a_cache_may_skip_attention_and_be_switched_off(cache_first):
     def calls():
         with torch.no_grad(), hotshoe.record() as log:
             model(*inputs)
-        return sum(receipt.calls for receipt in log.receipts)
+        return [receipt.provider for receipt in log.receipts for _ in range(receipt.calls)]
 
     steps = [lambda: hotshoe.attach(model, "cpu"), lambda: model.enable_cache(cache)]
     for step in reversed(steps) if cache_first else steps:
         step()
-    assert [calls(), calls(), calls()] == [2, 0, 2]
+    assert [calls(), calls(), calls()] == [["cpu"] * 2, [], ["cpu"] * 2]
     model.disable_cache()
-    assert [calls(), calls()] == [2, 2]
+    assert [calls(), calls()] == [["cpu"] * 2] * 2
 
 
 def through_sdpa(self, hidden_states, attention_mask=None, **others):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import lanes
-from hotshoe.integrations.refusals import KNOWN_TO_WORK
+from hotshoe.integrations.patches import KNOWN_TO_WORK
 from integrations import omni_pins
 
 FOLDER = Path(__file__).parent

@@ -25,6 +25,7 @@ def assert_same(q, k, v, mask=None, **options):
     d_out = torch.randn_like(out)
     found, truth = (torch.autograd.grad(result, inputs, d_out) for result in (out, expected))
     torch.testing.assert_close(found, truth, atol=1e-4, rtol=1e-4)
+    assert {receipt.provider for receipt in log.receipts} == {"cpu"}
     return log.receipts
 
 
@@ -95,11 +96,10 @@ def test_batches_and_heads_broadcast(q, k, v, grouped):
 )
 def test_the_output_can_be_viewed_as_torchs_can(made, backend):
     q = made()
-    out, expected = (
-        hotshoe.scaled_dot_product_attention(q, q, q, backend=backend),
-        torch_sdpa(q, q, q),
-    )
-    torch.testing.assert_close(out, expected, check_stride=True)
+    with hotshoe.record() as log:
+        out = hotshoe.scaled_dot_product_attention(q, q, q, backend=backend)
+    torch.testing.assert_close(out, torch_sdpa(q, q, q), check_stride=True)
+    assert [(receipt.provider, receipt.calls) for receipt in log.receipts] == [(backend, 1)]
 
 
 def test_only_a_mask_that_is_the_same_for_every_query_becomes_a_key_mask():
@@ -118,7 +118,9 @@ def test_only_a_mask_that_is_the_same_for_every_query_becomes_a_key_mask():
 def test_torchs_causal_biases(bias, diagonal):
     q, k, v = torch.randn(2, 4, 4, 8), torch.randn(2, 4, 7, 8), torch.randn(2, 4, 7, 8)
     expected = torch_sdpa(q, k, v, torch.ones(4, 7, dtype=torch.bool).tril(diagonal))
-    found = hotshoe.scaled_dot_product_attention(q, k, v, bias(4, 7), backend="cpu")
+    with hotshoe.record() as log:
+        found = hotshoe.scaled_dot_product_attention(q, k, v, bias(4, 7), backend="cpu")
+    assert [(receipt.provider, receipt.calls) for receipt in log.receipts] == [("cpu", 1)]
     torch.testing.assert_close(found, expected)
 
 

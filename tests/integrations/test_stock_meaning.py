@@ -61,9 +61,8 @@ def test_documents_across_cached_steps_are_refused_or_keep_stocks_meaning(family
     stock = in_steps(model, new_cache(model, kind), 9)
     with hotshoe.attach(model, "cpu"):
         assert_refused("packed-cache", in_steps, model, new_cache(model, kind), *lengths)
-    with hotshoe.attach(model, "cpu", separate_documents=False), hotshoe.record() as log:
+    with models.attached(model, calls=len(lengths), separate_documents=False):
         close(in_steps(model, new_cache(model, kind), *lengths), stock)
-    assert sum(receipt.calls for receipt in log.receipts) == 2 * len(lengths)
 
 
 @pytest.mark.parametrize("way", ["cache", "offsets"])
@@ -85,18 +84,21 @@ def test_a_compiled_step_is_refused_too_and_a_cache_that_was_reset_is_not():
     step = torch.compile(model, backend="eager", fullgraph=True)
     assert_refused("packed-cache", step, TOKENS[:, :1], past_key_values=cache)
     cache.reset()
-    close(in_steps(model, cache, 8, 1, positions=positions), stock)
+    with hotshoe.record() as log:
+        close(in_steps(model, cache, 8, 1, positions=positions), stock)
+    assert {receipt.provider for receipt in log.receipts} == {"cpu"}
+    assert sum(receipt.calls for receipt in log.receipts) == 4
 
 
 @pytest.mark.parametrize("way", PACKS)
 def test_separating_more_than_stock_warns_once_and_can_be_switched_off(way):
     model = models.decoder().model
     stock = model(TOKENS, **PACKS[way]).logits
-    with hotshoe.attach(model, "cpu"), pytest.warns(match="separate_documents=False") as caught:
+    with models.attached(model, calls=2), pytest.warns(match="separate_documents=False") as caught:
         outputs = [model(TOKENS, **PACKS[way]).logits for _ in range(2)]
     assert len(caught) == 1
     assert (outputs[0] - stock).abs().max() > 0.1
-    with hotshoe.attach(model, "cpu", separate_documents=False), warnings.catch_warnings():
+    with models.attached(model, separate_documents=False), warnings.catch_warnings():
         warnings.simplefilter("error")
         close(model(TOKENS, **PACKS[way]).logits, stock)
 
@@ -105,7 +107,7 @@ def test_separating_more_than_stock_warns_once_and_can_be_switched_off(way):
 def test_documents_that_stock_separates_stay_apart_without_a_warning(separate):
     model, inputs = models.decoder().model, dict(position_ids=POSITIONS, use_cache=False)
     stock = model(TOKENS, **inputs).logits
-    with hotshoe.attach(model, "cpu", separate_documents=separate), warnings.catch_warnings():
+    with models.attached(model, calls=2, separate_documents=separate), warnings.catch_warnings():
         warnings.simplefilter("error")
         close(model(TOKENS, **inputs).logits, stock)
         close(model(TOKENS, **inputs, **PACKS["offsets"]).logits, stock)
@@ -155,14 +157,14 @@ def test_only_a_skipped_tower_gives_its_weights():
     assert len(stock) == 2
     with hotshoe.attach(model, "cpu"):
         assert_refused("attention-weights", model, *inputs)
-    with hotshoe.attach(model, "cpu", skip=["vision_model"]):
+    with models.attached(model, skip=["vision_model"]):
         close(model(*inputs).vision_model_output.attentions, stock)
 
 
 def test_a_change_to_the_config_that_the_model_was_built_from_still_reaches_it():
     model = models.decoder().model
     config = model.config
-    with hotshoe.attach(model, "cpu"):
+    with models.attached(model):
         config.output_hidden_states = True
         assert len(model(TOKENS).hidden_states) == 3
 
@@ -199,7 +201,7 @@ def test_a_layer_that_derives_is_causal_from_its_mask_stays_causal():
     model = AutoModel.from_config(config, attn_implementation="sdpa").eval()
     inputs = dict(input_values=torch.randn(1, 2000), decoder_input_ids=TOKENS)
     stock = model(**inputs).last_hidden_state
-    with hotshoe.attach(model, "cpu"), hotshoe.record() as log:
+    with models.attached(model) as log:
         close(model(**inputs).last_hidden_state, stock)
     assert "causal" in {name for receipt in log.receipts for name in receipt.options}
 

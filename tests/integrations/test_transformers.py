@@ -32,11 +32,10 @@ def options(log):
 
 
 def compared(model, run, backend="cpu"):
-    """The receipts of a run that has matched the stock one."""
+    """Return the log of a run that matched the stock one, with every module on `backend`."""
     stock = run(model)
-    with hotshoe.attach(model, backend), hotshoe.record() as log:
+    with models.attached(model, backend, calls=None) as log:
         close(run(model), stock)
-    assert log.receipts
     return log
 
 
@@ -67,7 +66,7 @@ def test_padding_causality_and_windows_arrive_as_such(family, side):
 
 def test_rows_that_see_only_padding_stay_finite():
     model = models.decoder().model
-    with hotshoe.attach(model, "cpu"):
+    with models.attached(model):
         assert model(**models.padded("left")).logits.isfinite().all()
 
 
@@ -122,16 +121,16 @@ def test_packed_documents_do_not_see_each_other(family, way):
         ),
     }[way]
     separate = one_by_one(model, tokens)
-    with hotshoe.attach(model, "cpu"), hotshoe.record() as log:
+    with models.attached(model) as log:
         close(model(tokens, position_ids=positions, **arguments).logits, separate)
-    assert all(receipt.options.get("packed") for receipt in log.receipts)
+    assert [receipt.options.get("packed") for receipt in log.receipts] == [True, True]
 
 
 def test_offsets_alone_separate_documents():
     model = models.decoder().model
     tokens, _ = packed_batch()
     separate = one_by_one(model, tokens)  # rotary positions count only by their differences
-    with hotshoe.attach(model, "cpu"):
+    with models.attached(model):
         close(model(tokens, cu_seq_lens_q=torch.tensor([0, 5, 6, 13])).logits, separate)
 
 
@@ -154,7 +153,7 @@ def test_packed_documents_stay_apart_in_a_padded_batch(family):
         mask[place], positions[place] = 1, torch.arange(len(ids[place]))
     with torch.no_grad():
         alone = [model(ids[place][None]).logits[0] for place in documents]
-        with hotshoe.attach(model, "cpu"):
+        with models.attached(model):
             logits = model(ids, attention_mask=mask, position_ids=positions).logits
             mask[2, 6] = 0
             with pytest.raises(hotshoe.UnsupportedError, match="a hole inside"):
@@ -240,6 +239,7 @@ def test_a_model_that_computes_with_its_mask_gets_the_tensor_of_eager_attention(
     eager = mask()
     with hotshoe.attach(model, "cpu"):
         ours = mask()
+    assert not isinstance(ours, torch.Tensor)
     bias = torch.randn(11)
     assert ours.shape == eager.shape
     for use in (
@@ -287,7 +287,9 @@ def test_an_eager_only_architecture_is_not_made_causal_by_a_flag_that_it_never_r
 
 def test_learned_queries_are_shared_by_the_batch():
     q, k, v = torch.randn(1, 2, 3, 8), *torch.randn(2, 4, 2, 5, 8)
-    out, _ = transformers.AttentionInterface()["hotshoe"](torch.nn.Module(), q, k, v, None)
+    with hotshoe.use("cpu"), hotshoe.record() as log:
+        out, _ = transformers.AttentionInterface()["hotshoe"](torch.nn.Module(), q, k, v, None)
+    assert [(receipt.provider, receipt.calls) for receipt in log.receipts] == [("cpu", 1)]
     close(out, torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2))
 
 
@@ -352,7 +354,7 @@ def test_an_argument_that_cannot_be_honoured_is_refused(arguments, code, named):
 
 def test_dropout_is_refused_in_training_only():
     fixture = models.decoder(attention_dropout=0.1)
-    with hotshoe.attach(fixture.model, "cpu"):
+    with models.attached(fixture.model):
         fixture.run()
         fixture.model.train()
         with pytest.raises(hotshoe.UnsupportedError, match=r"dropout of 0\.1"):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hotshoe.integrations.refusals import KNOWN_TO_WORK
+from hotshoe.integrations.patches import KNOWN_TO_WORK
 from integrations import omni_pins
 from local_hub import ANY_TORCH, OLDER_EXACT, LocalHub
 

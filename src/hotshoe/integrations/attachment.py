@@ -1,22 +1,41 @@
 """`attach`: put every attention module of a model on hotshoe, or raise and change nothing."""
 
-from collections.abc import Iterable, Mapping
+import difflib
+from collections.abc import Collection, Iterable, Mapping
 
 from torch import nn
 
-from hotshoe.core.errors import InputError
-from hotshoe.core.validation import checked_flag
-from hotshoe.integrations import coverage, drift, function_mode, reading, survey
+from hotshoe import _torch
+from hotshoe.core.call import DTYPE_NAMES
+from hotshoe.core.errors import InputError, Reason, UnsupportedError
+from hotshoe.core.request import Request
+from hotshoe.core.validation import checked_flag, shown
+from hotshoe.integrations import drift, function_mode, survey
 from hotshoe.integrations.sites import SITE, Changes, Documents, Site
 from hotshoe.integrations.survey import Found, Route
-from hotshoe.selection import scope
+from hotshoe.selection import names, scope
+from hotshoe.selection.choice import plan_for
 from hotshoe.selection.names import Backend
 
-_LAYER = "_hotshoe_layer"  # how many attachments a module is under
+_DEPTH = "_hotshoe_layer"  # the number of nested attachments on a module
+_HEAD_SIZES = (
+    "qk_head_dim", "head_dim", "attention_head_size", "head_size", "key_value_proj_dim", "dim_head",
+)  # fmt: skip
+_HEAD_COUNTS = ("heads", "num_heads", "n_heads", "n_head", "num_attention_heads")
+# The names of query projections, and how many of q, k and v each produces.
+_QUERY_PROJECTIONS = {
+    "to_q": 1,
+    "q_proj": 1,
+    "q": 1,
+    "query": 1,
+    "to_qkv": 3,
+    "qkv": 3,
+    "c_attn": 3,
+}
 
 
 class Attachment:
-    """What `attach` returns. As a context manager it detaches at the end of the block."""
+    """The result of `attach`. As a context manager, it detaches at the end of the block."""
 
     backends: dict[str, str]
     """The backend of each attached module, by the path that its receipts carry."""
@@ -31,16 +50,19 @@ class Attachment:
         served = [one for one in found if one.path in backends]
         self.function_mode = tuple(one.path for one in served if one.route is Route.FUNCTION_MODE)
         self._changes = changes
-        self._layers = [(one.module, vars(one.module).get(_LAYER, 0) + 1) for one in served]
-        for module, layer in self._layers:
-            changes.put(vars(module), _LAYER, layer)
+        self._depths = [(one.module, vars(one.module).get(_DEPTH, 0) + 1) for one in served]
+        for module, depth in self._depths:
+            changes.put(vars(module), _DEPTH, depth)
 
     def detach(self) -> None:
-        """Restore the model. A second call does nothing."""
-        if any(vars(module)[_LAYER] != layer for module, layer in self._layers):
-            raise InputError("this model was attached again afterwards: detach that one first")
+        """Restore the model, and undo the host patches that no other model needs.
+
+        A second call does nothing.
+        """
+        if any(vars(module)[_DEPTH] != depth for module, depth in self._depths):
+            raise InputError("the model has a newer attachment: detach that one first")
         self._changes.undo()
-        self._layers = []
+        self._depths = []
 
     def __enter__(self) -> "Attachment":
         return self
@@ -51,7 +73,7 @@ class Attachment:
     def __repr__(self) -> str:
         names = ", ".join(dict.fromkeys(self.backends.values()))
         skipped = f", {len(self.skipped)} skipped" if self.skipped else ""
-        state = "on" if self._layers else "detached from"
+        state = "on" if self._depths else "detached from"
         return f"<Attachment: {len(self.backends)} attention modules {state} {names}{skipped}>"
 
 
@@ -79,23 +101,23 @@ def attach(
             f"got {type(model).__name__}"
         )
     modules = _modules(components)
-    reading.names_in_class.cache_clear()  # a class may have been patched since it was read
+    survey.names_in_class.cache_clear()  # a class may have been patched since it was read
     found = [one for one in (survey.examine(*entry) for entry in modules.items()) if one]
-    choices = coverage.Choices(backend, skip, modules)
-    backends = {one.path: choices.backend(one.path) for one in found if choices.serves(one.path)}
+    chosen = _BackendMap(backend, skip, modules)
+    backends = {one.path: chosen.backend(one.path) for one in found if chosen.serves(one.path)}
     for name in dict.fromkeys(backends.values()):
         scope.require(name)
-    coverage.check(type(model).__name__, found, backends, choices)
+    _check_coverage(type(model).__name__, found, backends, chosen)
     changes = Changes()
     try:
-        _release(found, backends, changes)
-        _connect(modules, found, backends, choices, documents, changes)
+        _disconnect_earlier(found, backends, changes)
+        _connect(modules, found, backends, chosen, documents, changes)
         for path, component in components.items():
-            if choices.serves(path):
-                _enclose(component, path, found, backends, choices, changes)
+            if chosen.serves(path):
+                _catch_other_sdpa_calls(component, path, found, backends, chosen, changes)
         attention = {one.module for one in found}
         served = {modules[path] for path in backends}
-        covered = {module for path, module in modules.items() if choices.serves(path)}
+        covered = {module for path, module in modules.items() if chosen.serves(path)}
         drift.watch_modules(model, attention, served, covered, changes)
         return Attachment(found, backends, changes)
     except BaseException:
@@ -103,8 +125,40 @@ def attach(
         raise
 
 
+class _BackendMap:
+    """Holds the `backend` and `skip` arguments of `attach`. The longest matching path decides."""
+
+    def __init__(
+        self,
+        backend: Backend | Mapping[str, Backend] | None,
+        skip: Iterable[str],
+        paths: Collection[str],
+    ) -> None:
+        given = dict(backend) if isinstance(backend, Mapping) else {"": backend}
+        if given.get("") is None:
+            given[""] = scope.current_backend()
+        if not isinstance(skip, Iterable):
+            raise InputError(f"skip must be a list of paths, got {shown(skip)}")
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        for argument, named in (("backend", given), ("skip", self.skip)):
+            for path in named:
+                _check_path(argument, path, paths)
+        self.backends = {path: names.spelled(name) for path, name in given.items()}
+        for name in self.backends.values():
+            names.parse(name)
+        for path in self.skip:
+            if path and path in self.backends:
+                raise InputError(f"{path!r} is named in both backend and skip")
+
+    def serves(self, path: str) -> bool:
+        return _nearest(path, [*self.backends, *self.skip]) not in self.skip
+
+    def backend(self, path: str) -> str:
+        return self.backends[_nearest(path, self.backends)]
+
+
 def _modules(components: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """A module that appears in several places goes by its first path."""
+    """Return every module by its path. One that appears twice goes by its first path."""
     paths: dict[nn.Module, str] = {}
     for name, component in components.items():
         for path, module in survey.walk(component, name):
@@ -112,8 +166,8 @@ def _modules(components: dict[str, nn.Module]) -> dict[str, nn.Module]:
     return {path: module for module, path in paths.items()}
 
 
-def _release(found: list[Found], backends: dict[str, str], changes: Changes) -> None:
-    """Take an earlier attachment off the modules that this one serves or that it has lost."""
+def _disconnect_earlier(found: list[Found], backends: dict[str, str], changes: Changes) -> None:
+    """Switch off an earlier attachment on modules that this one serves or that have changed."""
     for path, module, route, _ in found:
         if vars(module).get(SITE) is None:
             continue
@@ -126,7 +180,7 @@ def _connect(
     modules: dict[str, nn.Module],
     found: list[Found],
     backends: dict[str, str],
-    choices: coverage.Choices,
+    chosen: _BackendMap,
     documents: Documents,
     changes: Changes,
 ) -> None:
@@ -135,10 +189,10 @@ def _connect(
         one.documents = documents
     on_interface = [one.module for one in found if one.route is Route.TRANSFORMERS]
     if any(module in sites for module in on_interface):
-        from hotshoe.integrations import transformers
+        from hotshoe.integrations import transformers_attention
 
-        covered = [module for path, module in modules.items() if choices.serves(path)]
-        transformers.connect(covered, on_interface, sites, changes)
+        covered = [module for path, module in modules.items() if chosen.serves(path)]
+        transformers_attention.connect(covered, on_interface, sites, changes)
     for _, module, route, _ in found:
         if module not in sites:
             continue
@@ -147,24 +201,26 @@ def _connect(
 
             diffusers.connect(module, sites[module] if route is Route.DIFFUSERS else None, changes)
         if route is Route.FUNCTION_MODE:
-            function_mode.connect(module, sites[module], function_mode.demand_on(module), changes)
+            function_mode.connect(
+                module, sites[module], function_mode.requirement_for(module), changes
+            )
     for path, module in modules.items():
         if isinstance(module, survey.FUSED_PARENTS) and any(m in sites for m in module.modules()):
-            site = Site(choices.backend(path), path) if choices.serves(path) else None
+            site = Site(chosen.backend(path), path) if chosen.serves(path) else None
             function_mode.connect(module, site, function_mode.ANYTHING, changes)
 
 
-def _enclose(
+def _catch_other_sdpa_calls(
     component: nn.Module,
     path: str,
     found: list[Found],
     backends: dict[str, str],
-    choices: coverage.Choices,
+    chosen: _BackendMap,
     changes: Changes,
 ) -> None:
-    """Catch the SDPA calls that reading the code of a plain torch model did not reveal."""
+    """Put a function mode around a plain torch model, for SDPA calls that `survey` missed."""
     inside = [module for _, module in survey.walk(component, path)]
-    if any(reading.is_hosted(type(module)) for module in inside):
+    if any(survey.is_hosted(type(module)) for module in inside):
         return
     members = set(inside)
     attention = [one for one in found if one.module in members]
@@ -174,8 +230,127 @@ def _enclose(
         return
     callers = {one.module for one in attention}
     if inside[0] not in callers:
-        site = Site(choices.backend(path), path)
+        site = Site(chosen.backend(path), path)
         function_mode.connect(inside[0], site, function_mode.ANYTHING, changes)
     for skipped_path, module in survey.walk(component, path):
-        if skipped_path in choices.skip or (module in callers and skipped_path not in backends):
+        if skipped_path in chosen.skip or (module in callers and skipped_path not in backends):
             function_mode.connect(module, None, function_mode.ANYTHING, changes)
+
+
+def _check_coverage(
+    model: str, found: list[Found], backends: dict[str, str], chosen: _BackendMap
+) -> None:
+    """Raise unless each module in `backends` has a route, and a head size its backend takes."""
+    if not found:
+        reason = Reason(
+            "unsupported-model",
+            "no module calls torch's SDPA, nn.MultiheadAttention or a host's attention interface",
+            "call hotshoe.attention or hotshoe.scaled_dot_product_attention in the model's code",
+        )
+        raise UnsupportedError(f"hotshoe found no attention in {model}", [reason])
+    if not backends:
+        raise InputError(f"skip={chosen.skip} leaves no attention module of {model} to attach")
+    out_of_reach: dict[str, list[str]] = {}
+    too_wide: dict[tuple[Reason, ...], list[str]] = {}
+    for one in found:
+        if one.path not in backends:
+            continue
+        if one.route is Route.NONE:
+            out_of_reach.setdefault(one.problem, []).append(one.path)
+        elif refusals := _head_size_refusals(one.module, backends[one.path]):
+            too_wide.setdefault(refusals, []).append(one.path)
+    if not out_of_reach and not too_wide:
+        return
+    unreachable = [path for paths in out_of_reach.values() for path in paths]
+    wide = [path for paths in too_wide.values() for path in paths]
+    all_paths = [one.path for one in found]
+    skip = [*chosen.skip, *_shortest_cover(unreachable, all_paths)]
+    skipping = f"pass skip={skip} to leave these modules as they are"
+    if len(unreachable) == len(backends):
+        skipping = "use a model whose attention calls torch's SDPA: none of this one can be served"
+    mapping = {**chosen.backends, **dict.fromkeys(_shortest_cover(wide, all_paths), "auto")}
+    remapping = f"pass backend={mapping}"
+    if len(unreachable) + len(wide) < len(backends):
+        remapping += f", or skip={[*chosen.skip, *_shortest_cover(unreachable + wide, all_paths)]}"
+    reasons = [
+        Reason("unsupported-module", f"{_summary(paths)}: {problem}", skipping)
+        for problem, paths in out_of_reach.items()
+    ] + [
+        Reason(reason.code, f"{_summary(paths)}: {reason.message}", remapping, reason.provider)
+        for refusals, paths in too_wide.items()
+        for reason in refusals
+    ]
+    count = f"{len(unreachable) + len(wide)} of the {len(found)} attention modules of {model}"
+    raise UnsupportedError(f"hotshoe cannot serve {count}, so the model is unchanged", reasons)
+
+
+def _head_size_refusals(module: nn.Module, backend: str) -> tuple[Reason, ...]:
+    """Only the head size is checked here, because a model often moves after it is attached."""
+    size = _head_size(module)
+    if size is None:
+        return ()
+    weight = next((p for p in module.parameters() if p.is_floating_point()), None)
+    device = "cpu" if weight is None or weight.is_meta else str(weight.device)
+    dtype = "bfloat16" if weight is None else DTYPE_NAMES.get(weight.dtype, "bfloat16")
+    plan, _ = plan_for(backend, Request(device, dtype, 1, 1, size, size))
+    loaded = [rs for rs in plan.rejected.values() if all(r.is_about_the_call for r in rs)]
+    refusals = [[r for r in reasons if r.code == "unsupported-head-dim"] for reasons in loaded]
+    if plan.provider is not None or not all(refusals):
+        return ()
+    return tuple(reasons[0] for reasons in refusals)
+
+
+def _head_size(module: nn.Module) -> int | None:
+    """Return None if the attributes do not show the size. The first call then checks it."""
+    state = vars(module)
+    for name in _HEAD_SIZES:
+        if isinstance(state.get(name), int):
+            return int(state[name])
+    heads = next((state[name] for name in _HEAD_COUNTS if isinstance(state.get(name), int)), None)
+    for name, parts in _QUERY_PROJECTIONS.items():
+        projection = _torch.children(module).get(name)
+        if hasattr(projection, "out_channels"):  # a VAE's convolution, which makes one head
+            return int(projection.out_channels) // (parts * (heads or 1))  # type: ignore
+        if heads and hasattr(projection, "out_features"):
+            return int(projection.out_features) // (parts * heads)  # type: ignore
+    return None
+
+
+def _is_within(path: str, ancestor: str) -> bool:
+    return ancestor in ("", path) or path.startswith(f"{ancestor}.")
+
+
+def _nearest(path: str, ancestors: Iterable[str]) -> str:
+    return max((ancestor for ancestor in ancestors if _is_within(path, ancestor)), key=len)
+
+
+def _check_path(argument: str, path: object, paths: Collection[str]) -> None:
+    if not isinstance(path, str):
+        raise InputError(f"{argument} must name modules by their paths, got {shown(path)}")
+    if path and path not in paths:
+        close = difflib.get_close_matches(path[:200], paths)
+        known = close or [other for other in paths if other and "." not in other]
+        raise InputError(
+            f"{argument} names {shown(path)}, which is no component or module of this model; "
+            f"did you mean one of {known[:12]}?"
+        )
+
+
+def _shortest_cover(paths: list[str], all_paths: list[str]) -> list[str]:
+    """Return the shortest paths that contain `paths` and no other attention module."""
+    others = set(all_paths) - set(paths)
+    if not others:
+        return [""] if paths else []
+    taken = {ancestor for other in others for ancestor in _ancestry(other)}
+    shortest = (next((a for a in _ancestry(path) if a not in taken), path) for path in paths)
+    return list(dict.fromkeys(shortest))
+
+
+def _ancestry(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+
+
+def _summary(paths: list[str]) -> str:
+    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    return f"{paths[0] or 'the model'}{more}"

@@ -1,4 +1,4 @@
-"""diffusers: importing this registers `set_attention_backend("hotshoe")`."""
+"""The diffusers integration. Importing it registers `set_attention_backend("hotshoe")`."""
 
 import functools
 import inspect
@@ -9,21 +9,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from hotshoe import _torch
-from hotshoe.core.call import checked_call
+from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import checked_flag
+from hotshoe.distributed.attend import attend
+from hotshoe.distributed.job import Job
 from hotshoe.integrations import drift
-from hotshoe.integrations.context_parallel import across_ranks, splits_tokens
-from hotshoe.integrations.enums import add_member
-from hotshoe.integrations.reading import DISPATCH
-from hotshoe.integrations.refusals import (
+from hotshoe.integrations.patches import (
+    Hold,
+    Undo,
+    add_member,
     changed_interface,
     private_interface,
-    refuse_dropout,
-    unsupported,
 )
+from hotshoe.integrations.refusals import refusal, refuse_dropout
 from hotshoe.integrations.sdpa import run_top_left, split_mask
 from hotshoe.integrations.sites import SITE, UNATTACHED, Changes, Site, refuse_skipped_scores
+from hotshoe.integrations.survey import DISPATCH
 from hotshoe.selection import dispatch
 
 with private_interface("diffusers"):
@@ -36,7 +38,8 @@ _DISPATCHER_PARAMETERS = (
     "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa",
     "attention_kwargs", "backend", "parallel_config",
 )  # fmt: skip
-_PROCESSOR = "_hotshoe_processor"
+_PROCESSOR = "_hotshoe_processor"  # the class and the backend of the processor that was attached
+_NO_PARALLELISM = "run without context parallelism, or attach with skip=[...] for these modules"
 
 
 def _attention(
@@ -52,15 +55,18 @@ def _attention(
     return_lse: bool = False,
     _parallel_config: object = None,
 ) -> Any:
-    """(B, L, H, D) tensors, with SDPA's meaning. diffusers drops any argument not named here."""
+    """Run attention on (B, L, H, D) tensors, with SDPA's meaning.
+
+    diffusers silently drops any argument that this signature does not name.
+    """
     site.note_call()
     refuse_skipped_scores()
-    if splits_tokens(_parallel_config):
+    if _splits_tokens(_parallel_config):
         options = (attn_mask, dropout_p, is_causal, scale, return_lse)
-        return across_ranks(site, _parallel_config, query, key, value, *options)
+        return _across_ranks(site, _parallel_config, query, key, value, *options)
     refuse_dropout(dropout_p)
     batch, keys = key.shape[:2]
-    if attn_mask is not None and attn_mask.shape == (batch, keys):  # as its native backend reads it
+    if attn_mask is not None and attn_mask.shape == (batch, keys):  # as the native backend reads it
         attn_mask = attn_mask[:, None, None]
     key_mask, mask = split_mask(attn_mask, batch, keys)
     call = checked_call(query, key, value, key_mask=key_mask, mask=mask, softmax_scale=scale)
@@ -75,8 +81,66 @@ def _attention(
     return out, lse.transpose(1, 2)  # diffusers' backends return (B, L, H)
 
 
+def _splits_tokens(parallel_config: Any) -> bool:
+    """Under tensor parallelism alone, each rank has every token of its own heads."""
+    with private_interface("diffusers"):
+        return parallel_config is not None and parallel_config.context_parallel_config is not None
+
+
+def _across_ranks(
+    site: Site,
+    parallel_config: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    return_lse: bool,
+) -> Any:
+    """Serve context parallelism. Return `out` or `(out, lse)` for this rank's queries.
+
+    diffusers' own ring is not used, because it applies a rank's mask to every other rank's keys.
+    """
+
+    def job() -> Job:
+        refuse_dropout(dropout_p)
+        if checked_flag("is_causal", is_causal):
+            problem = "the call is causal, and diffusers does not say where a rank's tokens lie"
+            raise refusal("context-parallel", problem, _NO_PARALLELISM)
+        call = checked_call(q, k, v, softmax_scale=scale, return_lse=return_lse)
+        return Job(call if attn_mask is None else _with_local_mask(call, attn_mask))
+
+    with private_interface("diffusers"):
+        mesh = parallel_config.context_parallel_config._mesh
+    if mesh is None:
+        problem = "the model's context-parallel config has no device mesh yet"
+        raise refusal("context-parallel", problem, "call model.enable_parallelism(config=...)")
+    result = attend(job, mesh, site.backend, as_ring=True, module=site.path)
+    return (result[0], result[1].mT) if return_lse else result
+
+
+def _with_local_mask(call: Call, attn_mask: Tensor) -> Call:
+    """Add a mask to the call. It travels with the keys, so it may depend on the keys alone."""
+    (batch, keys), heads = call.k.shape[:2], call.q.shape[2]
+    if attn_mask.shape == (batch, keys):
+        attn_mask = attn_mask[:, None, None]
+    rows, columns = (1, 1, *attn_mask.shape)[-2:]
+    key_mask, mask = split_mask(attn_mask, batch, keys)
+    if key_mask is None and (rows != 1 or columns != keys or attn_mask.requires_grad):
+        problem = (
+            f"across ranks a mask must be a constant of shape (..., 1, {keys}), over this rank's "
+            f"own keys, but its shape is {tuple(attn_mask.shape)}"
+        )
+        raise refusal("context-parallel", problem, _NO_PARALLELISM)
+    checked = checked_call(call.q, call.k, call.v, key_mask=key_mask, mask=mask)
+    mask = None if checked.mask is None else checked.mask.expand(batch, heads, 1, keys)
+    return call._replace(key_mask=checked.key_mask, mask=mask)
+
+
 class _AttachedBackend:
-    """A processor's `_attention_backend`. To diffusers it equals "hotshoe"; it also holds the site.
+    """An attached processor's `_attention_backend`. It equals "hotshoe", and carries the site.
 
     The dispatcher tells a backend nothing about its caller. So in the files that define attached
     processors, the dispatcher's name is bound to `_dispatch`, which passes on all other calls.
@@ -87,12 +151,7 @@ class _AttachedBackend:
     def __init__(self, site: Site, files: list[str]) -> None:
         self.site = site
         self.files = files
-        for file in files:
-            names = vars(sys.modules[file])
-            if names.get(DISPATCH) is _stock_dispatch:
-                names[DISPATCH] = _dispatch
-            elif names.get(DISPATCH, _dispatch) is not _dispatch:
-                raise changed_interface("diffusers", f"{file} has replaced {DISPATCH}")
+        self.hold = Hold(*((_replace_dispatcher, file) for file in files))
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return _AttachedBackend, (self.site, self.files)
@@ -105,6 +164,21 @@ class _AttachedBackend:
 
     def __repr__(self) -> str:
         return f"<hotshoe on {self.site.backend}>"
+
+
+def _replace_dispatcher(file: str) -> Undo:
+    """Bind the dispatcher's name to `_dispatch` in one Python module. This is a `Patch`."""
+    names = vars(sys.modules[file])
+
+    def restore() -> None:
+        if names.get(DISPATCH) is _dispatch:
+            names[DISPATCH] = _stock_dispatch
+
+    if names.get(DISPATCH) is _stock_dispatch:
+        names[DISPATCH] = _dispatch
+    elif names.get(DISPATCH, _dispatch) is not _dispatch:
+        raise changed_interface("diffusers", f"{file} has replaced {DISPATCH}")
+    return restore
 
 
 def _dispatch(*args: Any, backend: Any = None, **kwargs: Any) -> Any:
@@ -131,10 +205,10 @@ def _dispatch_attached(
     return_lse = extras.pop("return_lse", False)
     unknown = [name for name, given in extras.items() if given is not None]
     if unknown:
-        raise unsupported(
+        raise refusal(
             "argument",
             f"the processor passes attention_kwargs {unknown}, which might change the result",
-            "leave them out, or attach with skip=[...] for these modules",
+            "leave these arguments out, or attach with skip=[...] for these modules",
         )
     options = (dropout_p, is_causal, scale, enable_gqa, return_lse, parallel_config)
     return _attention(site, query, key, value, attn_mask, *options)
@@ -143,15 +217,17 @@ def _dispatch_attached(
 def connect(module: nn.Module, site: Site | None, changes: Changes) -> None:
     """Point a module's processor at `site`, and notice if the processor is replaced later.
 
-    With None it is pointed at torch's SDPA, where a function mode takes the call.
+    With no site, the processor is pointed at torch's SDPA, where a function mode takes the call.
     """
     _check_interface()
     processor = module.processor
     if hasattr(processor, "_attention_backend"):
         # `set_attention_backend` is not used: before 0.43 it switches every model in the process.
         files = [b.__module__ for b in type(processor).__mro__ if b.__module__ in sys.modules]
-        native = attention_dispatch.AttentionBackendName.NATIVE
-        backend = native if site is None else _AttachedBackend(site, list(dict.fromkeys(files)))
+        backend: Any = attention_dispatch.AttentionBackendName.NATIVE
+        if site is not None:
+            backend = _AttachedBackend(site, list(dict.fromkeys(files)))
+            changes.on_undo(backend.hold.release)
         processor = changes.private_copy(processor, _attention_backend=backend).copy
         holder: Any = _torch.children(module) if isinstance(processor, nn.Module) else vars(module)
         changes.put(holder, "processor", processor)

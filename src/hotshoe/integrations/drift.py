@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from hotshoe import _torch
 from hotshoe.core.errors import UnsupportedError
 from hotshoe.integrations import survey
+from hotshoe.integrations.patches import Hold, Undo, wrap
 from hotshoe.integrations.refusals import refuse
 from hotshoe.integrations.sites import SITE, Changes, awaited
 
@@ -22,16 +24,20 @@ _Hook = TypeVar("_Hook", bound=Callable[..., object])
 
 _IS_ATTENTION = "_hotshoe_is_attention"  # on every module that `attach` has examined
 _SKIPPED = "_hotshoe_skipped"  # the names of the children that `skip` leaves alone
-_CHECK = "_hotshoe_check"
-_FORWARD_FILE = "_hotshoe_forward_file"
+_CHECK = "_hotshoe_check"  # the host's own check of an attention module
+_FORWARD_FILE = "_hotshoe_forward_file"  # the file that defined the class's `forward`
 _KNOWN_FORWARD = "_hotshoe_known_forward"  # a replacement that `attach` has examined
 _HAS_ATTENTION = "_hotshoe_has_attention"  # in the module or below it
-_LAST_WALK = "_hotshoe_last_walk"
+_LAST_WALK = "_hotshoe_last_walk"  # `_last_registration` at the module's last check
+_HOOK_HOLD = "_hotshoe_hook_hold"
 _PIPELINE = "_hotshoe_pipeline"
 
-# Later arrivals without attention, such as LoRA layers, by the ids of each and of its `forward`.
+# Modules added after `attach` that compute no attention, such as LoRA layers.
+# The keys are the ids of the module and of its replaced `forward`.
 _harmless: weakref.WeakValueDictionary[tuple[int, int], nn.Module] = weakref.WeakValueDictionary()
-_last_registration = [object()]  # a new object whenever any module is given a submodule
+# A new object whenever any module is given a submodule. None while no hook reports that.
+_last_registration: list[object] = [None]
+_registration_hook: list[RemovableHandle] = []
 
 
 def _note_registration(module: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -40,13 +46,24 @@ def _note_registration(module: nn.Module, name: str, child: nn.Module | None) ->
         _last_registration[0] = object()
 
 
-nn.modules.module.register_module_module_registration_hook(_note_registration)
+def _hook_registrations() -> Undo:
+    """Have torch call `_note_registration` for every module in the process. This is a `Patch`."""
+
+    def remove() -> None:
+        _registration_hook.pop().remove()
+        _last_registration[0] = None
+
+    if not _registration_hook:
+        register = nn.modules.module.register_module_module_registration_hook
+        _registration_hook.append(register(_note_registration))
+        _last_registration[0] = object()
+    return remove
 
 
 def never_compiled_alone(hook: _Hook) -> _Hook:
-    """torch.compile traces the hook inside a larger graph, and otherwise runs it as it is.
+    """Let torch.compile trace the hook as part of a larger graph, but never on its own.
 
-    Compiled alone, a hook that all models share would use up torch's limit of recompilations.
+    Compiled on its own, a hook that all models share would use up torch's limit of recompilations.
     """
     skip = _torch.SKIP_FRAME
     _torch.set_frame_strategy(hook.__code__, _torch.FrameStrategy(skip, skip))
@@ -58,7 +75,7 @@ def refuse_change(change: str) -> None:
 
 
 def watch_attention(module: nn.Module, check: Check, changes: Changes) -> None:
-    """Run `check` before each call, and demand that a replaced `forward` still reaches hotshoe."""
+    """Run `check` before each call, and raise if a replaced `forward` never reaches hotshoe."""
     changes.put(vars(module), _CHECK, check)
     changes.put(vars(module), _FORWARD_FILE, _forward_file(module))
     changes.put(vars(module), _KNOWN_FORWARD, survey.replaced_forward(module))
@@ -104,7 +121,7 @@ def _has_new_forward(module: nn.Module) -> bool:
 
 
 def _forward_file(module: nn.Module) -> str:
-    """Stands for the class's `forward`, which may not pickle."""
+    """Identify the class's `forward` by its file, because the function may not pickle."""
     code = getattr(type(module).forward, "__code__", None)
     return "" if code is None else str(code.co_filename)
 
@@ -128,37 +145,41 @@ def watch_modules(
             if child is not None and not any(inner in covered for inner in child.modules())
         )
 
+    hold = changes.hold((_hook_registrations,))
     components = survey.components(model)
     for component in components.values():
         earlier: set[nn.Module] = set()
         for _, module in survey.walk(component, ""):
             earlier.add(module)
             inside = set(module.modules())
-            if inside.isdisjoint(covered):  # unmarked, it is noticed if it is put in another place
+            if inside.isdisjoint(covered):  # left unmarked, so that it is noticed if it is moved
                 continue
-            owners = [  # a child that holds its parent would make the walk endless
+            ancestors = [  # a child that holds its parent would make the walk endless
                 name
                 for name, child in _torch.children(module).items()
                 if child in earlier and module in child.modules()
             ]
             changes.put(vars(module), _IS_ATTENTION, module in attention)
             changes.put(vars(module), _HAS_ATTENTION, not inside.isdisjoint(attention))
-            changes.put(vars(module), _SKIPPED, (*skipped(_torch.children(module)), *owners))
+            changes.put(vars(module), _SKIPPED, (*skipped(_torch.children(module)), *ancestors))
         for module in _entry_points(component, served):
             changes.put(vars(module), _LAST_WALK, [None])
+            changes.put(vars(module), _HOOK_HOLD, hold)
             if _check_modules not in _torch.forward_pre_hooks(module).values():
                 changes.on_undo(module.register_forward_pre_hook(_check_modules).remove)
     if callable(model) and not isinstance(model, nn.Module):
-        changes.put(vars(model), _PIPELINE, _WatchedPipeline(type(model), skipped(components)))
+        watched = _WatchedPipeline(type(model), skipped(components))
+        changes.on_undo(watched.hold.release)
+        changes.put(vars(model), _PIPELINE, watched)
 
 
 def _entry_points(
     module: nn.Module, served: Collection[nn.Module], is_checked: bool = False
 ) -> Iterator[nn.Module]:
-    """The modules that programs call, such as a VAE's decoder. Repeated blocks are left out."""
+    """Yield the modules that programs call, such as a VAE's decoder, but no repeated blocks."""
     if (is_checked and module in served) or not any(inner in served for inner in module.modules()):
         return
-    if type(module).forward is not nn.Module.forward and not survey.is_compiled_wrapper(module):
+    if type(module).forward is not nn.Module.forward and not _torch.is_compiled_wrapper(module):
         yield module
         is_checked = True
     if not (is_checked and isinstance(module, (nn.ModuleList, nn.Sequential))):
@@ -174,7 +195,7 @@ def _check_modules(module: nn.Module, args: object) -> None:
         _refuse_unattached(module, type(module).__name__)
         return
     last_walk, now = module.__dict__.get(_LAST_WALK, [None]), _last_registration[0]
-    _refuse_unattached(module, type(module).__name__, is_thorough=last_walk[0] is not now)
+    _refuse_unattached(module, type(module).__name__, now is None or last_walk[0] is not now)
     last_walk[0] = now
 
 
@@ -184,14 +205,14 @@ def _refuse_unattached(module: nn.Module, name: str, is_thorough: bool = True) -
 
 
 def _find_unattached(module: nn.Module, is_thorough: bool) -> str | None:
-    """Its path below `module`.
+    """Return the path below `module` of attention that is not attached, or None.
 
     A quick walk leaves out the parts that had no attention, and those that check themselves.
     """
     state = module.__dict__
     was_attention = state.get(_IS_ATTENTION)
-    is_suspect = was_attention is None or (not was_attention and "forward" in state)
-    if is_suspect and _computes_attention(module):
+    needs_examining = was_attention is None or (not was_attention and "forward" in state)
+    if needs_examining and _computes_attention(module):
         return ""
     if not is_thorough and not state.get(_HAS_ATTENTION, True):
         return None
@@ -207,14 +228,12 @@ def _find_unattached(module: nn.Module, is_thorough: bool) -> str | None:
 
 def _computes_attention(module: nn.Module) -> bool:
     is_known = _IS_ATTENTION in module.__dict__
-    if survey.is_compiled_wrapper(module):
+    if _torch.is_compiled_wrapper(module):
         return False
     if torch.compiler.is_compiling():
-        from hotshoe.integrations.compiled import class_computes_attention
-
         return not is_known and (
             survey.has_processor(module)
-            or class_computes_attention(type(module), *_torch.children(module))
+            or _class_computes_attention(type(module), *_torch.children(module))
         )
     forward = survey.replaced_forward(module)
     if (is_known and forward is None) or (id(module), id(forward)) in _harmless:
@@ -225,17 +244,23 @@ def _computes_attention(module: nn.Module) -> bool:
     return False
 
 
+@_torch.constant
+def _class_computes_attention(kind: type, *children: str) -> bool:
+    """Stands in for `survey.examine` in a trace, where only classes and names are constants."""
+    return survey.route_by_names(kind, survey.names_in_class(kind), children) is not None
+
+
 class _WatchedPipeline:
     """Marks an attached pipeline, whose components are checked at each call.
 
-    Python looks `__call__` up on the class, so that is wrapped. It passes on unmarked pipelines.
+    Python looks `__call__` up on the class, so the class is patched. The wrapper passes on the
+    calls of pipelines without this mark.
     """
 
     def __init__(self, kind: Any, skipped: tuple[str, ...]) -> None:
         self.kind = kind
         self.skipped = skipped
-        if not hasattr(kind.__call__, _PIPELINE):
-            kind.__call__ = _checking_components(kind.__call__)
+        self.hold = Hold((wrap, kind, "__call__", _checking_components))
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return _WatchedPipeline, (self.kind, self.skipped)
@@ -250,5 +275,4 @@ def _checking_components(stock: Callable[..., Any]) -> Callable[..., Any]:
                     _refuse_unattached(component, name)
         return stock(pipeline, *args, **kwargs)
 
-    setattr(call, _PIPELINE, True)
     return call

@@ -1,4 +1,4 @@
-"""Modules that call torch's SDPA themselves: a function mode around them takes the call."""
+"""Route modules that call torch's SDPA directly, through a `TorchFunctionMode` around them."""
 
 import functools
 import inspect
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hotshoe import _torch
-from hotshoe.integrations import drift, reading, survey
+from hotshoe.integrations import drift, survey
 from hotshoe.integrations.refusals import refuse
 from hotshoe.integrations.sdpa import sdpa_at
 from hotshoe.integrations.sites import (
@@ -23,7 +23,7 @@ from hotshoe.integrations.sites import (
     refuse_skipped_scores,
 )
 
-_DEMAND = "_hotshoe_demand"
+_REQUIRED = "_hotshoe_demand"
 _ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention
 _TORCH_SDPA = _torch.sdpa
 _SDPAS = (_TORCH_SDPA, _ATEN_SDPA, _ATEN_SDPA.default)
@@ -32,43 +32,43 @@ _PROJECTIONS = (functional.linear, functional.conv1d, functional.conv2d, functio
 _CALLS = ("_call_impl", "_compiled_call_impl")  # what `module(...)` runs, around `forward`
 _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 
-# What a method must do for its run to count as served.
-ANYTHING = "anything"  # it only encloses attention modules
-NO_BARE_SOFTMAX = "no bare softmax"  # it may skip attention, but not compute it by hand
-A_CALL = "a call"
+# What a method must do for its run to count as served. Pickles hold these values.
+ANYTHING = "anything"  # the module only encloses attention modules
+NO_BARE_SOFTMAX = "no bare softmax"  # it may skip attention, but must not compute it by hand
+A_CALL = "a call"  # it must call SDPA
 
 
-def demand_on(module: nn.Module) -> str:
-    """A module that can reach another kernel would show no softmax while it used that one."""
+def requirement_for(module: nn.Module) -> str:
+    """A module that can use another kernel must call SDPA, since a kernel shows no softmax."""
     if survey.has_processor(module):
         return A_CALL
-    names = reading.names_in_module(module)
-    return A_CALL if reading.DISPATCH in names or reading.other_kernels(names) else NO_BARE_SOFTMAX
+    names = survey.names_in_module(module)
+    return A_CALL if survey.DISPATCH in names or survey.other_kernels(names) else NO_BARE_SOFTMAX
 
 
-def connect(module: nn.Module, site: Site | None, demand: str, changes: Changes) -> None:
-    """A `site` of None keeps the module on torch's SDPA inside an enclosing mode."""
+def connect(module: nn.Module, site: Site | None, required: str, changes: Changes) -> None:
+    """Wrap the module's methods. With no site, it stays on torch's SDPA inside an outer mode."""
     state = vars(module)
-    if site is None and state.get(_DEMAND) is not None:
+    if site is None and state.get(_REQUIRED) is not None:
         return  # an earlier attachment goes on serving it
     # A parent may call the other methods directly, without going through `forward`.
-    names = reading.methods_using(type(module), reading.SDPA | {reading.DISPATCH})
+    names = survey.methods_using(type(module), survey.SDPA | {survey.DISPATCH})
     if type(module).forward is not nn.Module.forward:  # a container has none
         names += ["forward", *(name for name in _CALLS if getattr(module, name) is not None)]
     for name in dict.fromkeys(names):
         if not name.startswith("__") and not _is_routed(module, name):
             changes.put(state, name, _RoutedMethod(module, name).bound)
-    if demand != ANYTHING and _check_routing not in _torch.forward_pre_hooks(module).values():
+    if required != ANYTHING and _check_routing not in _torch.forward_pre_hooks(module).values():
         changes.on_undo(module.register_forward_pre_hook(_check_routing).remove)
     if site is not None:
         site.takes_sdpa = True
     changes.put(state, SITE, site)
-    changes.put(state, _DEMAND, demand)
+    changes.put(state, _REQUIRED, required)
 
 
 def disconnect(module: nn.Module, changes: Changes) -> None:
     """Make the wrappers of an earlier attachment pass their calls on."""
-    changes.put(vars(module), _DEMAND, None)
+    changes.put(vars(module), _REQUIRED, None)
 
 
 def _is_routed(module: nn.Module, name: str) -> bool:
@@ -78,57 +78,59 @@ def _is_routed(module: nn.Module, name: str) -> bool:
 
 @drift.never_compiled_alone
 def _check_routing(module: nn.Module, args: object) -> None:
-    """torch.compile in torch 2.9 passes over the wrapper around a module's call."""
-    if module.__dict__.get(_DEMAND) is None or _is_routed(module, "forward"):
+    """Raise if both wrappers were bypassed, as torch.compile can do in torch 2.9."""
+    if module.__dict__.get(_REQUIRED) is None or _is_routed(module, "forward"):
         return
     if (mode := innermost_site_mode()) is None or mode.module is not module:
         drift.refuse_change(f"the forward of {type(module).__name__} was replaced")
 
 
 class _RoutedMethod:
-    """Stands in for one method of one module.
+    """Runs one method of one module inside a `_Router`.
 
     Other libraries replace `forward` and later restore what they found, which can drop this
     wrapper. So the module's call is wrapped too, and takes over whenever `forward` is not ours.
     """
 
-    may_skip_attention = False  # pickles of earlier releases lack it
+    may_skip_attention = False  # older pickles lack this attribute
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module = module
         self.name = name
         self.method = getattr(module, name)  # the class's, or another library's wrapper
-        self.may_skip_attention = name in _CALLS or name in vars(module)  # as a cache does
+        self.may_skip_attention = name in _CALLS or name in vars(module)  # a cache may skip it
 
     @property
     def bound(self) -> MethodType:
-        """The one form that survives deepcopy and pickle, and compiles once for many blocks."""
+        """Only a bound method survives deepcopy and pickle, and compiles once for many blocks."""
         name = "forward" if self.name in _CALLS else self.name
         return MethodType(_with_signature_of(getattr(type(self.module), name)), self)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, demand = self.module, getattr(self.module, _DEMAND, None)
-        # Without a demand it is detached, beneath a wrapper that came later.
-        if demand is None or (self.name in _CALLS and _is_routed(module, "forward")):
+        module, required = self.module, getattr(self.module, _REQUIRED, None)
+        # No requirement means that the module is detached, but a later wrapper still calls ours.
+        if required is None or (self.name in _CALLS and _is_routed(module, "forward")):
             return self.method(*args, **kwargs)
         outer = innermost_site_mode()
         if outer is not None and outer.module is module:
             if self.name != "forward":  # the calling method must see that it was served
                 return self.method(*args, **kwargs)
-            outer.served = True  # this wrapper judges in its place
+            outer.served = True  # this wrapper makes the check instead of the outer one
         router = _Router(module)
         with router:
             result = self.method(*args, **kwargs)
-        if not router.served and demand != ANYTHING:
-            self._refuse_bypass(router, demand)
+        if not router.served and required != ANYTHING:
+            self._refuse_bypass(router, required)
         return result
 
-    def _refuse_bypass(self, router: "_Router", demand: str) -> None:
-        is_whole = self.name == "forward" or self.name in _CALLS
-        has_run = is_whole and (router.saw_projection or not self.may_skip_attention)
+    def _refuse_bypass(self, router: "_Router", required: str) -> None:
+        is_main_method = self.name == "forward" or self.name in _CALLS
+        has_run = is_main_method and (router.saw_projection or not self.may_skip_attention)
         is_replaced = functional.scaled_dot_product_attention is not _TORCH_SDPA
-        is_foreign = self.name in _CALLS and survey.replaced_forward(self.module) is not None
-        if router.saw_softmax or (has_run and (demand == A_CALL or is_replaced or is_foreign)):
+        has_other_forward = self.name in _CALLS and survey.replaced_forward(self.module) is not None
+        if router.saw_softmax or (
+            has_run and (required == A_CALL or is_replaced or has_other_forward)
+        ):
             path = getattr(self.module, SITE).path.text
             name = f"{path or 'the model'} ({type(self.module).__name__})"
             fix = "switch the module to its SDPA path"
@@ -148,6 +150,8 @@ def _with_signature_of(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Router(SiteMode):
+    """Sends SDPA calls to hotshoe, and notes the signs of attention that bypasses it."""
+
     saw_softmax = saw_projection = False
 
     def __torch_function__(
@@ -172,7 +176,7 @@ class _Router(SiteMode):
 
 @_torch.without_dynamo  # unlike torch.compiler.disable, it does not import the compiler
 def _multi_head_attention(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    """torch's own code for the projections and masks, with its name for SDPA bound to ours."""
+    """Run torch's own code for the projections and masks, with hotshoe in place of its SDPA."""
     bound = _MULTI_HEAD.bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
@@ -189,7 +193,7 @@ def _multi_head_attention(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor
 
 
 def _padding_alone(given: dict[str, Any]) -> Tensor | None:
-    """The visible keys, if padding is the only mask. torch has by now made it additive."""
+    """Return the visible keys if padding is the only mask. torch may have made it additive."""
     padding: Tensor | None = given["key_padding_mask"]
     if padding is None or padding.requires_grad or given["attn_mask"] is not None:
         return None

@@ -1,65 +1,81 @@
-"""The errors that every host integration shares."""
+"""How the integrations refuse a call, in eager code and in compiled code.
 
-import contextlib
-from collections.abc import Iterator
-from importlib import metadata
+Saved programs name the ops that are defined here, and may be loaded without any host library.
+"""
 
-from hotshoe.core.errors import Reason, UnavailableError, UnsupportedError
+import torch
+from torch import Tensor
 
-KNOWN_TO_WORK = {
-    "diffusers": ("0.40.0", "0.43.0"),
-    "transformers": ("5.13.0", "5.14.1", "5.17.0", "5.27.1"),
-    "vllm-omni": ("0.30.0", "0.32.0rc1"),
-}
+from hotshoe import _torch
+from hotshoe.core.errors import Reason, UnsupportedError
+
+KEEP_STOCK = "attach with separate_documents=False to let them see each other, as stock does"
 
 
-def unsupported(code: str, message: str, fix: str) -> UnsupportedError:
+def refusal(code: str, message: str, fix: str) -> UnsupportedError:
     reason = Reason(f"unsupported-{code}", message, fix)
     return UnsupportedError("hotshoe cannot serve this attention call", [reason])
 
 
 def refuse(code: str, message: str, fix: str) -> None:
-    """Raise `unsupported`. Under torch.compile this returns, and the compiled code raises."""
-    import torch  # vLLM-Omni's plugin imports this module, and loads little
-
+    """Raise a `refusal`. While torch.compile traces, this returns, and the compiled code raises."""
     if not torch.compiler.is_compiling():
-        raise unsupported(code, message, fix)
-    from hotshoe.integrations import compiled
-
-    compiled.refuse(code, message, fix)
+        raise refusal(code, message, fix)
+    _refuse_when_run(code, message, fix)
 
 
 def refuse_dropout(probability: float | None) -> None:
     if probability:
-        raise unsupported(
+        raise refusal(
             "dropout",
-            f"it asks for attention dropout of {probability}",
+            f"the call asks for attention dropout of {probability}",
             "call model.eval(), or set the model's attention dropout to 0",
         )
 
 
-def changed_interface(host: str, change: str) -> UnavailableError:
-    try:
-        installed = f"{host} {metadata.version(host)}"
-    except metadata.PackageNotFoundError:
-        installed = host
-    versions = KNOWN_TO_WORK[host]
-    reason = Reason(
-        "host-interface-changed",
-        f"{change}; known to work: {host} {', '.join(versions[:-1])} and {versions[-1]}",
-        f"pip install {host}=={versions[-1]}",
+@torch.library.custom_op("hotshoe::refuse_model", mutates_args=())
+def _refuse_when_run(code: str, message: str, fix: str) -> None:
+    """An op raises the error, because one that is raised while tracing loses its type."""
+    raise refusal(code, message, fix)
+
+
+@torch.library.custom_op("hotshoe::refuse_compiled_restarts", mutates_args=())
+def refuse_restarts(restarts: Tensor) -> None:
+    _refuse_if(
+        restarts,
+        "position_ids describe packed documents, which this compiled forward cannot separate",
+        f"pass use_cache=False and no attention_mask, or pass cu_seq_lens_q, or {KEEP_STOCK}",
     )
-    return UnavailableError(f"hotshoe cannot plug into {installed}", [reason])
 
 
-@contextlib.contextmanager
-def private_interface(host: str) -> Iterator[None]:
-    """Around code that reaches for names which the host is free to change."""
-    try:
-        yield
-    except (AttributeError, ImportError, KeyError, TypeError) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == host.replace("-", "_"):
-            fix = f"pip install {host}=={KNOWN_TO_WORK[host][-1]}"
-            reason = Reason("not-installed", f"{host} is not installed", fix)
-            raise UnavailableError(f"hotshoe cannot plug into {host}", [reason]) from error
-        raise changed_interface(host, f"its interface has changed ({error})") from error
+@torch.library.custom_op("hotshoe::refuse_restarts", mutates_args=())
+def _refuse_restarted_positions(position_ids: Tensor, key_mask: Tensor | None) -> None:
+    """Only older saved programs call this."""
+    real = torch.ones_like(position_ids, dtype=torch.bool) if key_mask is None else key_mask
+    refuse_restarts(((position_ids == 0).to(real.device) & real_but_the_first(real)).any())
+
+
+@torch.library.custom_op("hotshoe::refuse_looking_ahead", mutates_args=())
+def refuse_looking_ahead(sees_next: Tensor) -> None:
+    _refuse_if(
+        sees_next.any(),
+        "blocks of tokens see each other, which this compiled forward took for a causal mask",
+        "pass attention_mask, even if it is all ones",
+    )
+
+
+def real_but_the_first(real: Tensor) -> Tensor:
+    """Return the (B, L) mask of real tokens, with the first real token of each row cleared."""
+    return real & (real.cumsum(1) > 1)
+
+
+def _refuse_if(condition: Tensor, message: str, fix: str) -> None:
+    """On an accelerator this asserts on the device, so that a CUDA graph can hold it."""
+    if not condition.is_cpu:
+        _torch.assert_async(~condition, f"{message}: {fix}")
+    elif condition:
+        raise refusal("compiled-mask", message, fix)
+
+
+for _op in (_refuse_when_run, refuse_restarts, _refuse_restarted_positions, refuse_looking_ahead):
+    _torch.keep_in_graph(_op)

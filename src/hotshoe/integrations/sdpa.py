@@ -1,4 +1,4 @@
-"""torch's `scaled_dot_product_attention`, translated into hotshoe's call."""
+"""Translate a call of torch's `scaled_dot_product_attention` into a call of hotshoe."""
 
 import math
 
@@ -25,7 +25,7 @@ def scaled_dot_product_attention(
     *,
     backend: Backend | None = None,
 ) -> Tensor:
-    """torch's function of this name, on the provider that `backend` names.
+    """Compute what torch's function of this name does, on the provider that `backend` names.
 
     Tensors are (..., H, L, D), and `is_causal` aligns the first query with the first key.
     Inside an attached module, the default backend is that module's. Dropout is refused.
@@ -51,6 +51,7 @@ def sdpa_at(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """Run an SDPA call on the site's backend, with the site's path in the receipt."""
     refuse_dropout(dropout_p)
     is_causal = checked_flag("is_causal", is_causal)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -60,13 +61,15 @@ def sdpa_at(
     ndim = max(query.ndim, key.ndim, value.ndim)
     q, k, v, batch = _one_batch_dimension(query, key, value, checked_flag("enable_gqa", enable_gqa))
     bottom_right = False
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # it holds no values
+    if (
+        attn_mask is not None and type(attn_mask).__name__ == "CausalBias"
+    ):  # a tensor without values
         if is_causal:
             raise InputError("attn_mask is a CausalBias, so is_causal must be False")
         bottom_right = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
         attn_mask, is_causal = None, not bottom_right
     if attn_mask is not None:
-        if type(attn_mask).__name__ == "Visibility":  # from a model on transformers' interface
+        if type(attn_mask).__name__ == "LazyMask":  # transformers_masks.LazyMask
             attn_mask = attn_mask.as_tensor()  # type: ignore[attr-defined]
         check_tensor("attn_mask", attn_mask, q.device)
         if len(batch) > 1 and attn_mask.ndim > 3:
@@ -93,7 +96,7 @@ def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:
 
 
 def split_mask(mask: Tensor | None, batch: int, keys: int) -> tuple[Tensor | None, Tensor | None]:
-    """`key_mask` and `mask`. A mask is a key mask if its layout proves all its rows equal."""
+    """Return `(key_mask, mask)`. A bool mask whose strides show equal rows is a key mask."""
     if mask is None or mask.dtype != torch.bool or mask.ndim > 4 or mask.numel() == 0:
         return None, mask
     if torch.jit.is_tracing():  # the next call's mask may have another layout
@@ -106,7 +109,7 @@ def split_mask(mask: Tensor | None, batch: int, keys: int) -> tuple[Tensor | Non
 
 
 def run_top_left(site: Site, call: Call) -> Tensor:
-    """A causal call in which query i sees keys 0 to i, whatever the two lengths."""
+    """Run a causal call in which query i sees keys 0 to i, whatever the two lengths are."""
     queries, keys = call.q.shape[1], call.k.shape[1]
     is_traced = torch.jit.is_tracing()  # lengths are then tensors, and no branch may read them
     if not is_traced and queries == keys:
@@ -121,7 +124,7 @@ def run_top_left(site: Site, call: Call) -> Tensor:
 def _one_batch_dimension(
     q: Tensor, k: Tensor, v: Tensor, grouped: bool
 ) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
-    """(B, H, L, D) tensors after SDPA's broadcasting, and the dimensions folded into B."""
+    """Broadcast as SDPA does. Return (B, H, L, D) tensors, and the dimensions folded into B."""
     usual = q.ndim == k.ndim == v.ndim == 4 and q.shape[0] == k.shape[0] == v.shape[0]
     if usual and q.shape[1] == k.shape[1] == v.shape[1]:
         return q, k, v, (q.shape[0],)

@@ -1,4 +1,7 @@
-"""What `attach` leaves on a model, and the record that takes it off again."""
+"""The state that `attach` puts on a model, and the log of changes that takes it off again.
+
+A `Site` is a call site: one attention module, with its backend and its path.
+"""
 
 import copy
 import threading
@@ -10,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotshoe import _torch
 from hotshoe.core.call import Call
+from hotshoe.integrations.patches import Hold, Patch
 from hotshoe.integrations.refusals import refuse
 from hotshoe.selection import dispatch
 from hotshoe.selection.module_paths import ModulePath
@@ -21,7 +25,7 @@ _Shared = TypeVar("_Shared")
 
 
 class Documents:
-    """Whether an attachment separates packed documents that stock attention would join."""
+    """Says whether an attachment separates packed documents that stock attention would join."""
 
     def __init__(self, separate: bool = True) -> None:
         self.separate = separate
@@ -33,7 +37,7 @@ class _Flag:
 
 
 class _Awaited(threading.local):
-    """Whether a module with a replaced `forward` has yet to reach its site.
+    """Is set while a module with a replaced `forward` runs and has not yet called hotshoe.
 
     Compiled code loses a write to a thread-local attribute, so the flag is an object of its own.
     """
@@ -46,11 +50,11 @@ awaited = _Awaited()
 
 
 class Site:
-    """Where calls come from, and the backend that serves them. None is the one in force."""
+    """The caller's backend and module path. A backend of None means the one in force."""
 
-    # Pickles of earlier releases lack these, so each has its default on the class.
+    # Older pickles lack these attributes, so each has a default on the class.
     documents = Documents()
-    is_awaited = False
+    is_awaited = False  # whether the module's `forward` was replaced, so that calls must be noted
     takes_sdpa = False  # whether its calls come through a function mode
 
     def __init__(self, backend: str | None = None, path: str | None = None) -> None:
@@ -69,7 +73,7 @@ UNATTACHED = Site()
 
 
 class SiteMode(TorchFunctionMode):
-    """Active while a method of an attached module runs. A skipped module has no site."""
+    """This mode is active while a method of an attached module runs. A skipped one has no site."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -78,7 +82,7 @@ class SiteMode(TorchFunctionMode):
         self.served = False
 
     def serving(self) -> Any:
-        """Around a call, so that no enclosing mode takes it again."""
+        """Return a context to run a served call in, so that no enclosing mode takes it again."""
         self.served = True
         return _torch.without_function_modes()
 
@@ -89,18 +93,18 @@ def innermost_site_mode() -> SiteMode | None:
 
 
 def refuse_skipped_scores() -> None:
-    """diffusers' layer skip replaces torch's SDPA by a function mode, which would see no call."""
+    """diffusers' layer skip intercepts torch's SDPA, so it would have no effect on hotshoe."""
     for mode in _torch.function_modes():
         if type(mode).__name__ == "AttentionScoreSkipFunctionMode":
             refuse(
                 "module",
-                "a layer-skip hook with skip_attention_scores=True is on this module",
+                "an attached module has diffusers' layer-skip hook with skip_attention_scores=True",
                 "attach with skip=[...] for the blocks that the hook names",
             )
 
 
 class Changes:
-    """Edits to a model, which `undo` takes back, last first."""
+    """A log of edits to a model, which `undo` takes back in reverse order."""
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
@@ -113,7 +117,7 @@ class Changes:
             self._steps.pop()()
 
     def put(self, table: dict[str, Any], name: str, value: object) -> None:
-        """Set an entry. If someone replaces it in the meantime, theirs stays."""
+        """Set an entry until `undo`. If someone else replaces it in the meantime, theirs stays."""
         before = table.get(name, _ABSENT)
         table[name] = value
 
@@ -127,6 +131,12 @@ class Changes:
 
         self.on_undo(restore)
 
+    def hold(self, patch: Patch) -> Hold:
+        """Install a patch until `undo`. The caller stores the hold on the modules that need it."""
+        hold = Hold(patch)
+        self.on_undo(hold.release)
+        return hold
+
     def private_copy(self, shared: _Shared, **own: object) -> "PrivateCopy[_Shared]":
         private = PrivateCopy(shared, own)
         self.on_undo(private.hand_back)
@@ -134,7 +144,7 @@ class Changes:
 
 
 class PrivateCopy(Generic[_Shared]):
-    """A copy with attributes of its `own`, for an object that other models may hold too."""
+    """A shallow copy of an object that other models may share, with some attributes replaced."""
 
     def __init__(self, shared: _Shared, own: dict[str, object]) -> None:
         self.copy = copy.copy(shared)
@@ -145,14 +155,14 @@ class PrivateCopy(Generic[_Shared]):
         self._copy_before = dict(vars(self.copy))
 
     def follow(self) -> None:
-        """Take over what has been set on the original in the meantime."""
+        """Bring the copy up to date with what has been set on the original."""
         for name, value in vars(self._shared).items():
             if self._shared_before.get(name, _ABSENT) is not value and name not in self._own:
                 vars(self.copy)[name] = value
                 self._shared_before[name] = self._copy_before[name] = value
 
     def hand_back(self) -> None:
-        """Pass on what was set on the copy. Whoever kept the copy then sees the original."""
+        """Write the copy's later changes to the original, and make the copy equal the original."""
         for name, value in vars(self.copy).items():
             if self._copy_before.get(name, _ABSENT) is not value:
                 vars(self._shared)[name] = value

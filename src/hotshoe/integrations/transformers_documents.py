@@ -1,4 +1,4 @@
-"""Packed documents that hotshoe separates where transformers' `sdpa` and `eager` do not.
+"""Warnings and refusals for packed documents that hotshoe separates and stock attention joins.
 
 A cache does not record where its documents lie, so a later step could not keep them apart.
 Such a cache is marked, and the step is refused.
@@ -11,51 +11,51 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, masking_utils
+from transformers import Cache
 
 from hotshoe.core.modes import is_capturing
-from hotshoe.integrations import compiled
-from hotshoe.integrations.compiled import KEEP_STOCK, real_but_the_first
-from hotshoe.integrations.refusals import refuse, unsupported
+from hotshoe.integrations import refusals
+from hotshoe.integrations.refusals import KEEP_STOCK, real_but_the_first, refusal, refuse
 from hotshoe.integrations.sites import Documents
 
 _MARK = "_hotshoe_holds_documents"
 
 
+class _Slot:
+    def __init__(self) -> None:
+        self.cache: Cache | None = None
+
+
 class _Pending(threading.local):
-    cache: Cache | None = None
+    """The cache is in an object of its own: torch.compile mishandles writes to a thread-local."""
+
+    def __init__(self) -> None:
+        self.slot = _Slot()
 
 
 _pending = _Pending()
 
 
-def hand_caches_to_masks(implementations: tuple[str, ...]) -> None:
-    """transformers does not show a mask function the cache, so note it in the step before."""
-    stock = masking_utils._preprocess_mask_arguments
-
-    @functools.wraps(stock)
-    def noting(config: Any, *args: Any, **kwargs: Any) -> Any:
-        result = stock(config, *args, **kwargs)
-        is_finished = result[0]  # then no mask function is called
-        if config._attn_implementation in implementations and not is_finished:
-            caches = [given for given in (*args, *kwargs.values()) if isinstance(given, Cache)]
-            take_cache()
-            if caches:
-                _pending.cache = caches[0]
-        return result
-
-    masking_utils._preprocess_mask_arguments = noting
+def note_cache(*arguments: object) -> None:
+    """Keep the cache among `arguments`, if there is one, for the mask function that runs next."""
+    caches = [given for given in arguments if isinstance(given, Cache)]
+    take_cache()
+    if caches:
+        _pending.slot.cache = caches[0]
 
 
 def take_cache() -> Cache | None:
-    """Without a cache nothing is written, since a compiled checkpoint allows no side effect."""
-    if (cache := _pending.cache) is not None:
-        _pending.cache = None
+    """Return the noted cache and forget it.
+
+    Without a cache this writes nothing, since a compiled checkpoint allows no side effect.
+    """
+    if (cache := _pending.slot.cache) is not None:
+        _pending.slot.cache = None
     return cache
 
 
 def holds_documents(cache: Cache | None, length: int | Tensor) -> bool:
-    """A cache of `length` 0 has been reset, and loses its mark."""
+    """Say whether the cache is marked. One of `length` 0 has been reset, and loses its mark."""
     if not getattr(cache, _MARK, False):
         return False
     is_unreadable = isinstance(length, Tensor) and torch.compiler.is_compiling()
@@ -66,6 +66,7 @@ def holds_documents(cache: Cache | None, length: int | Tensor) -> bool:
 
 
 def note_separation(documents: Documents, cache: Cache | None) -> None:
+    """Mark the cache, and warn once that the result differs from stock attention's."""
     if cache is not None:
         setattr(cache, _MARK, True)
     if torch.compiler.is_compiling():
@@ -101,7 +102,7 @@ def refuse_step() -> None:
 
 
 def later_tokens(arguments: dict[str, Any]) -> Tensor:
-    """Which queries are real tokens after other real tokens. `arguments` are those of the mask."""
+    """Mark the queries that are real tokens and follow one. `arguments` describe the mask."""
     places = torch.arange(arguments["q_length"], device=arguments["device"]) + arguments["q_offset"]
     if (real := arguments.get("attention_mask")) is None:
         return places > 0  # type: ignore[no-any-return]
@@ -112,9 +113,9 @@ def refuse_restarts(position_ids: Tensor, is_later: Tensor) -> None:
     """Raise if one of the `later_tokens` begins a document."""
     restarts = ((position_ids == 0).to(is_later.device) & is_later).any()
     if torch.compiler.is_compiling() or is_capturing(restarts):
-        compiled.refuse_restarts(restarts)
+        refusals.refuse_restarts(restarts)
     elif restarts:
-        raise unsupported(
+        raise refusal(
             "packed-cache",
             "position_ids begin a new document, which a cached step cannot keep from the others",
             f"start a new cache for each document, or {KEEP_STOCK}",

@@ -1,7 +1,7 @@
-"""transformers' mask, kept as what it means: padding, causality, a window and documents.
+"""Turn transformers' attention mask into options: padding, causality, a window and documents.
 
-The model asks for its mask once per forward and hands the result to every layer. It describes the
-mask by a function of indices. Patterns that we do not recognise become a (B, 1, Lq, Lk) mask.
+A model asks for its mask once per forward pass and hands the result to every layer. It describes
+the mask by a function of indices. A pattern that we do not recognise becomes a (B, 1, Lq, Lk) mask.
 """
 
 import copy
@@ -22,8 +22,7 @@ from transformers.masking_utils import (
 from hotshoe import _torch
 from hotshoe.core.offsets import Offsets, RawPacking
 from hotshoe.integrations import transformers_documents as documents
-from hotshoe.integrations.compiled import real_but_the_first, refuse_looking_ahead
-from hotshoe.integrations.refusals import unsupported
+from hotshoe.integrations.refusals import real_but_the_first, refusal, refuse_looking_ahead
 
 # The attention implementations that are registered. A name with "flash", "sdpa" or "/" in it
 # would be treated specially. `attach` gives the second to a model that was on `sdpa`.
@@ -42,8 +41,8 @@ class _Pattern(NamedTuple):
     starts: Tensor | None = None  # bool (B, L): where a document begins
 
 
-class Visibility:
-    """Passes through a model in place of the mask tensor.
+class LazyMask:
+    """Stands in for the mask tensor on its way through a model, and builds it only on demand.
 
     A model that computes with its mask gets the tensor that it got before it was attached: the
     bool one of `sdpa`, or else the additive one of `eager`.
@@ -52,16 +51,16 @@ class Visibility:
     ndim = 4
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        self.arguments = arguments  # of transformers' mask functions
+        self.arguments = arguments  # the keyword arguments of transformers' mask functions
         self.queries: int = arguments["q_length"]
         self.keys: int = arguments["kv_length"]
-        self.written: int | None = None  # if a static cache holds more slots than keys
+        self.written: int | None = None  # the number of keys, if a static cache has more slots
         self.causal = False
         self.window: tuple[int | None, int | None] | None = None
         self.key_mask: Tensor | None = None
         self.mask: Tensor | None = None
         self.offsets: RawPacking | None = None
-        self.as_documents: Visibility | None = None
+        self.as_documents: LazyMask | None = None
         self.later_tokens: Tensor | None = None  # None if `position_ids` cannot mark documents
         self.cache: Cache | None = None
         self.follows_documents = False  # whether its keys hold documents that were separated
@@ -70,8 +69,8 @@ class Visibility:
 
     def for_layer(
         self, queries: int, keys: int, position_ids: Tensor | None, has_bias: bool
-    ) -> "Visibility":
-        """`position_ids` that restart separate documents, or are refused where they cannot."""
+    ) -> "LazyMask":
+        """Return the mask for one layer. Restarting `position_ids` separate documents or raise."""
         if queries != self.queries or keys != self.keys or (has_bias and self.offsets is not None):
             return _as_matrix(self.arguments)
         if has_bias or self.offsets is not None:
@@ -79,11 +78,11 @@ class Visibility:
         later = self.later_tokens
         if later is None or position_ids is None or position_ids.shape[1:] != (queries,):
             position_ids = None
-        whole = queries > 1 and queries == (keys if self.written is None else self.written)
-        if not whole or self.mask is not None or torch.compiler.is_compiling():
+        is_whole = queries > 1 and queries == (keys if self.written is None else self.written)
+        if not is_whole or self.mask is not None or torch.compiler.is_compiling():
             if later is not None and position_ids is not None and not self.has_checked_positions:
                 documents.refuse_restarts(position_ids, later)
-                if not whole:  # a compiled activation checkpoint allows no such side effect
+                if not is_whole:  # a compiled activation checkpoint allows no such side effect
                     self.has_checked_positions = True
             return self
         if self.as_documents is None:
@@ -96,7 +95,7 @@ class Visibility:
         return self.as_documents
 
     def _restarts(self, position_ids: Tensor | None) -> Tensor | None:
-        """Where a row's later documents begin. The positions of padding mean nothing.
+        """Mark where a row's later documents begin. The positions of padding are ignored.
 
         transformers itself looks for documents only when there is neither a cache nor a mask.
         """
@@ -119,7 +118,7 @@ class Visibility:
         if restarts is None:
             return None if after_holes.any() else edges
         if (after_holes & ~restarts).any():
-            raise unsupported(
+            raise refusal(
                 "packed-mask",
                 "position_ids describe packed documents, and attention_mask has a hole inside one",
                 "pad only between documents, or at the ends of a row",
@@ -136,7 +135,7 @@ class Visibility:
     def dim(self) -> int:
         return self.ndim
 
-    def to(self, *args: Any, **kwargs: Any) -> "Visibility | Tensor":
+    def to(self, *args: Any, **kwargs: Any) -> "LazyMask | Tensor":
         """Each layer moves what it needs, so a change of device alone changes nothing."""
         if any(isinstance(given, (torch.dtype, Tensor)) for given in (*args, *kwargs.values())):
             return self.as_tensor().to(*args, **kwargs)
@@ -149,7 +148,7 @@ class Visibility:
         return mask
 
     def was_left_out(self) -> bool:
-        """Whether the model had no mask here before it was attached, and went by `is_causal`."""
+        """Say whether stock `sdpa` would have passed no mask here, and gone by `is_causal`."""
         is_plain = self.key_mask is None and self.mask is None and self.offsets is None
         return self.causal and is_plain and self._was_on_sdpa() and self.built_for("sdpa") is None
 
@@ -157,16 +156,16 @@ class Visibility:
         config = self.arguments.get("config")
         return config is not None and config._attn_implementation == BOOL_MASK_NAME
 
-    def __getitem__(self, index: Any) -> "Visibility | Tensor | None":
+    def __getitem__(self, index: Any) -> "LazyMask | Tensor | None":
         """Gemma 4 keeps only the last queries, which see what they saw before."""
         if isinstance(index, tuple) and len(index) == 4 and all(type(i) is slice for i in index):
-            start, whole = index[2].start, slice(None)
-            is_tail = isinstance(start, int) and index == (whole, whole, slice(start, None), whole)
+            start, full = index[2].start, slice(None)
+            is_tail = isinstance(start, int) and index == (full, full, slice(start, None), full)
             if is_tail and (start == 0 or start <= -self.queries):
                 return self
             if is_tail and start < 0 and self.offsets is None:
                 first = self.arguments["q_offset"] + self.queries + start
-                tail = _described({**self.arguments, "q_length": -start, "q_offset": first})
+                tail = _lazy_mask({**self.arguments, "q_length": -start, "q_offset": first})
                 if tail is not None:
                     tail.follows_documents = self.follows_documents or self.has_separated
                 return tail
@@ -180,10 +179,10 @@ class Visibility:
         return getattr(self.as_tensor(), name)
 
     def _refuse_edits(self, *args: object) -> None:
-        raise unsupported(
+        raise refusal(
             "mask-edit",
             "the model changes its attention mask in place, and no layer would see the change",
-            "change a copy, from mask.clone(), and pass that on",
+            "change mask.clone() instead, and pass that to the layers",
         )
 
     __setitem__ = _refuse_edits
@@ -202,43 +201,43 @@ def _on_tensor(name: str) -> Callable[..., Any]:
 
 _OPERATORS = "add radd sub rsub mul rmul neg eq ne lt le gt ge invert and rand or ror xor rxor"
 for _name in _OPERATORS.split():
-    setattr(Visibility, f"__{_name}__", _on_tensor(f"__{_name}__"))
+    setattr(LazyMask, f"__{_name}__", _on_tensor(f"__{_name}__"))
 
 
-def describe_mask(**arguments: Any) -> Visibility | None:
-    """The mask function that transformers calls."""
+def describe_mask(**arguments: Any) -> LazyMask | None:
+    """transformers calls this mask function once per forward pass and kind of layer."""
     cache, given = documents.take_cache(), arguments.get("attention_mask")
-    if isinstance(given, Visibility):  # `generate` has asked already
+    if isinstance(given, LazyMask):  # `generate` has asked already
         return given
     arguments = {"q_offset": 0, "kv_offset": 0, "mask_function": causal_mask_function, **arguments}
-    seen = _described(arguments)
-    if seen is not None:
-        seen.cache = cache
-        seen.follows_documents = documents.holds_documents(cache, arguments["q_offset"])
-    return seen
+    lazy = _lazy_mask(arguments)
+    if lazy is not None:
+        lazy.cache = cache
+        lazy.follows_documents = documents.holds_documents(cache, arguments["q_offset"])
+    return lazy
 
 
-def _described(arguments: dict[str, Any]) -> Visibility | None:
+def _lazy_mask(arguments: dict[str, Any]) -> LazyMask | None:
     if isinstance(arguments["q_offset"], Tensor):  # a static cache's counter, which steps overwrite
         arguments["q_offset"] = arguments["q_offset"].clone()
     if torch.jit.is_tracing():  # it would keep what this call's padding and lengths decide
         return _as_matrix(arguments)
     tracing = torch.compiler.is_compiling()
-    pattern = _guessed(arguments) if tracing else _recognised(arguments["mask_function"])
+    pattern = _pattern_in_trace(arguments) if tracing else _pattern_of(arguments["mask_function"])
     if pattern is None:
         return _as_matrix(arguments)
-    seen = _as_pattern(arguments, pattern)
-    if seen is not None and pattern.right == 0 and pattern.starts is None:
-        seen.later_tokens = documents.later_tokens(arguments)
-    return seen
+    lazy = _as_pattern(arguments, pattern)
+    if lazy is not None and pattern.right == 0 and pattern.starts is None:
+        lazy.later_tokens = documents.later_tokens(arguments)
+    return lazy
 
 
-def _as_pattern(arguments: dict[str, Any], pattern: _Pattern) -> Visibility | None:
+def _as_pattern(arguments: dict[str, Any], pattern: _Pattern) -> LazyMask | None:
     padding = arguments.get("attention_mask")
     tracing = torch.compiler.is_compiling()
     queries, keys = arguments["q_length"], arguments["kv_length"]
     first_query, first_key = arguments["q_offset"], arguments["kv_offset"]
-    seen = Visibility(arguments)
+    lazy = LazyMask(arguments)
     banded = pattern.left is not None or pattern.right is not None
     if banded:
         # A compiled decoding step needs the same shapes each time, so it takes the whole cache.
@@ -250,38 +249,38 @@ def _as_pattern(arguments: dict[str, Any], pattern: _Pattern) -> Visibility | No
         if written > keys or (written < keys and pattern.right != 0):
             return _as_matrix(arguments)
         if written < keys:
-            seen.written = keys = written
-        seen.causal = pattern.right == 0
+            lazy.written = keys = written
+        lazy.causal = pattern.right == 0
         if pattern.left is not None:
-            seen.window = (pattern.left, None if seen.causal else pattern.right)
+            lazy.window = (pattern.left, None if lazy.causal else pattern.right)
         elif queries == 1:
-            seen.causal = False  # the last query sees every key
+            lazy.causal = False  # the last query sees every key
     if padding is not None:
         padding = padding[:, first_key : first_key + keys]
         padding = torch.nn.functional.pad(padding, (0, keys - padding.shape[1]))
         if tracing or not padding.all():
-            seen.key_mask = padding.bool().expand(arguments["batch_size"], -1)
+            lazy.key_mask = padding.bool().expand(arguments["batch_size"], -1)
     if pattern.starts is not None:
-        if seen.key_mask is not None or queries != keys:
+        if lazy.key_mask is not None or queries != keys:
             return _as_matrix(arguments)
-        seen.offsets = _offsets(pattern.starts)
-    unmasked = not banded and seen.key_mask is None and seen.offsets is None
-    return None if unmasked and arguments.get("allow_is_bidirectional_skip") else seen
+        lazy.offsets = _offsets(pattern.starts)
+    unmasked = not banded and lazy.key_mask is None and lazy.offsets is None
+    return None if unmasked and arguments.get("allow_is_bidirectional_skip") else lazy
 
 
-def _as_matrix(arguments: dict[str, Any]) -> Visibility:
-    seen = Visibility(arguments)
+def _as_matrix(arguments: dict[str, Any]) -> LazyMask:
+    lazy = LazyMask(arguments)
     matrix = sdpa_mask(**{**arguments, **_NEVER_NONE})
     assert matrix is not None
-    if not torch.jit.is_tracing() and seen.queries == 1:
-        seen.key_mask = matrix[:, 0, 0]
+    if not torch.jit.is_tracing() and lazy.queries == 1:
+        lazy.key_mask = matrix[:, 0, 0]
     else:
-        seen.mask = matrix
-    return seen
+        lazy.mask = matrix
+    return lazy
 
 
-def _recognised(function: Any) -> _Pattern | None:
-    """Take apart the closures that transformers composes."""
+def _pattern_of(function: Any) -> _Pattern | None:
+    """Recognise a mask function by taking apart the closures that transformers composes."""
     if function is causal_mask_function:
         return _Pattern(right=0)
     if function is bidirectional_mask_function:
@@ -289,22 +288,22 @@ def _recognised(function: Any) -> _Pattern | None:
     if getattr(function, "__module__", None) != masking_utils.__name__:
         return None
     maker = function.__qualname__.partition(".")[0]
-    held = inspect.getclosurevars(function).nonlocals
-    if maker == "sliding_window_overlay" and held["sliding_window"] > 0:
-        return _Pattern(left=held["sliding_window"] - 1)
+    closure = inspect.getclosurevars(function).nonlocals
+    if maker == "sliding_window_overlay" and closure["sliding_window"] > 0:
+        return _Pattern(left=closure["sliding_window"] - 1)
     if maker == "sliding_window_bidirectional_overlay":
-        return _Pattern(held["sliding_window"], held["sliding_window"])
+        return _Pattern(closure["sliding_window"], closure["sliding_window"])
     if maker == "packed_sequence_mask_function":
-        numbers = held["packed_sequence_mask"]
+        numbers = closure["packed_sequence_mask"]
         return _Pattern(starts=numbers != numbers.roll(1, -1))
     if maker == "remap_positions_for_packed_sequence":
-        return _recognised(held["mask_function"])  # within a document, distances are the same
+        return _pattern_of(closure["mask_function"])  # within a document, distances are the same
     if maker == "and_masks":
-        return _all_of([_recognised(part) for part in held["mask_functions"]])
+        return _intersection([_pattern_of(part) for part in closure["mask_functions"]])
     return None
 
 
-def _all_of(parts: list[_Pattern | None]) -> _Pattern | None:
+def _intersection(parts: list[_Pattern | None]) -> _Pattern | None:
     known = [part for part in parts if part is not None]
     starts = [part.starts for part in known if part.starts is not None]
     if len(known) < len(parts) or len(starts) > 1:
@@ -314,11 +313,11 @@ def _all_of(parts: list[_Pattern | None]) -> _Pattern | None:
     return _Pattern(left, right, *starts)
 
 
-def _guessed(arguments: dict[str, Any]) -> _Pattern | None:
-    """`_recognised` for torch.compile, which cannot open a closure: go by the other arguments."""
+def _pattern_in_trace(arguments: dict[str, Any]) -> _Pattern | None:
+    """Infer the pattern from the other arguments, since torch.compile cannot open a closure."""
     function, size = arguments["mask_function"], arguments.get("local_size")
     if function is causal_mask_function or function is bidirectional_mask_function:
-        return _recognised(function)
+        return _pattern_of(function)
     chunked = getattr(arguments.get("config"), "attention_chunk_size", None) is not None
     if chunked or arguments.get("use_vmap", True) or not function.__qualname__.startswith("and_m"):
         return None
@@ -344,7 +343,7 @@ def _guessed(arguments: dict[str, Any]) -> _Pattern | None:
 
 
 def _offsets(starts: Tensor) -> RawPacking:
-    """The batch's rows laid end to end, and cut where a document starts."""
+    """Return the offsets of the batch's rows laid end to end, and cut where a document starts."""
     batch, length = starts.shape
     starts = torch.nn.functional.pad(starts[:, 1:], (1, 0), value=True).flatten()
     if torch.compiler.is_compiling():  # shapes are fixed, so empty sequences fill the spare places

@@ -1,13 +1,12 @@
-"""vLLM-Omni: the plugin entry point, which adds the diffusion attention backend HOTSHOE.
+"""The entry point of the vLLM-Omni plugin, which adds the diffusion attention backend HOTSHOE.
 
-Every process of the host runs this, whether or not it selects HOTSHOE, so it loads little.
+Every process of the host runs this, whether or not it selects HOTSHOE, so it imports little.
 """
 
 import logging
 
 from hotshoe.core.errors import UnavailableError
-from hotshoe.integrations.enums import add_member
-from hotshoe.integrations.refusals import private_interface
+from hotshoe.integrations.patches import add_member, private_interface
 
 __all__ = ["register"]
 
@@ -15,7 +14,7 @@ _BACKEND_CLASS = "hotshoe.integrations.vllm_omni_backend.HotshoeBackend"
 
 
 def register() -> None:
-    """Add a name of our own. Had we overridden one, a failure here would leave the stock kernel."""
+    """Add a new backend name. Overriding an existing one would run stock if this failed."""
     try:
         with private_interface("vllm-omni"):
             from vllm_omni.diffusion.attention.backends import registry

@@ -1,4 +1,4 @@
-"""The classes that vLLM-Omni loads when HOTSHOE is selected."""
+"""The classes that vLLM-Omni loads, by this module's path, when HOTSHOE is selected."""
 
 from typing import Any
 
@@ -8,8 +8,10 @@ from torch import Tensor
 from hotshoe.core import visibility
 from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError
+from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.core.offsets import RawPacking
-from hotshoe.integrations.refusals import private_interface, unsupported
+from hotshoe.integrations.patches import private_interface
+from hotshoe.integrations.refusals import refusal
 from hotshoe.integrations.sdpa import split_mask
 from hotshoe.integrations.sites import Site
 from hotshoe.selection import scope
@@ -22,15 +24,14 @@ with private_interface("vllm-omni"):
     )
     from vllm_omni.diffusion.config import get_current_diffusion_config_or_none
 
-    AttentionBackend.validate_available  # noqa: B018  # without it, a miss would not stop start-up
+    # Without this hook, a provider that fails to load would not stop the server's start-up.
+    AttentionBackend.validate_available  # noqa: B018
 
 __all__: list[str] = []
 
-_OFFSETS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-
 
 class HotshoeBackend(AttentionBackend):  # type: ignore[misc]
-    """It offers whatever the call can express. A provider that lacks something then refuses."""
+    """Declares all that a hotshoe call can express. A provider that lacks a feature refuses it."""
 
     @classmethod
     def validate_available(cls) -> None:
@@ -54,7 +55,7 @@ class HotshoeBackend(AttentionBackend):  # type: ignore[misc]
 
     @staticmethod
     def get_supported_head_sizes() -> list[int]:
-        return []  # any
+        return []  # an empty list allows any size
 
     @classmethod
     def supports_attention_mask(cls, attention_spec: object = None) -> bool:
@@ -90,17 +91,17 @@ class HotshoeImpl(AttentionImpl):  # type: ignore[misc]
         with private_interface("vllm-omni"):
             ring_degree = 1 if config is None else config.parallel_config.ring_degree
         if ring_degree > 1:
-            raise unsupported(
+            raise refusal(
                 "ring",
                 f"ring_degree is {ring_degree}, and vLLM-Omni's ring runs a kernel of its own",
                 "use ulysses_degree in place of ring_degree",
             )
         if qkv_layout not in (None, "BSND", "BSHD"):
             message = f"{prefix or 'a layer'} has qkv_layout={qkv_layout!r}, not 'BSND'"
-            raise unsupported("layout", message, "select another backend for this layer's role")
+            raise refusal("layout", message, "select another backend for this layer's role")
         if backend_kwargs:
             message = f"the attention config sets {sorted(backend_kwargs)}"
-            raise unsupported("argument", message, "leave them out")
+            raise refusal("argument", message, "remove these keys from the attention config")
         self.causal = causal
         self.softmax_scale = softmax_scale
         self.deterministic = bool(getattr(config, "fa_deterministic", False))
@@ -109,7 +110,7 @@ class HotshoeImpl(AttentionImpl):  # type: ignore[misc]
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attn_metadata: Any = None
     ) -> Tensor:
-        """(B, L, H, D) tensors. The host has already joined the `joint_*` fields to them."""
+        """Attend over (B, L, H, D) tensors. The host has joined the `joint_*` fields to them."""
         mask = None if attn_metadata is None else attn_metadata.attn_mask
         extra = {} if attn_metadata is None else attn_metadata.extra
         _refuse_what_changes_the_result(attn_metadata, mask, extra)
@@ -126,11 +127,8 @@ class HotshoeImpl(AttentionImpl):  # type: ignore[misc]
         if offsets is not None and key_mask is None and mask is None:
             query, key, value = (tensor.flatten(0, 1) for tensor in (query, key, value))
         elif offsets is not None:
-            mask, offsets, causal = (
-                _within_documents(query, key, offsets, causal, mask),
-                None,
-                False,
-            )
+            mask = _within_documents(query, key, offsets, causal, mask)
+            offsets, causal = None, False
         call = checked_call(
             query, key, value, offsets, key_mask=key_mask, mask=mask,
             causal=causal, softmax_scale=self.softmax_scale, deterministic=self.deterministic,
@@ -143,18 +141,18 @@ def _refuse_what_changes_the_result(metadata: Any, mask: Tensor | None, extra: A
     """Other keys of `extra` are hints for other backends, which the host tells us to ignore."""
     if extra.get("kv_cache_dtype") not in (None, "auto", "float"):
         message = f"kv_cache_dtype is {extra['kv_cache_dtype']!r}"
-        raise unsupported("argument", message, "set diffusion_kv_cache_dtype to 'auto'")
+        raise refusal("argument", message, "set diffusion_kv_cache_dtype to 'auto'")
     spans = getattr(metadata, "full_attn_spans", None)
     if spans is not None and (mask is None or mask.ndim != 4):
         message = "full_attn_spans comes without the 4-D mask that spells it out"
-        raise unsupported("argument", message, "select another backend for this layer's role")
+        raise refusal("argument", message, "select another backend for this layer's role")
 
 
 def _offsets(extra: Any) -> RawPacking | None:
     if extra.get("cu_seqlens_q") is not None:
-        q, k, longest_q, longest_k = (extra.get(name) for name in _OFFSETS)
+        q, k, longest_q, longest_k = (extra.get(name) for name in PACK_ARGUMENTS)
         return q, k, longest_q, longest_k
-    if any(extra.get(name) is not None for name in _OFFSETS):
+    if any(extra.get(name) is not None for name in PACK_ARGUMENTS):
         raise InputError("the attention metadata describes a pack, yet lacks cu_seqlens_q")
     return None
 
@@ -162,7 +160,7 @@ def _offsets(extra: Any) -> RawPacking | None:
 def _within_documents(
     query: Tensor, key: Tensor, offsets: RawPacking, causal: bool, mask: Tensor | None
 ) -> Tensor:
-    """A packed call takes no mask, so beside one the offsets become a mask too."""
+    """Fold the offsets into the mask, because a packed call cannot take a mask."""
     if query.shape[0] != 1:
         raise InputError(f"a pack with attn_mask must be a batch of 1, got {query.shape[0]}")
     visible = visibility.visible(checked_call(query[0], key[0], key[0], offsets, causal=causal))
