@@ -1,6 +1,7 @@
 """Attached models under torch.compile(fullgraph=True)."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -83,6 +84,19 @@ def test_a_model_that_was_compiled_first_follows_attach_and_detach(build):
         with hotshoe.attach(model, backend):
             assert receipts() == [(path, backend, 1) for path in paths]
     assert receipts() == []
+
+
+def test_a_model_with_a_cache_recompiles_in_a_thread_that_never_ran_it_eagerly():
+    fixture = models.decoder(num_hidden_layers=1)
+    model = compiled(fixture.model, "eager")
+
+    def run():
+        for backend in ("cpu", "reference"):
+            with models.attached(model, backend):
+                fixture.run(model)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run).result()
 
 
 @pytest.mark.parametrize("build", [models.flux, models.conditional_unet])
