@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 import hotshoe
-from hotshoe.checks.devices import synchronize
 from hotshoe.conformance.cases import Lengths
 from hotshoe.conformance.matrix import Case, judge
 from hotshoe.core.call import Call
-from hotshoe.core.causes import described
+from hotshoe.core.causes import error_line
+from hotshoe.core.devices import synchronize
 from hotshoe.core.errors import RefusalError
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel, Provider
@@ -122,7 +122,7 @@ class AdmittedCallError(Exception):
 
     def __init__(self, error: Exception) -> None:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        super().__init__(f"in {Path(frame.filename).name}:{frame.lineno}, {described(error)}")
+        super().__init__(f"in {Path(frame.filename).name}:{frame.lineno}, {error_line(error)}")
 
 
 class _PublicCall(Kernel):

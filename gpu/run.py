@@ -16,8 +16,8 @@ import torch
 
 from gpu import plan
 from gpu.summary import summary
-from hotshoe.checks.devices import checked_device
 from hotshoe.child import cores
+from hotshoe.core.devices import checked_device
 from hotshoe.core.errors import InputError
 from hotshoe.selection import names
 from hotshoe.verify.results import Result, ResultFile, code_files, describe_setup, digest, read_runs

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from hotshoe import InputError
-from hotshoe.diagnosis import described, paste
+from hotshoe.diagnosis import other_machine, paste
 from hotshoe.hub import choose_build
 from hotshoe.providers.registry import FAMILIES, PROVIDERS
 from hotshoe.selection import names
@@ -49,7 +49,7 @@ def pasted_reports(data):
             text = paste.read(file.name)
         except InputError:
             return
-    report = described.diagnose(text, {})
+    report = other_machine.diagnose(text, {})
     assert report.findings
     assert all(finding.message and finding.fix for finding in report.findings)
     json.dumps(asdict(report), ensure_ascii=False, allow_nan=False).encode()

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from hotshoe._torch import EXPORT_LOADER
 
-_MODULES_WITH_OPS = ("hotshoe.api", "hotshoe.selection.tracing", "hotshoe.integrations.compiled")
+_MODULES_WITH_OPS = ("hotshoe.api", "hotshoe.selection.tracing", "hotshoe.integrations.refusals")
 
 
 def _define_ops() -> None:

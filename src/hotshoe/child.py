@@ -17,7 +17,6 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 Function = Callable[..., Any] | str  # "module:function" spares the parent the module's import
@@ -27,7 +26,7 @@ _READY = b"hotshoe's child is ready\n"  # whatever precedes this on stdout is no
 _PR_SET_PDEATHSIG = 1
 
 
-class ChildDiedError(BrokenProcessPool):
+class ChildDiedError(RuntimeError):
     """The child ended before it answered. `output` is the end of what it printed."""
 
     def __init__(self, status: int, output: str) -> None:

@@ -3,7 +3,6 @@
 import itertools
 import pickle
 import signal
-from concurrent.futures.process import BrokenProcessPool
 from datetime import timedelta
 from unittest import mock
 
@@ -19,6 +18,7 @@ from comparing import tensors
 from groups import raised
 from hotshoe import InputError, UnavailableError, UnsupportedError
 from hotshoe.bench.ranks import Ranks
+from hotshoe.child import ChildDiedError
 from hotshoe.distributed import GroupError, attend, gather, ring_attention, shard, ulysses_attention
 from hotshoe.providers.cpu import CpuKernel
 from hotshoe.selection import choice
@@ -226,7 +226,7 @@ def test_a_silent_rank_and_a_killed_rank_are_errors_on_all_others():
         *others, _ = ranks.run(*groups.task(3, lose_a_rank, False))
         assert_all(map(pickle.loads, others), GroupError, "lost touch")
         *others, killed = ranks.start(*groups.task(3, lose_a_rank, True))
-        assert isinstance(killed.exception(timeout=60), BrokenProcessPool)
+        assert isinstance(killed.exception(timeout=60), ChildDiedError)
         assert_all((pickle.loads(it.result(timeout=60)) for it in others), GroupError, "lost touch")
 
 
@@ -247,5 +247,5 @@ def lose_a_rank_of_a_mesh(_):
 def test_a_rank_of_a_mesh_that_is_killed_in_backward_is_an_error_on_all_others():
     with Ranks(4, timeout=90) as ranks:
         *others, killed = ranks.start(*groups.task(4, lose_a_rank_of_a_mesh))
-        assert isinstance(killed.exception(timeout=60), BrokenProcessPool)
+        assert isinstance(killed.exception(timeout=60), ChildDiedError)
         assert_all((pickle.loads(it.result(timeout=60)) for it in others), GroupError, "lost touch")

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotshoe.distributed.layout import shards_of
+from hotshoe.distributed.shards import shards_of
 from hotshoe.distributed.tiles import CAUSAL, Pattern, tiles
 from hotshoe.distributed.ulysses import split_heads
 from slices import positions, uneven

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 import hotshoe
 import lanes
-from hotshoe.hub import pairs
+from hotshoe.hub import compatibility
 from hotshoe.hub.sources import GPUS
 from hotshoe.providers.registry import PROVIDERS
 from local_hub import OLDER_EXACT, STABLE_ABI, LocalHub
@@ -59,14 +59,16 @@ def test_a_fix_leaves_no_conflict_and_never_names_torch():
         ["0.36.0", "0.41.0", "0.43.0"],
         ["0.36.0", "1.10.0", "2.8.0"],
     ):
-        packages = ("kernels", "transformers", "diffusers", pairs.HUB)
+        packages = ("kernels", "transformers", "diffusers", compatibility.HUB)
         before = dict(zip(packages, map(Version, versions), strict=True))
         after = dict(before)
         lowest = Version("0.15.1")
-        for pin in map(Requirement, pins(pairs.install_command(pairs.Stack(before), lowest))):
+        for pin in map(
+            Requirement, pins(compatibility.install_command(compatibility.Stack(before), lowest))
+        ):
             assert pin.name in packages
             after[pin.name] = max(Version(it.version) for it in pin.specifier if it.operator != "<")
-        assert not list(pairs.conflicts(pairs.Stack(after))), before
+        assert not list(compatibility.conflicts(compatibility.Stack(after))), before
         assert after["kernels"] >= lowest
         assert after["transformers"] >= before["transformers"]
 
@@ -92,9 +94,9 @@ def install(tmp_path, monkeypatch):
 )
 def test_an_installed_transformers_is_judged_by_its_own_metadata(install, accepted, pin):
     install("transformers", "9.0", f'kernels{accepted}; extra == "kernels"', "kernels (?)")
-    stack = pairs.installed_stack()
+    stack = compatibility.installed_stack()
     assert stack.accepted("transformers", "kernels") == SpecifierSet(accepted)
-    assert pins(pairs.install_command(stack))[0] == pin
+    assert pins(compatibility.install_command(stack))[0] == pin
 
 
 @pytest.mark.parametrize(
@@ -113,7 +115,9 @@ def test_a_fix_suits_what_other_installed_packages_ask_for_or_says_so(install, d
     install("vllm", "0.30.0", demand)
     versions = {"kernels": Version("0.14.1"), "transformers": Version("5.12.1")}
     assert (
-        pairs.install_command(pairs.Stack(versions, complete=True, installed=True), Version("0.15"))
+        compatibility.install_command(
+            compatibility.Stack(versions, complete=True, installed=True), Version("0.15")
+        )
         == fix
     )
 
@@ -144,12 +148,12 @@ def test_a_client_without_stable_abi_is_flagged_even_where_cuda_is_unknown(docto
 def test_what_an_interrupted_pip_leaves_counts_as_absent(tmp_path, monkeypatch):
     (tmp_path / "diffusers-0.40.0.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
-    assert "diffusers" not in pairs.installed_stack().versions
+    assert "diffusers" not in compatibility.installed_stack().versions
 
 
 def test_the_table_of_ranges_agrees_with_the_installed_packages():
-    installed = pairs.installed_stack()
-    tabled = pairs.Stack(installed.versions)
+    installed = compatibility.installed_stack()
+    tabled = compatibility.Stack(installed.versions)
     assert installed.declared
     for (package, neighbour), declared in installed.declared.items():
         assert tabled.accepted(package, neighbour) in (declared, SpecifierSet())

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import hotshoe
 from hotshoe.core.causes import CAUSES, causes_in, known_cause, squeeze
-from hotshoe.diagnosis import described, paste
+from hotshoe.diagnosis import other_machine, paste
 from mangling import MANGLINGS
 
 PASTES = {
@@ -120,7 +120,7 @@ def test_each_error_is_recognised_however_it_is_mangled(doctor, message, code):
     assert all(finding["message"] and finding["fix"] for finding in clean["findings"])
     for name, mangle in MANGLINGS.items():
         if isinstance(mangled := mangle(message), str):
-            found = described.diagnose(mangled, {}).findings
+            found = other_machine.diagnose(mangled, {}).findings
             assert [it.code for it in found if it.severity == "error"] == [code], name
 
 
@@ -478,7 +478,7 @@ PIECES = [word for text in PASTES.values() for word in text.split()]
 @given(st.lists(st.sampled_from(PIECES) | st.text("0123456789.+=<>:*\n\u0663"), max_size=60))
 def test_any_shuffle_of_real_words_is_diagnosed(words):
     for glue in (" ", ""):
-        assert described.diagnose(glue.join(words), {}).findings
+        assert other_machine.diagnose(glue.join(words), {}).findings
 
 
 def test_facts_at_the_end_of_a_long_log_count(doctor):

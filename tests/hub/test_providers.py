@@ -11,11 +11,10 @@ import comparing
 import doubles
 import hotshoe
 from hotshoe.core.host import Host
-from hotshoe.hub import deadline, loading, pairs
-from hotshoe.hub.builds import Backend
+from hotshoe.hub import compatibility, deadline, loading
+from hotshoe.hub.builds import Backend, Target
 from hotshoe.hub.rules import explain_no_build
 from hotshoe.hub.sources import Source
-from hotshoe.hub.target import Target
 from hotshoe.selection import choice, names
 
 A100, H100, B200 = (Host("cuda", "a GPU", it, "2.13.0") for it in ((8, 0), (9, 0), (10, 0)))
@@ -219,7 +218,9 @@ def test_a_missing_client_is_installed_within_transformers_range(monkeypatch, cl
     versions = {"transformers": Version("5.17.0")} | (
         {"kernels": Version(client)} if client else {}
     )
-    monkeypatch.setattr(pairs, "installed_stack", lambda: pairs.Stack(versions, complete=True))
+    monkeypatch.setattr(
+        compatibility, "installed_stack", lambda: compatibility.Stack(versions, complete=True)
+    )
     with pytest.raises(hotshoe.UnavailableError) as caught:
         loading.load(Source("a/b", ("v1",)))
     assert [(it.code, it.fix) for it in caught.value.reasons] == [
@@ -241,7 +242,7 @@ def test_a_missing_client_is_installed_within_transformers_range(monkeypatch, cl
 def test_a_missing_build_names_the_lowest_client_or_flags_an_unknown_one(
     client, backend, build, codes, words
 ):
-    stack = pairs.Stack({"kernels": Version(client)})
+    stack = compatibility.Stack({"kernels": Version(client)})
     target = Target((2, 13), Backend(*backend))
     reasons = explain_no_build(Source("a/b", ("v1",)), {"v1": [build]}, target, stack)
     assert [reason.code for reason in reasons] == codes

@@ -8,9 +8,8 @@ from pathlib import Path
 from packaging.version import Version
 
 from hotshoe.hub import cache
-from hotshoe.hub.builds import Backend
+from hotshoe.hub.builds import Backend, Target
 from hotshoe.hub.sources import Source
-from hotshoe.hub.target import Target
 
 (STORED,) = (Path(__file__).parent.parent / "data/hub-loads-0.1.0").iterdir()
 SOURCE = Source("kernels-community/stored", ("v1",))

@@ -23,7 +23,7 @@ import support_table
 from gpu import calls, kit, models, plan, run, timings
 from gpu.summary import summary
 from hotshoe.bench.shapes import parse_shape
-from hotshoe.checks import devices
+from hotshoe.core import devices
 from hotshoe.verify import workers
 from hotshoe.verify.results import Finding, Result, ResultFile, describe_setup, read_runs
 from lanes import ROOT

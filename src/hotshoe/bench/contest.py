@@ -15,7 +15,7 @@ from hotshoe.bench.peers import PEERS, Arrangement, Peer, arrangements
 from hotshoe.bench.shapes import Inputs, Shape
 from hotshoe.conformance.comparison import TOLERANCES
 from hotshoe.core.call import DTYPE_NAMES
-from hotshoe.core.causes import described
+from hotshoe.core.causes import error_line
 from hotshoe.core.errors import ConformanceError, RefusalError
 from hotshoe.selection.dispatch import choice_for
 from hotshoe.verify.results import Finding, Status
@@ -152,7 +152,7 @@ class Bench:
             except RefusalError as error:
                 yield _untimed(backend, "refused", "; ".join(it.message for it in error.reasons))
             except RuntimeError as error:  # most often a lack of memory, so the others can go on
-                yield _untimed(backend, "crashed", f"failed: {described(error)}")
+                yield _untimed(backend, "crashed", f"failed: {error_line(error)}")
         sinkless = inputs.without_sinks().bound("reference")() if inputs.shape.sinks else expected
         for arrangement in arrangements(inputs):
             for peer in (peer for peer in self.peers if peer.name in self.versions):

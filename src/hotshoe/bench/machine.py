@@ -7,7 +7,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 import hotshoe
-from hotshoe.checks.devices import checked_device, device_name
+from hotshoe.core.devices import checked_device, device_name
 from hotshoe.core.errors import UnavailableError
 from hotshoe.providers import cpu
 from hotshoe.providers.registry import PROVIDERS

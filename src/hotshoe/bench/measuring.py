@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from hotshoe.checks.devices import synchronize
+from hotshoe.core.devices import synchronize
 
 _SHORTEST_SAMPLE = 0.01  # seconds; quicker calls are repeated
 _SETTLE = 0.02  # one library's threads spin for a while, and would slow the next one's

@@ -84,7 +84,7 @@ def bench(
 
     import torch
 
-    from hotshoe.checks.devices import checked_device
+    from hotshoe.core.devices import checked_device
 
     if threads is not None:
         torch.set_num_threads(threads)

@@ -35,14 +35,14 @@ def doctor(
     as_json: JsonFlag = False,
 ) -> None:
     """Show which providers run, why the others do not, and what fixes them."""
-    from hotshoe.diagnosis import described, live, machine, paste
+    from hotshoe.diagnosis import live, machine, other_machine, paste
 
     if not 0 < timeout <= 86400:
         raise InputError(f"--timeout must be above 0 and at most 86400 seconds, got {timeout}")
     if source or settings:
         facts = machine.parse_settings(settings or ())
         text = "\n".join(map(paste.read, source)) if source else None
-        report = described.diagnose(text, facts, require or ())
+        report = other_machine.diagnose(text, facts, require or ())
     else:
         report = live.diagnose(require or (), timeout, _show_progress)
     if as_json:

@@ -13,7 +13,7 @@ import typer
 from hotshoe import gate as library
 from hotshoe.cli.output import JsonFlag, print_json, print_table
 from hotshoe.core.errors import InputError
-from hotshoe.observe.paths import user_path
+from hotshoe.core.paths import user_path
 
 if TYPE_CHECKING:
     from hotshoe.gate import Report
@@ -71,7 +71,7 @@ def gate(
         arguments["prompt"] = prompt
     _check_writable(page)
     run = library.run  # this comes first, since it reports a missing extra properly
-    from hotshoe.checks.devices import checked_device
+    from hotshoe.core.devices import checked_device
     from hotshoe.gate import images, kernels, metrics, pipelines
 
     # Loading can take minutes, so whatever can be refused is refused before it.

@@ -35,7 +35,7 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure providers against the reference, feature by feature, forward and backward."""
-    from hotshoe.checks.devices import checked_device
+    from hotshoe.core.devices import checked_device
     from hotshoe.verify import runner
     from hotshoe.verify.results import selected
 

@@ -11,7 +11,7 @@ from hotshoe import _torch
 from hotshoe.conformance.cases import GRADIENT_FEATURES, with_strides
 from hotshoe.core.call import Call
 from hotshoe.core.capabilities import unsupported
-from hotshoe.core.causes import described, known_cause
+from hotshoe.core.causes import error_line, known_cause
 from hotshoe.core.errors import ConformanceError, UnavailableError, UnsupportedError
 from hotshoe.core.layout import Packing
 from hotshoe.core.request import Request
@@ -74,7 +74,7 @@ def classify(
     # Some providers import or compile their kernel at the first call. A known cause may sound like
     # a refusal, as in "only supports Ampere GPUs".
     is_broken = isinstance(failure, (UnavailableError, ImportError))
-    if is_broken or known_cause(described(failure)) or isinstance(failure, _torch.CompilerError):
+    if is_broken or known_cause(error_line(failure)) or isinstance(failure, _torch.CompilerError):
         return "unavailable"
     if isinstance(failure, NotImplementedError):
         return "refused"

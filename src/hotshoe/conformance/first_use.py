@@ -15,7 +15,7 @@ from hotshoe.conformance.cases import TINY, Lengths, first_use_cases, sample_cal
 from hotshoe.conformance.comparison import Failure, Measure, classify, compare
 from hotshoe.core import modes, stand_in
 from hotshoe.core.capabilities import spelling
-from hotshoe.core.causes import described, known_cause
+from hotshoe.core.causes import error_line, known_cause
 from hotshoe.core.errors import (
     ConformanceError,
     Reason,
@@ -108,15 +108,15 @@ def _verdict(
 
 
 def _why_unavailable(error: Exception) -> Reason:
-    if isinstance(error, ImportError) or known_cause(described(error)):
+    if isinstance(error, ImportError) or known_cause(error_line(error)):
         return failure_reason(error)
     fix = "mend the compiler that the message names, or name another provider"
-    return Reason("compile-failed", described(error), fix)
+    return Reason("compile-failed", error_line(error), fix)
 
 
 def _failure(kernel: Kernel, request: Request, lengths: Lengths) -> Failure | None:
     try:
-        with stand_in.barred():
+        with stand_in.forbidden():
             return next((it for it in measure(kernel, request, lengths) if not it.holds), None)
     except Exception as error:
         if classify(error) == "out-of-memory":
@@ -161,7 +161,7 @@ def _error_for(
     if isinstance(failure, RefusalError) and failure.reasons:
         finding = failure.reasons[0].message
     elif isinstance(failure, Exception):
-        finding = f"the kernel raised {described(failure)}"
+        finding = f"the kernel raised {error_line(failure)}"
     else:
         finding = str(failure)
     message = f"in a check of {subject}, {finding}"

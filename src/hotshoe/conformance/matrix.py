@@ -7,7 +7,7 @@ import torch
 
 from hotshoe.conformance.cases import SOFTCAP, Lengths, plain_request, sample_call
 from hotshoe.conformance.comparison import Measure, classify, compare, distance, results
-from hotshoe.core.causes import described
+from hotshoe.core.causes import error_line
 from hotshoe.core.errors import ConformanceError, UnsupportedError
 from hotshoe.core.host import detect_host
 from hotshoe.core.request import Request
@@ -142,7 +142,7 @@ def _outcome(provider: Provider, case: Case, request: Request) -> Outcome:
     try:
         measures = _measures(kernel, case, request)
     except Exception as error:
-        kind, detail = classify(error), described(error)
+        kind, detail = classify(error), error_line(error)
         if isinstance(error, (UnsupportedError, ConformanceError)):
             detail = "; ".join(reason.message for reason in error.reasons)
         status = kind if kind == "refused" or kind == "wrong" else "crashed"

@@ -327,7 +327,7 @@ def known_cause(text: str) -> Reason | None:
     return None
 
 
-def described(error: BaseException) -> str:
+def error_line(error: BaseException) -> str:
     """Return an error's type and message on one line of at most 500 characters."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
 

@@ -68,7 +68,7 @@ def real_version(distribution: str) -> str:
 
 
 @contextlib.contextmanager
-def hidden() -> Iterator[None]:
+def bypassed() -> Iterator[None]:
     """Within the block, imports and metadata find what they would without the stand-in."""
     with _lock:
         names = [name for generation in generations() for name in MODULES[generation]]
@@ -107,7 +107,7 @@ def rename_real_modules(names: list[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def barred() -> Iterator[None]:
+def forbidden() -> Iterator[None]:
     """Make the stand-in raise in this thread, to expose a provider that only forwards to it."""
     outer, _thread.is_forbidden = getattr(_thread, "is_forbidden", False), True
     try:
@@ -118,10 +118,10 @@ def barred() -> Iterator[None]:
 
 def refuse_if_forbidden() -> None:
     if getattr(_thread, "is_forbidden", False):
-        raise as_a_provider()
+        raise not_a_provider_error()
 
 
-def as_a_provider() -> UnavailableError:
+def not_a_provider_error() -> UnavailableError:
     reason = Reason(
         "stand-in",
         "the provider's functions lead to hotshoe's own stand-in for FlashAttention, not a kernel",

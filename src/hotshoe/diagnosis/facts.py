@@ -13,8 +13,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from hotshoe.diagnosis.machine import ABSENT, GPU, PACKAGES, VERSION, Facts, with_implied_facts
-from hotshoe.hub.pairs import STABLE_ABI_CLIENT, known_releases
-from hotshoe.hub.target import canonical_arch
+from hotshoe.hub.builds import canonical_arch
+from hotshoe.hub.compatibility import STABLE_ABI_CLIENT, known_releases
 
 # A labelled version is trusted most, then one in a listing, then one that is only mentioned.
 _STATED, _LISTED, _MENTIONED = 2, 1, 0

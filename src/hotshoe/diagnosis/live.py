@@ -10,13 +10,12 @@ from hotshoe.core import stand_in
 from hotshoe.core.causes import known_cause
 from hotshoe.core.environment import default_backend
 from hotshoe.core.errors import InputError, Reason
-from hotshoe.diagnosis import forecast
+from hotshoe.diagnosis import hub_status
 from hotshoe.diagnosis.machine import ABSENT, PACKAGES, Machine
-from hotshoe.diagnosis.packages import version_findings
+from hotshoe.diagnosis.packages import NEEDS_A_WHEEL, flash_attn_fix, version_findings
 from hotshoe.diagnosis.report import Finding, Report, Status, state_for
-from hotshoe.diagnosis.wheels import NEEDS_A_WHEEL, flash_attn_fix
 from hotshoe.hub.builds import dotted
-from hotshoe.hub.pairs import installed_stack, installed_version
+from hotshoe.hub.compatibility import installed_stack, installed_version
 
 _TORCH_TIMEOUT = 300.0  # the first import from a network drive is slow, and no provider's fault
 _NO_ANSWER = (ChildDiedError, ChildTimeoutError)
@@ -89,15 +88,17 @@ class _Examination:
     def _forecast_hub(self) -> None:
         """Predicts the state of the Hub providers that nobody named, without the network."""
         stack = installed_stack()
-        forecasts = forecast.unasked_forecasts(self.machine, stack)
+        forecasts = hub_status.predict_all(self.machine, stack)
         unnamed = [status for status in forecasts if status.name not in self.statuses]
-        self.report.findings += forecast.faults(unnamed, stack)
+        self.report.findings += hub_status.faults(unnamed, stack)
         for status in unnamed:
             if status.state == "ready":
-                status = replace(status, state="not-checked", fix=forecast.how_to_try(status.name))
+                status = replace(
+                    status, state="not-checked", fix=hub_status.how_to_try(status.name)
+                )
             self.statuses[status.name] = status
         if "kernels" in stack.versions:
-            self.report.findings.append(forecast.dated_notice())
+            self.report.findings.append(hub_status.dated_notice())
 
     def _provider_for(self, backend: str) -> str | None:
         """Returns the provider that a call would reach. A crash or a wrong answer stops a call."""

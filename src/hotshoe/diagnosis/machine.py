@@ -9,9 +9,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from hotshoe.core.errors import InputError
-from hotshoe.hub.builds import Backend, MajorMinor
-from hotshoe.hub.pairs import Stack
-from hotshoe.hub.target import Target, canonical_arch
+from hotshoe.hub.builds import Backend, MajorMinor, Target, canonical_arch
+from hotshoe.hub.compatibility import Stack
 
 Facts = dict[str, str]  # values are validated, so a report never prints free text from a paste
 ABSENT = "none"

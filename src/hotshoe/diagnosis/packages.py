@@ -1,13 +1,13 @@
-"""Find the faults that package versions alone reveal, on this machine or another."""
+"""Find the faults that package versions alone reveal, and the flash-attn wheel to install."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hotshoe.diagnosis import forecast, wheels
+from hotshoe.diagnosis import hub_status
 from hotshoe.diagnosis.facts import Wheel
 from hotshoe.diagnosis.machine import ABSENT, Machine
 from hotshoe.diagnosis.report import Finding, Severity, VersionConflict
-from hotshoe.hub import pairs
+from hotshoe.hub import compatibility
 from hotshoe.hub.builds import dotted
 from hotshoe.hub.rules import is_known, unknown_client
 from hotshoe.hub.sources import SOURCES, bundled_listings
@@ -16,12 +16,17 @@ _LOWEST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 # Each package runs on the same GPUs as this Hub provider.
 _GENERATIONS = {"flash-attn": "fa2-hub", "flash-attn-3": "fa3-hub", "flash-attn-4": "fa4-hub"}
 _FIRST_WITHOUT_EXACT_FA3 = (2, 13)  # from this torch, the Hub's flash-attn3 is stable-ABI only
+NEEDS_A_WHEEL = ("torch-abi-mismatch", "cxx11-abi-mismatch", "cuda-runtime-missing")
+REBUILD = (
+    "build it, which can take hours: "
+    "pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall flash-attn"
+)
 
 
-def version_findings(machine: Machine, stack: pairs.Stack) -> Iterator[Finding]:
-    for conflict in pairs.conflicts(stack):
+def version_findings(machine: Machine, stack: compatibility.Stack) -> Iterator[Finding]:
+    for conflict in compatibility.conflicts(stack):
         severity: Severity = "error" if conflict.fatal else "warning"
-        fix = pairs.install_command(stack)
+        fix = compatibility.install_command(stack)
         yield VersionConflict("client-pin-conflict", severity, conflict.message, fix)
     if "kernels" in stack.versions:
         for package in stack.unknown_packages():
@@ -45,20 +50,25 @@ def version_findings(machine: Machine, stack: pairs.Stack) -> Iterator[Finding]:
 def old_client_findings(machine: Machine) -> Iterator[Finding]:
     """Warn of a client without stable-ABI builds, where too little is known to name a build."""
     client, torch = machine.version("kernels"), machine.major_minor("torch")
-    if client and client < pairs.STABLE_ABI_CLIENT and torch and torch >= _FIRST_WITHOUT_EXACT_FA3:
+    if (
+        client
+        and client < compatibility.STABLE_ABI_CLIENT
+        and torch
+        and torch >= _FIRST_WITHOUT_EXACT_FA3
+    ):
         published = bundled_listings(SOURCES["fa3-hub"].repository)
         message = (
             f"kernels {client} cannot select stable-ABI builds, and flash-attn3 has no others "
             f"for torch {dotted(torch)}{published.date_note()}"
         )
-        fix = pairs.install_command(machine.stack, pairs.STABLE_ABI_CLIENT)
+        fix = compatibility.install_command(machine.stack, compatibility.STABLE_ABI_CLIENT)
         yield Finding("hub-client-too-old", "warning", message, fix, "fa3-hub")
 
 
 def install_findings(machine: Machine, wheel: Wheel | None) -> Iterator[Finding]:
     """Yield the faults of installed FlashAttention packages that importing them would show."""
     for package, provider in _GENERATIONS.items():
-        if machine.version(package) and (reason := forecast.wrong_gpu(provider, machine)):
+        if machine.version(package) and (reason := hub_status.wrong_gpu(provider, machine)):
             message = f"{package} is installed; {reason.message}"
             yield Finding.of(replace(reason, message=message), "warning")
     installed = [package for package in _GENERATIONS if machine.version(package)]
@@ -78,4 +88,40 @@ def install_findings(machine: Machine, wheel: Wheel | None) -> Iterator[Finding]
         fix = "pip install --pre --force-reinstall --no-deps flash-attn-4"
         yield Finding("namespace-collision", "warning", message, fix)
     if wheel is not None:
-        yield from wheels.wheel_findings(machine, wheel)
+        yield from wheel_findings(machine, wheel)
+
+
+def flash_attn_fix(machine: Machine) -> str | None:
+    """Return the ways to get flash-attn, prebuilt first, or None if torch or CUDA is unknown."""
+    torch, cuda, python = map(machine.major_minor, ("torch", "cuda", "python"))
+    if torch is None or cuda is None:
+        return None
+    if machine.facts.get("os") == "windows":  # Windows wheels follow no single naming scheme
+        which = f"for Windows, torch {dotted(torch)} and CUDA {cuda[0]}"
+    else:
+        tags = f"cu{cuda[0]}torch{dotted(torch)}cxx11abi{str(machine.cxx11_abi).upper()}"
+        which = f"whose name holds {tags}" + (f"-cp{python[0]}{python[1]}" if python else "")
+    ways = [f"install, with --no-deps, a flash-attn wheel {which}"]
+    if hub_status.has_a_build("fa2-hub", machine):
+        ways.append("use backend 'fa2-hub', which needs no wheel")
+    return "; or ".join([*ways, REBUILD])
+
+
+def wheel_findings(machine: Machine, wheel: Wheel) -> Iterator[Finding]:
+    """Compare the machine with what the name of its flash-attn wheel says."""
+
+    def finding(code: str, built: str, present: str) -> Finding:
+        message = f"the flash-attn wheel is built for {built}, and the machine has {present}"
+        fix = flash_attn_fix(machine) or "install, with --no-deps, a wheel made for this torch"
+        return Finding(code, "error", message, fix)
+
+    torch, cuda = machine.major_minor("torch"), machine.major_minor("cuda")
+    linux = machine.facts.get("os", "linux") == "linux"
+    if torch and torch != wheel.torch:
+        yield finding("torch-abi-mismatch", f"torch {dotted(wheel.torch)}", dotted(torch))
+    elif cuda and cuda[0] != wheel.cuda_major:
+        present = f"a torch for CUDA {dotted(cuda)}"
+        yield finding("cuda-runtime-missing", f"CUDA {wheel.cuda_major}", present)
+    elif torch and cuda and linux and wheel.cxx11_abi not in (None, machine.cxx11_abi):
+        tag = f"cxx11abi{str(wheel.cxx11_abi).upper()}"
+        yield finding("cxx11-abi-mismatch", tag, "a torch whose wheels use the other ABI")

@@ -13,13 +13,13 @@ from packaging.version import Version
 
 from hotshoe.core.causes import Cause, causes_in, squeeze
 from hotshoe.core.errors import Reason
-from hotshoe.diagnosis import forecast, wheels
+from hotshoe.diagnosis import hub_status, packages
 from hotshoe.diagnosis.machine import ABSENT, Machine
 from hotshoe.diagnosis.report import Finding, VersionConflict
-from hotshoe.hub import pairs
+from hotshoe.hub import compatibility
+from hotshoe.hub.builds import Target
 from hotshoe.hub.rules import build_in_another_version, explain_no_build
 from hotshoe.hub.sources import SOURCES, Source, bundled_listings
-from hotshoe.hub.target import Target
 
 
 class _Owner(NamedTuple):
@@ -98,8 +98,12 @@ def error_findings(
         elif cause.remedy in ("name-kernel-version", "match-kernels"):
             if all(conflict.severity != "error" for conflict in conflicts):
                 yield _conflict_finding(cause, machine.stack, conflicts)
-        elif cause.code in wheels.NEEDS_A_WHEEL and (owner := _owner(cause, texts)):
-            fix = owner.fix or wheels.flash_attn_fix(machine) or f"{cause.fix}; or {wheels.REBUILD}"
+        elif cause.code in packages.NEEDS_A_WHEEL and (owner := _owner(cause, texts)):
+            fix = (
+                owner.fix
+                or packages.flash_attn_fix(machine)
+                or f"{cause.fix}; or {packages.REBUILD}"
+            )
             yield Finding(cause.code, "error", f"{owner.name}: {cause.meaning}", fix)
         elif cause.remedy == "install-flash-attn" and _has_no_gpu(machine):
             yield Finding(cause.code, "error", cause.meaning, _WITHOUT_A_GPU)
@@ -107,11 +111,13 @@ def error_findings(
             yield Finding(cause.code, "error", cause.meaning, cause.fix)
 
 
-def _conflict_finding(cause: Cause, stack: pairs.Stack, conflicts: Sequence[Finding]) -> Finding:
+def _conflict_finding(
+    cause: Cause, stack: compatibility.Stack, conflicts: Sequence[Finding]
+) -> Finding:
     """Fit the fix for a conflict with `kernels` to whichever versions are known."""
     unversioned = cause.remedy == "name-kernel-version"
     transformers = stack.versions.get("transformers")
-    if unversioned and transformers and pairs.checks_range(transformers):
+    if unversioned and transformers and compatibility.checks_range(transformers):
         # This transformers names its kernel versions, so another package made the call.
         message = "kernels 0.15 or later is called without a kernel version, which it demands"
         fix = "pass version= to get_kernel, or upgrade the package in the traceback that calls it"
@@ -119,7 +125,7 @@ def _conflict_finding(cause: Cause, stack: pairs.Stack, conflicts: Sequence[Find
     if conflicts:
         fix = conflicts[0].fix
     elif transformers and "kernels" not in stack.versions:
-        fix = pairs.install_command(stack, pairs.STABLE_ABI_CLIENT)
+        fix = compatibility.install_command(stack, compatibility.STABLE_ABI_CLIENT)
     elif unversioned:
         return Finding(cause.code, "error", cause.meaning, cause.fix)
     else:
@@ -187,26 +193,38 @@ def _no_build_reason(error: _NoBuild, machine: Machine) -> Reason | None:
         return _reason_from_pasted_list(error, target, stack)
     if client and target and error.provider:
         return _reason_from_bundled_list(error.provider, target, stack)
-    if client and client < pairs.STABLE_ABI_CLIENT and any("stable" in it for it in error.builds):
+    if (
+        client
+        and client < compatibility.STABLE_ABI_CLIENT
+        and any("stable" in it for it in error.builds)
+    ):
         message = (
             "stable-ABI builds are published, which kernels cannot select before 0.15; "
             "whether one fits depends on torch and its CUDA version"
         )
         return Reason(
-            "hub-client-too-old", message, pairs.install_command(stack, pairs.STABLE_ABI_CLIENT)
+            "hub-client-too-old",
+            message,
+            compatibility.install_command(stack, compatibility.STABLE_ABI_CLIENT),
         )
     return None
 
 
-def _likely_client(error: _NoBuild, stack: pairs.Stack) -> Version:
+def _likely_client(error: _NoBuild, stack: compatibility.Stack) -> Version:
     """Guess the client's release from the form of its error."""
     if error.names_only:
-        return pairs.OLDEST_CLIENT
-    later = (it for it in pairs.known_releases("kernels") if it >= pairs.STABLE_ABI_CLIENT)
-    return next(stack.accepted("transformers", "kernels").filter(later), pairs.STABLE_ABI_CLIENT)
+        return compatibility.OLDEST_CLIENT
+    later = (
+        it
+        for it in compatibility.known_releases("kernels")
+        if it >= compatibility.STABLE_ABI_CLIENT
+    )
+    return next(
+        stack.accepted("transformers", "kernels").filter(later), compatibility.STABLE_ABI_CLIENT
+    )
 
 
-def _reason_from_pasted_list(error: _NoBuild, target: Target, stack: pairs.Stack) -> Reason:
+def _reason_from_pasted_list(error: _NoBuild, target: Target, stack: compatibility.Stack) -> Reason:
     """Judge by the pasted list. The bundled listings can only suggest another version."""
     repository = SOURCES[error.provider].repository if error.provider else "the repository"
     source, listed = Source(repository, ("",)), {"": error.builds}
@@ -219,9 +237,11 @@ def _reason_from_pasted_list(error: _NoBuild, target: Target, stack: pairs.Stack
     return reason
 
 
-def _reason_from_bundled_list(provider: str, target: Target, stack: pairs.Stack) -> Reason | None:
+def _reason_from_bundled_list(
+    provider: str, target: Target, stack: compatibility.Stack
+) -> Reason | None:
     source = SOURCES[provider]
-    status = forecast.predict_from_names(
+    status = hub_status.predict_from_names(
         provider, source, bundled_listings(source.repository), target, stack
     )
     if status.state == "ready":

@@ -12,8 +12,7 @@ from hotshoe.core.errors import Reason, RefusalError, UnsupportedError
 from hotshoe.core.host import Host, detect_host
 from hotshoe.core.request import Request
 from hotshoe.diagnosis.report import Status, state_for
-from hotshoe.hub.builds import dotted
-from hotshoe.hub.target import detect_target
+from hotshoe.hub.builds import detect_target, dotted
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.providers.registry import PROVIDERS
 from hotshoe.selection import choice, names

@@ -13,9 +13,9 @@ from hotshoe.core.offsets import Boundaries
 from hotshoe.core.validation import Window, check_tensor, checked_integer, shown
 from hotshoe.distributed.attend import attend
 from hotshoe.distributed.handshake import Handshake, with_backward_handshake
-from hotshoe.distributed.job import checked_sharded_call, refuse_dtensor
-from hotshoe.distributed.layout import Layout, check_layout, even_sizes, shards_of
 from hotshoe.distributed.mesh import Group, mesh_of
+from hotshoe.distributed.sharded_call import checked_sharded_call, refuse_dtensor
+from hotshoe.distributed.shards import ShardLayout, check_layout, even_sizes, shards_of
 from hotshoe.distributed.ulysses import all_gather_tokens
 from hotshoe.selection.names import Backend
 
@@ -26,7 +26,7 @@ def ring_attention(
     v: Tensor,
     *,
     group: Group = None,
-    layout: Layout = "contiguous",
+    layout: ShardLayout = "contiguous",
     replicated: tuple[int, int] | None = None,
     cu_seqlens_q: Boundaries | None = None,
     cu_seqlens_k: Boundaries | None = None,
@@ -62,7 +62,7 @@ def ulysses_attention(
     v: Tensor,
     *,
     group: Group = None,
-    layout: Layout = "contiguous",
+    layout: ShardLayout = "contiguous",
     replicated: tuple[int, int] | None = None,
     cu_seqlens_q: Boundaries | None = None,
     cu_seqlens_k: Boundaries | None = None,
@@ -90,7 +90,7 @@ def ulysses_attention(
 
 
 def shard(
-    tensor: Tensor, *, dim: int = 1, group: Group = None, layout: Layout = "contiguous"
+    tensor: Tensor, *, dim: int = 1, group: Group = None, layout: ShardLayout = "contiguous"
 ) -> Tensor:
     """Copy this rank's shard out of a full `tensor`. Shard lengths differ by at most one token.
 
@@ -104,7 +104,7 @@ def shard(
 
 
 def gather(
-    tensor: Tensor, *, dim: int = 1, group: Group = None, layout: Layout = "contiguous"
+    tensor: Tensor, *, dim: int = 1, group: Group = None, layout: ShardLayout = "contiguous"
 ) -> Tensor:
     """Join the ranks' shards into the full tensor, on every rank. Their lengths may differ.
 

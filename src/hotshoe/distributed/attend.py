@@ -18,11 +18,11 @@ from hotshoe.core.options import NO_WINDOW, OPTIONS
 from hotshoe.core.request import Request
 from hotshoe.distributed import ulysses
 from hotshoe.distributed.handshake import Handshake, with_backward_handshake
-from hotshoe.distributed.job import Job
-from hotshoe.distributed.layout import Shard, as_shard, shards_of, token_count, union
 from hotshoe.distributed.local_kernel import LocalKernel
 from hotshoe.distributed.mesh import Group, Mesh, mesh_of
 from hotshoe.distributed.ring import Ring
+from hotshoe.distributed.sharded_call import ShardedCall
+from hotshoe.distributed.shards import Shard, as_shard, shards_of, token_count, union
 from hotshoe.distributed.tiles import CAUSAL, Pattern
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend
@@ -38,7 +38,7 @@ _Results = Sequence[Tensor]
 
 
 def attend(
-    check: Callable[[], Job],
+    check: Callable[[], ShardedCall],
     group: Group,
     backend: Backend | None,
     as_ring: bool,
@@ -128,7 +128,7 @@ def _choose_kernel(
     return LocalKernel(backend, module, request_of(0), request_of(mesh.ulysses.rank), bands)
 
 
-def _pattern(sharded: Job, queries: int, keys: int) -> Pattern:
+def _pattern(sharded: ShardedCall, queries: int, keys: int) -> Pattern:
     cu_seqlens = sharded.cu_seqlens or ((0, queries), (0, keys))
     for side, offsets, tokens in zip("qk", cu_seqlens, (queries, keys), strict=True):
         if offsets[-1] != tokens:

@@ -16,9 +16,9 @@ from torch import Tensor
 from hotshoe.core.call import Call
 from hotshoe.core.options import OPTIONS
 from hotshoe.core.validation import accumulation_dtype
-from hotshoe.distributed.layout import Shard, as_shard, as_slice
 from hotshoe.distributed.local_kernel import LocalKernel, band_options
 from hotshoe.distributed.mesh import Axis, StartTransfer, Transfer, overlapping
+from hotshoe.distributed.shards import Shard, as_shard, as_slice
 from hotshoe.distributed.tiles import Pattern, Tile, tiles
 from hotshoe.providers.gradients import sink_gradient
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from hotshoe.core.options import NO_WINDOW
-from hotshoe.distributed.layout import Shard, chunk_rows
+from hotshoe.distributed.shards import Shard, chunk_rows
 
 Band = tuple[int, int]  # how far a query sees to the left and to the right; -1 is unlimited
 CAUSAL = (-1, 0)

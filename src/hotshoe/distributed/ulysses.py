@@ -9,9 +9,9 @@ from torch import Tensor
 
 from hotshoe.core.call import Call
 from hotshoe.core.validation import accumulation_dtype
-from hotshoe.distributed import layout as shards
-from hotshoe.distributed.layout import Shard, as_slice, consecutive_ranges, even_sizes
+from hotshoe.distributed import shards
 from hotshoe.distributed.mesh import Axis, Mesh, Transfer
+from hotshoe.distributed.shards import Shard, as_slice, consecutive_ranges, even_sizes
 
 _Parts = list[tuple[int, Tensor]]  # pairs of a peer's rank and a view of a tensor
 

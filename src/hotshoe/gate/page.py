@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d
 
 from hotshoe.core.errors import InputError
-from hotshoe.observe.paths import user_path
+from hotshoe.core.paths import user_path
 
 _LONGEST_SIDE = 1024
 _MEANINGS = {

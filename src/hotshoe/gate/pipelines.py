@@ -14,13 +14,13 @@ from packaging.version import Version
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hotshoe.core.causes import described
+from hotshoe.core.causes import error_line
 from hotshoe.core.errors import HotshoeError, InputError, Reason, UnavailableError
+from hotshoe.core.paths import user_path
 from hotshoe.gate.kernels import SDPA, Expect, single_provider
 from hotshoe.gate.runner import Output
-from hotshoe.integrations import reading, survey
+from hotshoe.integrations import survey
 from hotshoe.integrations.attachment import attach
-from hotshoe.observe.paths import user_path
 
 # These are chosen with `sdpa_kernel`, which reaches every module. diffusers' backends do not.
 _TORCH_KERNELS = {
@@ -80,7 +80,7 @@ def load(model: str, dtype: str, device: str) -> Any:
     except HotshoeError:
         raise
     except Exception as error:
-        raise InputError(f"{model} cannot be loaded: {described(error)}") from error
+        raise InputError(f"{model} cannot be loaded: {error_line(error)}") from error
     pipeline.set_progress_bar_config(disable=not sys.stderr.isatty(), leave=False)
     return pipeline
 
@@ -151,7 +151,7 @@ class Sides:
                 pass
         except Exception as error:
             fix = "`hotshoe doctor` may say why; or name another kernel with --against"
-            reason = Reason("import-failed", described(error), fix)
+            reason = Reason("import-failed", error_line(error), fix)
             raise UnavailableError(f"diffusers cannot load {self._stock_name}", [reason]) from error
 
     def _checked(self, arguments: Mapping[str, object]) -> dict[str, object]:
@@ -182,7 +182,7 @@ class Sides:
         except HotshoeError:
             raise
         except Exception as error:
-            raise InputError(f"the {side} pipeline raised {described(error)}") from error
+            raise InputError(f"the {side} pipeline raised {error_line(error)}") from error
         return Output(result[0], last.get("latents"))
 
 
@@ -196,7 +196,7 @@ def _require(package: str) -> None:
 def _uses_dispatcher(module: nn.Module) -> bool:
     """Whether the module obeys diffusers' choice of an attention backend."""
     kind: type = type(module.processor if survey.has_processor(module) else module)
-    return reading.DISPATCH in reading.names_in_class(kind)
+    return survey.DISPATCH in survey.names_in_class(kind)
 
 
 @contextlib.contextmanager

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hotshoe.core.errors import InputError
+from hotshoe.core.paths import user_path
 from hotshoe.core.validation import shown
 from hotshoe.gate.images import Frame, check_alike, frames_of
 from hotshoe.gate.kernels import Expect, Expectation, has_other_process
 from hotshoe.gate.metrics import Thresholds, latent_error, latents_of, scored
 from hotshoe.gate.report import SIDES, Check, Pair, Report, Score, counted, judged, lowest, rank
 from hotshoe.observe.folders import Folder
-from hotshoe.observe.paths import user_path
 from hotshoe.observe.receipts import Seen
 from hotshoe.observe.samples import Sampler
 from hotshoe.observe.watch import Place, Watch

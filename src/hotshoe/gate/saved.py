@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from hotshoe.core import paths
 from hotshoe.core.errors import InputError
 from hotshoe.gate.images import FORMATS, SavedImage, check_alike, is_named_as_image, read_file
 from hotshoe.gate.kernels import Expect, Expectation
 from hotshoe.gate.metrics import Thresholds, scored
 from hotshoe.gate.report import SIDES, Check, Kernel, Pair, Report, Score, counted, lowest, rank
-from hotshoe.observe import folders, paths
+from hotshoe.observe import folders
 from hotshoe.observe.folders import Folder
 from hotshoe.observe.receipts import OTHER_PROCESS, Receipt
 

@@ -20,9 +20,9 @@ from typing import Any
 from packaging.version import Version
 
 from hotshoe.core.environment import expanded
+from hotshoe.hub.builds import Target
 from hotshoe.hub.rules import choose
 from hotshoe.hub.sources import Listings, Source
-from hotshoe.hub.target import Target
 
 # Maps each path in a build to its hash in hex: git's blob id, or the SHA-256 of a large file.
 Hashes = dict[str, str]

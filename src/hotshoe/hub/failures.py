@@ -6,9 +6,9 @@ import traceback
 
 from packaging.version import Version
 
-from hotshoe.core.causes import described, known_cause
+from hotshoe.core.causes import error_line, known_cause
 from hotshoe.core.errors import Reason
-from hotshoe.hub import cache, network, pairs
+from hotshoe.hub import cache, compatibility, network
 from hotshoe.hub.sources import Source
 
 _NO_BUILD = "Cannot find a build variant"
@@ -41,14 +41,14 @@ def found_no_build(error: BaseException, source: Source) -> bool:
     return text.startswith(_NO_BUILD) or bool(uncached and network.is_offline())
 
 
-def reason_for(error: BaseException, source: Source, stack: pairs.Stack) -> Reason:
+def reason_for(error: BaseException, source: Source, stack: compatibility.Stack) -> Reason:
     if reason := network.network_reason(error, source) or _client_reason(error, source, stack):
         return reason
     if distrusted_repository(error) or (
         network.came_from_a_request(error) and not network.is_offline()
     ):
         return network.bad_answer(type(error).__name__)
-    text = described(error)
+    text = error_line(error)
     cause = known_cause(text) or Reason("import-failed", text, ANOTHER_KERNEL)
     return Reason(cause.code, text, ANOTHER_KERNEL) if cause.code in _NOT_FIXED_BY_PIP else cause
 
@@ -79,15 +79,17 @@ def _raised_during_import(error: BaseException) -> bool:
     return any(frame.f_code.co_name == "<module>" for frame, _ in frames)
 
 
-def _client_reason(error: BaseException, source: Source, stack: pairs.Stack) -> Reason | None:
+def _client_reason(
+    error: BaseException, source: Source, stack: compatibility.Stack
+) -> Reason | None:
     text, client = str(error), stack.versions["kernels"]
     if needed := re.search(r"requires kernels>=(\d+(?:\.\d+)*)", text):
-        fix = pairs.install_command(stack, Version(needed[1]))
-        return Reason("hub-client-too-old", described(error).partition(" Upgrade")[0], fix)
+        fix = compatibility.install_command(stack, Version(needed[1]))
+        return Reason("hub-client-too-old", error_line(error).partition(" Upgrade")[0], fix)
     if "unsupported kernel dependency" in text or "No kernel module found" in text:
         later = Version(f"{client.major}.{client.minor + 1}")
-        if later <= pairs.known_releases("kernels")[-1]:
-            return Reason("hub-client-too-old", text, pairs.install_command(stack, later))
+        if later <= compatibility.known_releases("kernels")[-1]:
+            return Reason("hub-client-too-old", text, compatibility.install_command(stack, later))
     if package := re.search(r"requires Python dependency `([\w.-]+)`", text):
         return Reason("not-installed", text.partition(" Please")[0], f"pip install {package[1]}")
     if "does not support the current device" in text:
@@ -95,8 +97,8 @@ def _client_reason(error: BaseException, source: Source, stack: pairs.Stack) -> 
         return Reason("gpu-arch-unsupported", message, "let backend='auto' choose")
     unreadable = "Cannot parse metadata" in text and network.is_offline()
     if unreadable or "do not match the digest" in text:
-        return damaged(source, described(error))
+        return damaged(source, error_line(error))
     if getattr(error, "errno", None) in _UNWRITABLE and not _raised_during_import(error):
         fix = "set KERNELS_CACHE to a folder that is writable and has room"
-        return Reason("hub-cache-unwritable", described(error), fix)
+        return Reason("hub-cache-unwritable", error_line(error), fix)
     return None

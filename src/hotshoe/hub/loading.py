@@ -16,14 +16,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hotshoe.core.causes import described
+from hotshoe.core.causes import error_line
 from hotshoe.core.errors import InputError, Reason, UnavailableError
-from hotshoe.hub import cache, failures, network, pairs
-from hotshoe.hub.builds import parse_build
+from hotshoe.hub import cache, compatibility, failures, network
+from hotshoe.hub.builds import detect_target, parse_build
 from hotshoe.hub.deadline import Deadline
 from hotshoe.hub.rules import choose, client_too_old, explain_no_build, unusable_client
 from hotshoe.hub.sources import PREFIX, Source, is_version
-from hotshoe.hub.target import detect_target
 
 _logger = logging.getLogger("hotshoe")
 _lock = threading.RLock()  # clients before 0.19 would import one build twice
@@ -90,7 +89,7 @@ class _Load:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._error = source.load_error
-        self.stack = pairs.installed_stack()
+        self.stack = compatibility.installed_stack()
         self.kernels = self._import_client()
         self.client = self.stack.versions["kernels"]
         self.target = detect_target()
@@ -122,16 +121,16 @@ class _Load:
 
     def _import_client(self) -> ModuleType:
         client = self.stack.versions.get("kernels")
-        if client is None or client.release < pairs.OLDEST_CLIENT.release:
+        if client is None or client.release < compatibility.OLDEST_CLIENT.release:
             raise self._error(unusable_client(self.stack))
         try:
             return importlib.import_module("kernels")
         except Exception as error:
-            conflicted = any(conflict.fatal for conflict in pairs.conflicts(self.stack))
+            conflicted = any(conflict.fatal for conflict in compatibility.conflicts(self.stack))
             reason = Reason(
                 "client-pin-conflict" if conflicted else "import-failed",
-                f"kernels {client} does not import: {described(error)}",
-                pairs.install_command(self.stack)
+                f"kernels {client} does not import: {error_line(error)}",
+                compatibility.install_command(self.stack)
                 if conflicted
                 else f"pip install kernels=={client}",
             )

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.hub.cache import Hashes, has_hash, repository_folder
+from hotshoe.hub.compatibility import HUB, installed_version
 from hotshoe.hub.deadline import Deadline, describe_limit
-from hotshoe.hub.pairs import HUB, installed_version
 from hotshoe.hub.sources import Listings, Source, is_version
 
 OFFLINE, UNREACHABLE, DENIED = "hub-offline", "hub-unreachable", "hub-access-denied"

@@ -9,10 +9,20 @@ from dataclasses import dataclass
 from packaging.version import InvalidVersion, Version
 
 from hotshoe.core.errors import InputError, Reason
-from hotshoe.hub.builds import Backend, Build, Kind, MajorMinor, dotted, parse_backend, parse_build
-from hotshoe.hub.pairs import OLDEST_CLIENT, STABLE_ABI_CLIENT, Stack, install_command
+from hotshoe.hub.builds import (
+    Backend,
+    Build,
+    Kind,
+    MajorMinor,
+    Target,
+    canonical_arch,
+    dotted,
+    major_minor,
+    parse_backend,
+    parse_build,
+)
+from hotshoe.hub.compatibility import OLDEST_CLIENT, STABLE_ABI_CLIENT, Stack, install_command
 from hotshoe.hub.sources import PREFIX, Listings, Source
-from hotshoe.hub.target import Target, canonical_arch, major_minor
 
 NEWEST_CLIENT = Version("0.19.3")
 # Each of these releases can select builds that the ones before it cannot.

@@ -13,7 +13,7 @@ from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import checked_flag
 from hotshoe.distributed.attend import attend
-from hotshoe.distributed.job import Job
+from hotshoe.distributed.sharded_call import ShardedCall
 from hotshoe.integrations import drift
 from hotshoe.integrations.patches import (
     Hold,
@@ -104,20 +104,20 @@ def _across_ranks(
     diffusers' own ring is not used, because it applies a rank's mask to every other rank's keys.
     """
 
-    def job() -> Job:
+    def check() -> ShardedCall:
         refuse_dropout(dropout_p)
         if checked_flag("is_causal", is_causal):
             problem = "the call is causal, and diffusers does not say where a rank's tokens lie"
             raise refusal("context-parallel", problem, _NO_PARALLELISM)
         call = checked_call(q, k, v, softmax_scale=scale, return_lse=return_lse)
-        return Job(call if attn_mask is None else _with_local_mask(call, attn_mask))
+        return ShardedCall(call if attn_mask is None else _with_local_mask(call, attn_mask))
 
     with private_interface("diffusers"):
         mesh = parallel_config.context_parallel_config._mesh
     if mesh is None:
         problem = "the model's context-parallel config has no device mesh yet"
         raise refusal("context-parallel", problem, "call model.enable_parallelism(config=...)")
-    result = attend(job, mesh, site.backend, as_ring=True, module=site.path)
+    result = attend(check, mesh, site.backend, as_ring=True, module=site.path)
     return (result[0], result[1].mT) if return_lse else result
 
 

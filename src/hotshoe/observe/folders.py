@@ -10,9 +10,10 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
+from hotshoe.core import paths
 from hotshoe.core.environment import receipts_folder
 from hotshoe.core.errors import InputError
-from hotshoe.observe import paths, receipts
+from hotshoe.observe import receipts
 from hotshoe.observe.receipts import FileContents, Receipt, kind_of
 
 Folder = str | os.PathLike[str]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe.conformance.trial import output_tolerance
+from hotshoe.conformance.comparison import output_tolerance
 from hotshoe.core import visibility
 from hotshoe.core.call import Call
 from hotshoe.core.options import NO_WINDOW

@@ -21,11 +21,11 @@ from torch.autograd import profiler
 from hotshoe import _torch
 from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import HotshoeError, InputError
+from hotshoe.core.paths import real
 from hotshoe.hub.loading import IN_CACHE, Loaded
 from hotshoe.hub.sources import ALIASES, PREFIX
 from hotshoe.integrations.sdpa import sdpa_at
 from hotshoe.integrations.sites import Site
-from hotshoe.observe.paths import real
 from hotshoe.observe.receipts import Receipt, without_geometry
 from hotshoe.providers import fa3
 from hotshoe.selection import names

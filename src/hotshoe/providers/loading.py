@@ -11,7 +11,7 @@ from types import ModuleType
 from packaging.version import InvalidVersion, Version
 
 from hotshoe.core import stand_in
-from hotshoe.core.causes import described, known_cause
+from hotshoe.core.causes import error_line, known_cause
 from hotshoe.core.errors import HotshoeError, Reason, UnavailableError
 from hotshoe.providers.base import Kernel
 
@@ -40,7 +40,7 @@ def once(load: Callable[[], Kernel], passing: tuple[str, ...] = ()) -> Callable[
             outcome = _outcomes.get(load)
             if outcome is None:
                 try:
-                    with stand_in.hidden():
+                    with stand_in.bypassed():
                         outcome = _guarded(load)
                 except UnavailableError as error:
                     if any(reason.code in passing for reason in error.reasons):
@@ -77,7 +77,7 @@ def import_provider(name: str, install: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             reason = Reason("not-installed", f"there is no module {name}", install)
         else:
-            message = f"{name} is installed and will not import: {described(error)}"
+            message = f"{name} is installed and will not import: {error_line(error)}"
             reason = replace(failure_reason(error), message=message)
         raise unavailable(reason) from error
 
@@ -107,7 +107,7 @@ def require_generation(module: ModuleType, generation: int) -> None:
 
 
 def failure_reason(error: Exception) -> Reason:
-    text = described(error)
+    text = error_line(error)
     fix = "install what the error names; else reinstall or uninstall the provider"
     return known_cause(text) or Reason("import-failed", text, fix)
 

@@ -139,7 +139,7 @@ def _publishable(value: Any) -> Any:
 
 def describe_setup(device: str, *more_code: Path) -> dict[str, Any]:
     """Everything that must be equal for results to be comparable. `more_code` are folders."""
-    from hotshoe.checks.devices import device_name
+    from hotshoe.core.devices import device_name
     from hotshoe.core.host import detect_host
 
     host = detect_host(device)

@@ -10,10 +10,10 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from hotshoe.checks.devices import checked_device, synchronize
 from hotshoe.child import Child, ChildTimeoutError, cores
 from hotshoe.conformance.cases import plain_request
-from hotshoe.core.causes import described
+from hotshoe.core.causes import error_line
+from hotshoe.core.devices import checked_device, synchronize
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import detect_host
 from hotshoe.selection import names
@@ -148,5 +148,5 @@ def _run_case(job: Job, case: str) -> Finding:
         finding = job.step(job.provider, job.device, case)
         synchronize(job.device)
     except Exception as error:
-        return Finding("crashed", described(error) if finding.holds else finding.detail)
+        return Finding("crashed", error_line(error) if finding.holds else finding.detail)
     return finding

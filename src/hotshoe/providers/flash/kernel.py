@@ -42,7 +42,7 @@ class FlashKernel(foreign.ForeignKernel):
         dense = getattr(module, DENSE, None) if dialect.dense else None
         varlen = getattr(module, VARLEN, None) if dialect.varlen else None
         if str(getattr(dense or varlen, "__module__", "")).startswith("hotshoe.compat."):
-            raise stand_in.as_a_provider()
+            raise stand_in.not_a_provider_error()
         self._dense = Function(dense, False, dict(dialect.fixed)) if callable(dense) else None
         self._varlen = Function(varlen, True, dict(dialect.fixed)) if callable(varlen) else None
         self._backward = backward.find(module, varlen) if callable(varlen) else None

@@ -9,14 +9,14 @@ from hotshoe.core.errors import InputError
 from hotshoe.core.offsets import Boundaries, Offsets
 from hotshoe.core.options import OPTIONS
 from hotshoe.core.validation import checked_integer, shown
-from hotshoe.distributed.layout import Layout, check_layout
+from hotshoe.distributed.shards import ShardLayout, check_layout
 
 
-class Job(NamedTuple):
+class ShardedCall(NamedTuple):
     """This rank's part of a call. `call` is dense, so packed sequences are a batch of one."""
 
     call: Call  # Only a host sets its `mask`, which is then (B, H, 1, Lk).
-    layout: Layout = "contiguous"
+    layout: ShardLayout = "contiguous"
     replicated: tuple[int, int] = (0, 0)
     cu_seqlens: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # for the full q and k
 
@@ -48,12 +48,12 @@ def checked_sharded_call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    layout: Layout,
+    layout: ShardLayout,
     replicated: tuple[int, int] | None,
     cu_seqlens_q: Boundaries | None,
     cu_seqlens_k: Boundaries | None,
     **options: Any,
-) -> Job:
+) -> ShardedCall:
     check_layout(layout)
     for name, tensor in dict(q=q, k=k, v=v, **options).items():
         refuse_dtensor(name, tensor)
@@ -75,7 +75,7 @@ def checked_sharded_call(
     elif cu_seqlens_k is not None:
         raise InputError("cu_seqlens_k belongs to packed calls: give cu_seqlens_q")
     call = checked_call(q, k, v, **options)
-    return Job(call, layout, _checked_replicated(replicated, call), cu_seqlens)
+    return ShardedCall(call, layout, _checked_replicated(replicated, call), cu_seqlens)
 
 
 def refuse_dtensor(name: str, tensor: object) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from hotshoe.core.causes import described
+from hotshoe.core.causes import error_line
 from hotshoe.core.errors import InputError
 
 # torch knows these devices only once `torch_musa` or the like is imported, which it may not do.
@@ -23,7 +23,7 @@ def checked_device(device: str | None) -> str:
         probe = torch.zeros(1, device=device)
         probe.item()
     except (RuntimeError, AssertionError, ImportError, OSError) as error:
-        raise InputError(f"--device {device!r} cannot be used: {described(error)}") from error
+        raise InputError(f"--device {device!r} cannot be used: {error_line(error)}") from error
     return str(probe.device)
 
 

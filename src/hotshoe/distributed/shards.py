@@ -7,19 +7,19 @@ from typing import Literal, get_args
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import shown
 
-Layout = Literal["contiguous", "balanced"]
+ShardLayout = Literal["contiguous", "balanced"]
 
 # A rank's chunks of the full sequence, in increasing order. Its tensors hold them end to end.
 Shard = tuple[range, ...]
 
 
 def check_layout(layout: object) -> None:
-    if not isinstance(layout, str) or layout not in get_args(Layout):
+    if not isinstance(layout, str) or layout not in get_args(ShardLayout):
         raise InputError(f"layout must be 'contiguous' or 'balanced', got {shown(layout)}")
 
 
 def shards_of(
-    lengths: Sequence[int], layout: Layout, replicated: tuple[int, int] = (0, 0)
+    lengths: Sequence[int], layout: ShardLayout, replicated: tuple[int, int] = (0, 0)
 ) -> list[Shard]:
     """Return each rank's shard. `lengths` exclude replicated tokens, which join the end chunks.
 

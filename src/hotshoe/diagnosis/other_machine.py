@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from hotshoe.core.errors import InputError, Reason
-from hotshoe.diagnosis import forecast, packages, paste
+from hotshoe.diagnosis import hub_status, packages, paste
 from hotshoe.diagnosis.facts import read_reports
 from hotshoe.diagnosis.machine import Facts, Machine
 from hotshoe.diagnosis.pasted_errors import error_findings
@@ -27,10 +27,12 @@ def diagnose(text: str | None, settings: Facts, required: Sequence[str] = ()) ->
         for backend, sources in wanted.items():
             _check_required(backend, sources, machine, report)
     elif machine.target and "kernels" in machine.facts:
-        report.providers = list(forecast.unasked_forecasts(machine, stack))
+        report.providers = list(hub_status.predict_all(machine, stack))
         blamed = {finding.provider for finding in findings}
-        findings += forecast.faults([it for it in report.providers if it.name not in blamed], stack)
-        findings.append(forecast.dated_notice())
+        findings += hub_status.faults(
+            [it for it in report.providers if it.name not in blamed], stack
+        )
+        findings.append(hub_status.dated_notice())
     elif all(finding.code != "hub-client-too-old" for finding in findings):
         findings += packages.old_client_findings(machine)
     findings += _unknowns(machine, {key: why for key, why in doubts.items() if key not in settings})
@@ -43,12 +45,12 @@ def _check_required(
     """Add to the report whether any provider of a required backend has a build that fits."""
     statuses = []
     for name, source in sources.items():
-        published = forecast.published_builds(source, report.findings)
+        published = hub_status.published_builds(source, report.findings)
         if isinstance(published, Reason):
             statuses.append(Status.of(name, state_for(published), published))
         else:
-            statuses.append(forecast.predict(name, source, published, machine, machine.stack))
-            report.findings += [forecast.dated_notice()] if published.dates else []
+            statuses.append(hub_status.predict(name, source, published, machine, machine.stack))
+            report.findings += [hub_status.dated_notice()] if published.dates else []
     served = next((status.name for status in statuses if status.state == "ready"), None)
     report.required[backend] = served
     report.providers += statuses
@@ -86,9 +88,9 @@ def _unknowns(machine: Machine, doubts: dict[str, str]) -> Iterator[Finding]:
         unknown["arch"] = f"the CPU ({target.arch} assumed)"
     if unknown:
         yield Finding(
-            forecast.CANNOT_TELL,
+            hub_status.CANNOT_TELL,
             "info",
             f"could not tell {', '.join(unknown.values())}; a package that a report does not "
             f"list may still be installed",
-            f"paste `pip list` too, or add {forecast.settings_for(unknown)}",
+            f"paste `pip list` too, or add {hub_status.settings_for(unknown)}",
         )

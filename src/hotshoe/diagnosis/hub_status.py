@@ -9,10 +9,10 @@ from hotshoe.core.host import Host
 from hotshoe.diagnosis.machine import ABSENT, Machine
 from hotshoe.diagnosis.report import Finding, Status, state_for
 from hotshoe.hub import network
-from hotshoe.hub.pairs import OLDEST_CLIENT, Stack
+from hotshoe.hub.builds import Target
+from hotshoe.hub.compatibility import OLDEST_CLIENT, Stack
 from hotshoe.hub.rules import NEWEST_CLIENT, explain_no_build, first_fit, unusable_client
 from hotshoe.hub.sources import GPUS, SOURCES, Published, Source, bundled_listings
-from hotshoe.hub.target import Target
 
 CANNOT_TELL = "cannot-tell"
 
@@ -78,7 +78,7 @@ def has_a_build(name: str, machine: Machine) -> bool:
     return status.state == "ready"
 
 
-def unasked_forecasts(machine: Machine, stack: Stack) -> Iterator[Status]:
+def predict_all(machine: Machine, stack: Stack) -> Iterator[Status]:
     """Predict the status of every Hub provider from the bundled listings."""
     for name, source in SOURCES.items():
         yield predict(name, source, bundled_listings(source.repository), machine, stack)
