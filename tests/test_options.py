@@ -92,7 +92,7 @@ NEW_OPTION = [
     ),
     ("api.py", "    causal: bool = False,\n", "    gain: float = 1.0,\n"),
     ("api.py", "causal=causal,", "gain=gain, "),
-    ("providers/reference.py", '"packed",', '"gain", '),
+    ("providers/reference.py", "packed gqa", "gain "),
     ("providers/reference.py", "call.scale()", "call.gain * "),
 ]
 USE_OF_IT = """

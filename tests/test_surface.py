@@ -1,14 +1,31 @@
-"""The public names. data/surface.txt may gain lines and optional arguments, and lose none."""
+"""The public names, reason codes and JSON fields.
+
+data/surface.txt and data/json-fields.txt may gain lines and optional arguments, and lose none.
+"""
 
 import re
 from importlib.resources import files
 
+import pytest
+
 import surface
 from lanes import ROOT
+from reports import REPORTS
 
 
 def test_the_surface_is_the_listed_one():
     assert surface.listing() == (ROOT / "tests/data/surface.txt").read_text()
+
+
+@pytest.mark.parametrize("report", REPORTS)
+def test_a_report_keeps_its_json_fields(report, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    lines = (ROOT / "tests/data/json-fields.txt").read_text().splitlines()
+    promised = {line.removeprefix(report) for line in lines if line.startswith(f"{report}.")}
+    assert ".version" in promised
+    assert promised - surface.fields_of(REPORTS[report]()) == set()
 
 
 def test_the_manual_names_all_of_it():

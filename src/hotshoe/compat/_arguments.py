@@ -15,25 +15,25 @@ from hotshoe.core.validation import check_tensor, checked_integer, shown
 def refuse_dropout(dropout_p: float) -> None:
     if dropout_p:
         fix = "pass dropout_p=0.0; in most models, call eval() or set the attention dropout to 0"
-        _refuse("dropout", f"dropout_p is {dropout_p}, and hotshoe has no dropout", fix)
+        _refuse("unsupported-dropout", f"dropout_p is {dropout_p}, and hotshoe has no dropout", fix)
 
 
 def refuse_descales(*descales: Tensor | None) -> None:
     given = [f"{side}_descale" for side, it in zip("qkv", descales, strict=True) if it is not None]
     if given:
         fix = "cast q, k and v to bfloat16, and multiply the descales into them"
-        _refuse("fp8", f"the call has {', '.join(given)}, and hotshoe has no fp8", fix)
+        _refuse("unsupported-fp8", f"the call has {', '.join(given)}, and hotshoe has no fp8", fix)
 
 
 def refuse_tracing() -> None:
     """Stop `torch.jit.trace` in code that reads lengths on the host."""
     if torch.jit.is_tracing():
         message = "this call reads lengths on the host, and a trace would keep these for every call"
-        _refuse("trace", message, "use torch.compile, or call it eagerly")
+        _refuse("unsupported-trace", message, "use torch.compile, or call it eagerly")
 
 
-def _refuse(what: str, message: str, fix: str) -> NoReturn:
-    reason = Reason(f"unsupported-{what}", message, fix)
+def _refuse(code: str, message: str, fix: str) -> NoReturn:
+    reason = Reason(code, message, fix)
     raise UnsupportedError("hotshoe's stand-in for FlashAttention cannot run this call", [reason])
 
 

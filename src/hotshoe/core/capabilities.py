@@ -141,7 +141,7 @@ def unsupported(feature: str, request: Request, condition: str = "") -> Reason:
 
 def not_with(other: str, *excluded: str) -> Rule:
     """The rule that none of the `excluded` features works together with `other`."""
-    features(other, *excluded)
+    features(" ".join([other, *excluded]))
 
     def rule(request: Request, host: Host) -> Iterator[Reason]:
         asked = request.features

@@ -87,11 +87,11 @@ FEATURES = {
 }
 
 
-def features(*names: str) -> frozenset[str]:
-    """A set of features, with a check that no name is misspelt."""
-    if unknown := set(names) - FEATURES.keys():
+def features(names: str) -> frozenset[str]:
+    """The set of features with these names, which spaces separate. A misspelt name is an error."""
+    if unknown := set(names.split()) - FEATURES.keys():
         raise ValueError(f"there is no feature {min(unknown)!r}; there are {', '.join(FEATURES)}")
-    return frozenset(names)
+    return frozenset(names.split())
 
 
 def named_tuple(required: Sequence[str], defaults: Mapping[str, object]) -> Any:

@@ -124,9 +124,9 @@ def _mismatches(build: Build, client: Version, target: Target) -> Iterator[Reaso
             f"use kernels {dotted(build.since)} or later",
         )
     if build.arch not in (None, target.arch):
-        yield _differs("arch", build.arch, target.arch)
+        yield _differs("build-arch", build.arch, target.arch)
     if build.os not in (None, target.os):
-        yield _differs("os", build.os, target.os)
+        yield _differs("build-os", build.os, target.os)
     yield from _framework_mismatches(build, target)
     yield from _python_mismatches(build, client, target)
     if build.backend is not None:
@@ -136,18 +136,18 @@ def _mismatches(build: Build, client: Version, target: Target) -> Iterator[Reaso
 def _framework_mismatches(build: Build, target: Target) -> Iterator[Reason]:
     version, torch = build.framework or (0, 0), f"torch {dotted(target.torch)}"
     if build.kind == Kind.EXACT and version != target.torch:
-        yield _differs("torch", f"torch {dotted(version)}", torch)
+        yield _differs("build-torch", f"torch {dotted(version)}", torch)
     if build.kind == Kind.STABLE_ABI and version > target.torch:
-        yield _differs("torch", f"torch {dotted(version)} or later", torch)
+        yield _differs("build-torch", f"torch {dotted(version)} or later", torch)
     if build.kind == Kind.TVM_FFI and version != target.tvm_ffi:
         present = f"tvm-ffi {dotted(target.tvm_ffi)}" if target.tvm_ffi else "no tvm-ffi"
-        yield _differs("tvm-ffi", f"tvm-ffi {dotted(version)}", present)
+        yield _differs("build-tvm-ffi", f"tvm-ffi {dotted(version)}", present)
     if build.needs_mlx and not target.mlx:
-        yield _differs("mlx", "MLX", "no MLX")
+        yield _differs("build-mlx", "MLX", "no MLX")
     abis = {True: "the cxx11 ABI", False: "the cxx98 ABI", None: "no such ABI outside Linux"}
     abi = target.cxx11_abi if target.os == "linux" else None
     if build.cxx11_abi not in (None, abi):
-        yield _differs("cxx11-abi", abis[build.cxx11_abi], abis[abi])
+        yield _differs("build-cxx11-abi", abis[build.cxx11_abi], abis[abi])
 
 
 def _python_mismatches(build: Build, client: Version, target: Target) -> Iterator[Reason]:
@@ -155,10 +155,10 @@ def _python_mismatches(build: Build, client: Version, target: Target) -> Iterato
         return
     if build.python > target.python:
         needed, present = dotted(build.python), dotted(target.python)
-        yield _differs("python", f"Python {needed} or later", f"Python {present}")
+        yield _differs("build-python", f"Python {needed} or later", f"Python {present}")
     checked = client.release >= (0, 19) or (client.release >= (0, 15) and target.python < (3, 15))
     if target.free_threaded and not build.free_threaded and checked:
-        yield _differs("python", "Python with the GIL", "free-threaded Python")
+        yield _differs("build-python", "Python with the GIL", "free-threaded Python")
 
 
 def _backend_mismatches(
@@ -178,12 +178,12 @@ def _backend_mismatches(
         message = f"the build is for {built}, and the machine's torch is for {own}"
         yield Reason("build-backend", message, f"use a torch built for {built}")
     elif compiled and own.family == "metal" and client.release >= (0, 17) and target.macos[0] < 26:
-        yield _differs("os", "macOS 26 or later", f"macOS {dotted(target.macos)}")
+        yield _differs("build-os", "macOS 26 or later", f"macOS {dotted(target.macos)}")
 
 
-def _differs(field: str, needed: object, present: object) -> Reason:
+def _differs(code: str, needed: object, present: object) -> Reason:
     message = f"the build is for {needed}, and the machine has {present}"
-    return Reason(f"build-{field}", message, f"use {needed}")
+    return Reason(code, message, f"use {needed}")
 
 
 def _rank(build: Build, client: Version) -> tuple[object, ...]:

@@ -108,7 +108,7 @@ def _across_ranks(
         refuse_dropout(dropout_p)
         if checked_flag("is_causal", is_causal):
             problem = "the call is causal, and diffusers does not say where a rank's tokens lie"
-            raise refusal("context-parallel", problem, _NO_PARALLELISM)
+            raise refusal("unsupported-context-parallel", problem, _NO_PARALLELISM)
         call = checked_call(q, k, v, softmax_scale=scale, return_lse=return_lse)
         return ShardedCall(call if attn_mask is None else _with_local_mask(call, attn_mask))
 
@@ -116,7 +116,9 @@ def _across_ranks(
         mesh = parallel_config.context_parallel_config._mesh
     if mesh is None:
         problem = "the model's context-parallel config has no device mesh yet"
-        raise refusal("context-parallel", problem, "call model.enable_parallelism(config=...)")
+        raise refusal(
+            "unsupported-context-parallel", problem, "call model.enable_parallelism(config=...)"
+        )
     result = attend(check, mesh, site.backend, as_ring=True, module=site.path)
     return (result[0], result[1].mT) if return_lse else result
 
@@ -133,7 +135,7 @@ def _with_local_mask(call: Call, attn_mask: Tensor) -> Call:
             f"across ranks a mask must be a constant of shape (..., 1, {keys}), over this rank's "
             f"own keys, but its shape is {tuple(attn_mask.shape)}"
         )
-        raise refusal("context-parallel", problem, _NO_PARALLELISM)
+        raise refusal("unsupported-context-parallel", problem, _NO_PARALLELISM)
     checked = checked_call(call.q, call.k, call.v, key_mask=key_mask, mask=mask)
     mask = None if checked.mask is None else checked.mask.expand(batch, heads, 1, keys)
     return call._replace(key_mask=checked.key_mask, mask=mask)
@@ -206,7 +208,7 @@ def _dispatch_attached(
     unknown = [name for name, given in extras.items() if given is not None]
     if unknown:
         raise refusal(
-            "argument",
+            "unsupported-argument",
             f"the processor passes attention_kwargs {unknown}, which might change the result",
             "leave these arguments out, or attach with skip=[...] for these modules",
         )

@@ -71,7 +71,11 @@ def never_compiled_alone(hook: _Hook) -> _Hook:
 
 
 def refuse_change(change: str) -> None:
-    refuse("module", f"{change} after hotshoe.attach", "call hotshoe.attach again, or detach first")
+    refuse(
+        "unsupported-module",
+        f"{change} after hotshoe.attach",
+        "call hotshoe.attach again, or detach first",
+    )
 
 
 def watch_attention(module: nn.Module, check: Check, changes: Changes) -> None:

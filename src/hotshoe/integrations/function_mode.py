@@ -137,7 +137,7 @@ class _RoutedMethod:
             if is_replaced:
                 fix = "restore torch.nn.functional.scaled_dot_product_attention"
             message = f"{name} ran without calling torch's SDPA"
-            refuse("module", message, f"{fix}, or attach with skip=['{path}']")
+            refuse("unsupported-module", message, f"{fix}, or attach with skip=['{path}']")
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ KEEP_STOCK = "attach with separate_documents=False to let them see each other, a
 
 
 def refusal(code: str, message: str, fix: str) -> UnsupportedError:
-    reason = Reason(f"unsupported-{code}", message, fix)
+    reason = Reason(code, message, fix)
     return UnsupportedError("hotshoe cannot serve this attention call", [reason])
 
 
@@ -27,7 +27,7 @@ def refuse(code: str, message: str, fix: str) -> None:
 def refuse_dropout(probability: float | None) -> None:
     if probability:
         raise refusal(
-            "dropout",
+            "unsupported-dropout",
             f"the call asks for attention dropout of {probability}",
             "call model.eval(), or set the model's attention dropout to 0",
         )
@@ -74,7 +74,7 @@ def _refuse_if(condition: Tensor, message: str, fix: str) -> None:
     if not condition.is_cpu:
         _torch.assert_async(~condition, f"{message}: {fix}")
     elif condition:
-        raise refusal("compiled-mask", message, fix)
+        raise refusal("unsupported-compiled-mask", message, fix)
 
 
 for _op in (_refuse_when_run, refuse_restarts, _refuse_restarted_positions, refuse_looking_ahead):

@@ -97,7 +97,7 @@ def refuse_skipped_scores() -> None:
     for mode in _torch.function_modes():
         if type(mode).__name__ == "AttentionScoreSkipFunctionMode":
             refuse(
-                "module",
+                "unsupported-module",
                 "an attached module has diffusers' layer-skip hook with skip_attention_scores=True",
                 "attach with skip=[...] for the blocks that the hook names",
             )

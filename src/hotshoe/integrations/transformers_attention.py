@@ -123,7 +123,7 @@ def _attention(
     if cu_seq_lens_q is not None:
         if key_mask is not None or mask is not None:
             raise refusal(
-                "packed-mask",
+                "unsupported-packed-mask",
                 "cu_seq_lens_q comes with an attention mask or a position bias",
                 "leave attention_mask out of a packed batch, or pad the batch instead",
             )
@@ -164,7 +164,7 @@ def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
 def _refuse_argument(name: str, given: object) -> None:
     if name != "output_attentions":
         raise refusal(
-            "argument",
+            "unsupported-argument",
             f"the model passes {name}={shown(given)}, which might change the result",
             f"leave {name} out of the model's call, or attach with skip=[...] for these modules",
         )
@@ -189,7 +189,7 @@ def _check_outputs(model: Any, args: object, kwargs: dict[str, Any]) -> None:
 
 def _refuse_weights() -> None:
     refuse(
-        "attention-weights",
+        "unsupported-attention-weights",
         "output_attentions=True, in the call or a config, asks for weights that no provider keeps",
         'set output_attentions=False, or detach and run the call with attn_implementation="eager"',
     )

@@ -95,7 +95,7 @@ def _warn_while_tracing() -> None:
 
 def refuse_step() -> None:
     refuse(
-        "packed-cache",
+        "unsupported-packed-cache",
         "the cached keys belong to packed documents, which this step cannot keep apart",
         f"give each document a row of its own, or {KEEP_STOCK}",
     )
@@ -116,7 +116,7 @@ def refuse_restarts(position_ids: Tensor, is_later: Tensor) -> None:
         refusals.refuse_restarts(restarts)
     elif restarts:
         raise refusal(
-            "packed-cache",
+            "unsupported-packed-cache",
             "position_ids begin a new document, which a cached step cannot keep from the others",
             f"start a new cache for each document, or {KEEP_STOCK}",
         )

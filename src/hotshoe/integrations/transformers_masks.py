@@ -119,7 +119,7 @@ class LazyMask:
             return None if after_holes.any() else edges
         if (after_holes & ~restarts).any():
             raise refusal(
-                "packed-mask",
+                "unsupported-packed-mask",
                 "position_ids describe packed documents, and attention_mask has a hole inside one",
                 "pad only between documents, or at the ends of a row",
             )
@@ -180,7 +180,7 @@ class LazyMask:
 
     def _refuse_edits(self, *args: object) -> None:
         raise refusal(
-            "mask-edit",
+            "unsupported-mask-edit",
             "the model changes its attention mask in place, and no layer would see the change",
             "change mask.clone() instead, and pass that to the layers",
         )

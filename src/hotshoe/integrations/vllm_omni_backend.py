@@ -92,16 +92,20 @@ class HotshoeImpl(AttentionImpl):  # type: ignore[misc]
             ring_degree = 1 if config is None else config.parallel_config.ring_degree
         if ring_degree > 1:
             raise refusal(
-                "ring",
+                "unsupported-ring",
                 f"ring_degree is {ring_degree}, and vLLM-Omni's ring runs a kernel of its own",
                 "use ulysses_degree in place of ring_degree",
             )
         if qkv_layout not in (None, "BSND", "BSHD"):
             message = f"{prefix or 'a layer'} has qkv_layout={qkv_layout!r}, not 'BSND'"
-            raise refusal("layout", message, "select another backend for this layer's role")
+            raise refusal(
+                "unsupported-layout", message, "select another backend for this layer's role"
+            )
         if backend_kwargs:
             message = f"the attention config sets {sorted(backend_kwargs)}"
-            raise refusal("argument", message, "remove these keys from the attention config")
+            raise refusal(
+                "unsupported-argument", message, "remove these keys from the attention config"
+            )
         self.causal = causal
         self.softmax_scale = softmax_scale
         self.deterministic = bool(getattr(config, "fa_deterministic", False))
@@ -141,11 +145,13 @@ def _refuse_what_changes_the_result(metadata: Any, mask: Tensor | None, extra: A
     """Other keys of `extra` are hints for other backends, which the host tells us to ignore."""
     if extra.get("kv_cache_dtype") not in (None, "auto", "float"):
         message = f"kv_cache_dtype is {extra['kv_cache_dtype']!r}"
-        raise refusal("argument", message, "set diffusion_kv_cache_dtype to 'auto'")
+        raise refusal("unsupported-argument", message, "set diffusion_kv_cache_dtype to 'auto'")
     spans = getattr(metadata, "full_attn_spans", None)
     if spans is not None and (mask is None or mask.ndim != 4):
         message = "full_attn_spans comes without the 4-D mask that spells it out"
-        raise refusal("argument", message, "select another backend for this layer's role")
+        raise refusal(
+            "unsupported-argument", message, "select another backend for this layer's role"
+        )
 
 
 def _offsets(extra: Any) -> RawPacking | None:

@@ -25,28 +25,15 @@ CAPABILITIES = Capabilities(
     devices=("cpu",),
     dtypes=("bfloat16", "float16", "float32"),
     features=features(
-        "packed",
-        "gqa",
-        "value_dim",
-        "causal",
-        "window",
-        "softcap",
-        "sinks",
-        "key_mask",
-        "bool_mask",
-        "float_mask",
-        "nonpositive_scale",
-        "lse",
-        "deterministic",
-        "gradients",
-        "sink_gradients",
-        "external_backward",
+        "packed gqa value_dim causal window softcap sinks key_mask bool_mask "
+        "float_mask nonpositive_scale lse deterministic gradients sink_gradients "
+        "external_backward"
     ),
     max_head_dim=1024,
 )
 _EXTENSION = "hotshoe._cpu"
 _FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # timed on AMD Zen 3 and Zen 5
-_PLAIN = features("gqa", "causal", "lse", "deterministic", "gradients")
+_PLAIN = features("gqa causal lse deterministic gradients")
 _REBUILD = (
     "install GCC 11 or Clang 14 or newer, then reinstall hotshoe from its source with "
     "`pip install --force-reinstall --no-deps --no-cache-dir .`"

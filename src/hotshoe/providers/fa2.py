@@ -27,16 +27,8 @@ DIALECT = Dialect(
         devices=("cuda",),
         dtypes=HALVES,
         features=features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "softcap",
-            "key_mask",
-            "lse",
-            "deterministic",
-            "gradients",
-            "external_backward",
+            "packed gqa causal window softcap key_mask lse deterministic gradients "
+            "external_backward"
         ),
         max_head_dim=256,
         rules=(_unpadded_backward,),

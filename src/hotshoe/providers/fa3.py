@@ -61,19 +61,8 @@ DIALECT = Dialect(
         devices=("cuda",),
         dtypes=HALVES,
         features=features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "softcap",
-            "key_mask",
-            "lse",
-            "deterministic",
-            "gradients",
-            "value_dim",
-            "sinks",
-            "sink_gradients",
-            "external_backward",
+            "packed gqa causal window softcap key_mask lse deterministic gradients "
+            "value_dim sinks sink_gradients external_backward"
         ),
         max_head_dim=512,
         rules=(head_sizes,),
@@ -91,17 +80,7 @@ MATE = Dialect(
         devices=("musa",),
         dtypes=HALVES,
         features=features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "softcap",
-            "key_mask",
-            "lse",
-            "deterministic",
-            "gradients",
-            "value_dim",
-            "sinks",
+            "packed gqa causal window softcap key_mask lse deterministic gradients value_dim sinks"
         ),
         max_head_dim=512,
         # Its backward pass raises for softcap, and ignores the other two.

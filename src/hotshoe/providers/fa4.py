@@ -26,18 +26,8 @@ def dialect_of(version: str | None) -> Dialect:
             devices=("cuda",),
             dtypes=HALVES,
             features=features(
-                "packed",
-                "gqa",
-                "causal",
-                "window",
-                "softcap",
-                "key_mask",
-                "lse",
-                "deterministic",
-                "gradients",
-                "value_dim",
-                "sinks",
-                "sink_gradients",
+                "packed gqa causal window softcap key_mask lse deterministic gradients "
+                "value_dim sinks sink_gradients"
             ),
             max_head_dim=256,
             rules=(functools.partial(_by_generation, version),),

@@ -9,10 +9,19 @@ from hotshoe import _torch
 from hotshoe.core import modes
 from hotshoe.core.errors import Reason, UnsupportedError
 
+_CANNOT = "hotshoe cannot differentiate this call"
 _USE_REFERENCE = "pass backend='reference', which has them, except for a pack under torch.compile"
 _MISSING = {
-    "forward": "an input carries a forward-mode tangent, which the kernel would drop",
-    "second": "a gradient of the backward pass was asked for, and the kernel has none",
+    "forward": Reason(
+        "unsupported-forward-gradients",
+        "an input carries a forward-mode tangent, which the kernel would drop",
+        _USE_REFERENCE,
+    ),
+    "second": Reason(
+        "unsupported-second-gradients",
+        "a gradient of the backward pass was asked for, and the kernel has none",
+        _USE_REFERENCE,
+    ),
 }
 
 
@@ -25,7 +34,7 @@ def sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
 
 def no_derivative(kind: str) -> UnsupportedError:
     """The refusal of a "forward" or a "second" derivative."""
-    return _refusal(kind, _MISSING[kind], _USE_REFERENCE)
+    return UnsupportedError(_CANNOT, [_MISSING[kind]])
 
 
 @torch.library.custom_op("hotshoe::refuse_derivative", mutates_args=())
@@ -86,12 +95,7 @@ def refuse_second_order(node: torch.autograd.graph.Node) -> None:
 def dropped_lse_gradient() -> UnsupportedError:
     message = "the loss depends on lse, and this provider's backward pass would drop that gradient"
     fix = "use lse.detach(), or a provider that carries it: fa4-standalone, torch-flex, cpu"
-    return _refusal("lse", message, fix)
-
-
-def _refusal(kind: str, message: str, fix: str) -> UnsupportedError:
-    reason = Reason(f"unsupported-{kind}-gradients", message, fix)
-    return UnsupportedError("hotshoe cannot differentiate this call", [reason])
+    return UnsupportedError(_CANNOT, [Reason("unsupported-lse-gradients", message, fix)])
 
 
 def refuse_if(condition: Tensor, error: UnsupportedError) -> None:

@@ -19,8 +19,8 @@ from hotshoe.providers.flash.dialect import HALVES, Dialect
 from hotshoe.providers.flash.kernel import FlashKernel
 from hotshoe.providers.imported import UNKNOWN
 
-_FORWARD = features("packed", "gqa", "causal", "key_mask", "deterministic")
-_TRAINING = _FORWARD | features("window", "lse", "gradients", "external_backward")
+_FORWARD = features("packed gqa causal key_mask deterministic")
+_TRAINING = _FORWARD | features("window lse gradients external_backward")
 
 
 def _hopper_sinks(request: Request, host: Host) -> Iterator[Reason]:
@@ -32,7 +32,7 @@ def _hopper_sinks(request: Request, host: Host) -> Iterator[Reason]:
 _FA3_OF_VLLM = (
     replace(fa3.DIALECT, traceable=False)
     .with_limits(
-        features=_TRAINING | features("softcap", "value_dim", "sinks"),
+        features=_TRAINING | features("softcap value_dim sinks"),
         sink_dtypes=("bfloat16",),
     )
     .with_rules(

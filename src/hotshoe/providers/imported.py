@@ -18,19 +18,8 @@ UNKNOWN = Dialect(
         devices=None,
         dtypes=("bfloat16", "float16", "float32", "float64"),
         features=features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "softcap",
-            "key_mask",
-            "lse",
-            "deterministic",
-            "gradients",
-            "value_dim",
-            "sinks",
-            "sink_gradients",
-            "external_backward",
+            "packed gqa causal window softcap key_mask lse deterministic gradients "
+            "value_dim sinks sink_gradients external_backward"
         ),
     )
 )

@@ -25,23 +25,9 @@ CAPABILITIES = Capabilities(
     devices=None,
     dtypes=("bfloat16", "float16", "float32", "float64"),
     features=features(
-        "packed",
-        "gqa",
-        "value_dim",
-        "causal",
-        "window",
-        "softcap",
-        "sinks",
-        "key_mask",
-        "bool_mask",
-        "float_mask",
-        "nonpositive_scale",
-        "lse",
-        "deterministic",
-        "gradients",
-        "sink_gradients",
-        "mask_gradients",
-        "external_backward",
+        "packed gqa value_dim causal window softcap sinks key_mask bool_mask "
+        "float_mask nonpositive_scale lse deterministic gradients sink_gradients "
+        "mask_gradients external_backward"
     ),
 )
 _SCORES_PER_CHUNK = 2**22

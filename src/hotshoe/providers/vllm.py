@@ -16,9 +16,7 @@ from hotshoe.providers.flash.dialect import Dialect
 from hotshoe.providers.flash.kernel import FlashKernel
 
 _MODULE = "vllm.vllm_flash_attn"
-_FEATURES = features(
-    "packed", "gqa", "causal", "window", "softcap", "key_mask", "lse", "deterministic"
-)
+_FEATURES = features("packed gqa causal window softcap key_mask lse deterministic")
 
 
 def _few_heads(request: Request, host: Host) -> Iterator[Reason]:
@@ -41,7 +39,7 @@ def _bundled(generation: int, dialect: Dialect) -> Dialect:
 
     No copy has a backward pass or fake kernels, and each splits keys without being asked.
     """
-    listed = _FEATURES if generation == 2 else _FEATURES | features("value_dim", "sinks")
+    listed = _FEATURES if generation == 2 else _FEATURES | features("value_dim sinks")
     dialect = dialect.with_limits(features=listed, rocm=False, head_dim_step=8)
     return replace(
         dialect,

@@ -67,17 +67,8 @@ class CudnnKernel(masked.MaskedKernel):
         devices=("cuda",),
         dtypes=HALVES,
         features=features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "key_mask",
-            "bool_mask",
-            "float_mask",
-            "deterministic",
-            "gradients",
-            "value_dim",
-            "lse",
+            "packed gqa causal window key_mask bool_mask float_mask deterministic "
+            "gradients value_dim lse"
         ),
         max_head_dim=256,
         rules=(masked.exact_mask, _unrepeatable, _by_version),

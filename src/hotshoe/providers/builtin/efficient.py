@@ -29,18 +29,8 @@ class EfficientKernel(masked.MaskedKernel):
         devices=("cuda",),
         dtypes=(*HALVES, "float32"),
         features=features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "key_mask",
-            "bool_mask",
-            "float_mask",
-            "deterministic",
-            "gradients",
-            "value_dim",
-            "lse",
-            "mask_gradients",
+            "packed gqa causal window key_mask bool_mask float_mask deterministic "
+            "gradients value_dim lse mask_gradients"
         ),
         rules=(masked.exact_mask, masked.repeatable_backward, masked.bfloat16_from_ampere),
         nvidia=("5.0+",),

@@ -29,16 +29,7 @@ class _CpuKernel(masked.MaskedKernel):
         devices=("cpu",),
         dtypes=("bfloat16", "float16", "float32", "float64"),
         features=features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "key_mask",
-            "bool_mask",
-            "float_mask",
-            "deterministic",
-            "gradients",
-            "lse",
+            "packed gqa causal window key_mask bool_mask float_mask deterministic gradients lse"
         ),
         rules=(masked.exact_mask,),
     )
@@ -82,15 +73,7 @@ def _gpu_limits(request: Request, host: Host) -> Iterator[Reason]:
 
 _GPU = fa2.DIALECT.with_limits(
     features=features(
-        "packed",
-        "gqa",
-        "causal",
-        "window",
-        "key_mask",
-        "lse",
-        "deterministic",
-        "gradients",
-        "external_backward",
+        "packed gqa causal window key_mask lse deterministic gradients external_backward"
     ),
     head_dim_step=8,
 ).with_rules(_gpu_limits, masked.repeatable_backward)

@@ -56,22 +56,9 @@ CAPABILITIES = Capabilities(
     devices=("cuda", "xpu", "cpu"),
     dtypes=(*HALVES, "float32"),
     features=features(
-        "packed",
-        "gqa",
-        "value_dim",
-        "causal",
-        "window",
-        "softcap",
-        "sinks",
-        "key_mask",
-        "bool_mask",
-        "float_mask",
-        "nonpositive_scale",
-        "lse",
-        "deterministic",
-        "gradients",
-        "sink_gradients",
-        "mask_gradients",
+        "packed gqa value_dim causal window softcap sinks key_mask bool_mask "
+        "float_mask nonpositive_scale lse deterministic gradients sink_gradients "
+        "mask_gradients"
     ),
     max_head_dim=256,
     # A mask's gradient is summed with atomic additions.

@@ -29,17 +29,8 @@ class SdpaKernel(masked.MaskedKernel):
         devices=None,
         dtypes=("bfloat16", "float16", "float32", "float64"),
         features=features(
-            "packed",
-            "gqa",
-            "causal",
-            "window",
-            "key_mask",
-            "bool_mask",
-            "float_mask",
-            "deterministic",
-            "gradients",
-            "value_dim",
-            "mask_gradients",
+            "packed gqa causal window key_mask bool_mask float_mask deterministic "
+            "gradients value_dim mask_gradients"
         ),
         rules=(masked.exact_mask, masked.repeatable_backward),
     )

@@ -28,7 +28,7 @@ class Dialect:
 
     def without(self, *lacking: str) -> "Dialect":
         """The dialect of a build or a release that lacks some of its provider's features."""
-        return self.with_limits(features=self.capabilities.features - features(*lacking))
+        return self.with_limits(features=self.capabilities.features - features(" ".join(lacking)))
 
     def with_rules(self, *rules: Rule) -> "Dialect":
         return replace(self, capabilities=self.capabilities.with_rules(*rules))

@@ -25,7 +25,7 @@ from hotshoe.providers.flash.functions import Function
 from hotshoe.providers.gradients import dropped_lse_gradient, sink_gradient
 from hotshoe.providers.loading import DENSE, VARLEN, unavailable
 
-_NATIVE_TO_SDPA = features("gqa", "causal", "gradients")
+_NATIVE_TO_SDPA = features("gqa causal gradients")
 
 
 class FlashKernel(foreign.ForeignKernel):
