@@ -179,3 +179,16 @@ def test_merge_and_apply_sinks_compile():
 
     tensors, sinks = qkv(2, 11), torch.randn(4)
     assert_close(compiled(split)(*tensors, sinks), oracle.dense(*tensors, sinks=sinks))
+
+
+def test_options_that_a_caller_leaves_out_are_constants_under_dynamic_shapes():
+    sdpa = hotshoe.scaled_dot_product_attention
+    run = torch.compile(
+        lambda q: sdpa(q, q, q, backend="cpu"), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    q = torch.randn(3, 2, 5, 8)
+    with hotshoe.record() as log:
+        torch.testing.assert_close(
+            run(q), torch.nn.functional.scaled_dot_product_attention(q, q, q)
+        )
+    assert [(it.provider, it.calls, it.options) for it in log.receipts] == [("cpu", 1, {})]

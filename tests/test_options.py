@@ -88,7 +88,7 @@ NEW_OPTION = [
         "core/options.py",
         ")\n\n# What a call asks for",
         '    Option("gain", 1.0, "checked_number", 18, "float gain=1.0",\n'
-        '           (Feature("gain", "gain={r.gain}"),)),\n',
+        '           (Feature("gain", "gain={r.gain}"),), sample=2.0),\n',
     ),
     ("api.py", "    causal: bool = False,\n", "    gain: float = 1.0,\n"),
     ("api.py", "causal=causal,", "gain=gain, "),

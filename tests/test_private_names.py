@@ -11,7 +11,7 @@ import torch
 
 import hotshoe
 import oracle
-from comparing import codes, tensors
+from comparing import assert_matches, codes, tensors
 from hotshoe import _torch
 from hotshoe.selection import choice, recomputation
 
@@ -120,3 +120,14 @@ _torch._NAMES.update({name: it._replace(path="torch:_gone") for name, it in _tor
 from hotshoe import attention, compat, distributed, merge, scaled_dot_product_attention, use
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", _torch._NAMES)
+def test_a_checked_provider_fails_only_for_a_name_that_says_so(drop, name):
+    needed_for = _torch._NAMES[name].needed_for
+    is_needed = "first-use check" in needed_for or name == "cpu_flash_attention"
+    drop(name)
+    try:
+        assert_matches("torch-flash", *tensors())
+    except hotshoe.UnavailableError:
+        assert is_needed

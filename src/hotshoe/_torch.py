@@ -40,7 +40,7 @@ def _has_no_memory(tensor: Any) -> bool:
     return False
 
 
-_GRADIENTS = "gradients through its own ops"
+_OPS = "its ops, which gradients, torch.compile, torch.export and profiling use"
 _TRANSFORMS = "torch.func and forward-mode derivatives"
 _CHECKPOINTS = "hotshoe.use, which has to follow activation checkpointing"
 _FIRST_USE = "the first-use check of a provider"
@@ -65,18 +65,18 @@ _NAMES = {
     "is_jit_tracing": _Name("torch._C:_is_tracing", fallback=_public("torch.jit:is_tracing")),
     "transforms_active": _Name("torch._C:_are_functorch_transforms_active", fallback=_always(True)),
     # Autograd.
-    "SingleLevelFunction": _Name("torch.autograd.function:_SingleLevelFunction", _GRADIENTS),
+    "SingleLevelFunction": _Name("torch.autograd.function:_SingleLevelFunction", _OPS),
     "enable_single_level": _Name(
-        "torch._functorch.utils:enable_single_level_autograd_function", _GRADIENTS
+        "torch._functorch.utils:enable_single_level_autograd_function", _OPS
     ),
-    "set_forward_grad_enabled": _Name(
-        "torch.autograd.forward_ad:_set_fwd_grad_enabled", _GRADIENTS
+    "set_forward_grad_enabled": _Name("torch.autograd.forward_ad:_set_fwd_grad_enabled", _OPS),
+    "below_autograd": _Name("torch._C:_AutoDispatchBelowAutograd", _OPS),
+    "keys_after_autograd": _Name("torch._C:_after_autograd_keyset", _OPS),
+    "exclude_dispatch_key": _Name(
+        "torch._C:_SetExcludeDispatchKeyGuard", f"{_FIRST_USE}, and gradients"
     ),
-    "below_autograd": _Name("torch._C:_AutoDispatchBelowAutograd", _GRADIENTS),
-    "keys_after_autograd": _Name("torch._C:_after_autograd_keyset", _GRADIENTS),
-    "exclude_dispatch_key": _Name("torch._C:_SetExcludeDispatchKeyGuard", _GRADIENTS),
-    "DispatchKey": _Name("torch._C:DispatchKey", _GRADIENTS),
-    "unpack_dual": _Name("torch:_unpack_dual", _GRADIENTS),
+    "DispatchKey": _Name("torch._C:DispatchKey", f"{_FIRST_USE}, and gradients"),
+    "unpack_dual": _Name("torch:_unpack_dual", _OPS),
     "current_backward_pass": _Name("torch._C:_current_graph_task_id", _CHECKPOINTS),
     "current_node": _Name("torch._C:_current_autograd_node", _CHECKPOINTS),
     "next_node_number": _Name("torch.autograd:_get_sequence_nr", _CHECKPOINTS),
@@ -103,7 +103,9 @@ _NAMES = {
     "compile_context": _Name("torch._guards:CompileContext.try_get", _WATCHING),
     "assert_async": _Name("torch:_assert_async", "checking values on an accelerator"),
     # Modes.
-    "function_modes": _Name("torch.overrides:_get_current_function_mode_stack", _ATTACH),
+    "function_modes": _Name(
+        "torch.overrides:_get_current_function_mode_stack", f"{_FIRST_USE}, SDPA and {_ATTACH}"
+    ),
     "pop_function_mode": _Name("torch.overrides:_pop_mode_temporarily", _FIRST_USE),
     "without_function_modes": _Name("torch._C:DisableTorchFunction", "SDPA and hotshoe.attach"),
     "without_dispatch_modes": _Name(
@@ -199,7 +201,7 @@ def forward_ad_active() -> bool:
 
 
 def is_profiling() -> bool:
-    """In any thread."""
+    """Whether torch's profiler is running in any thread."""
     return getattr(sys.modules["torch.autograd.profiler"], "_is_profiler_enabled", True)
 
 

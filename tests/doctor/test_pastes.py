@@ -230,6 +230,7 @@ COLOURED = "\x1b[1;31mtorch 2.13.0\x1b[0m\r\n" * 5
         COLOURED.encode("utf-16")[:-1],
         COLOURED.encode("utf-16-le"),
         COLOURED.encode("utf-32"),
+        *("\u2502 torch \u2502 2.13.0 \u2502\n".encode(it) for it in ("utf-16-le", "utf-16-be")),
         b"\xfe\xff" + "torch\uff1a2.13.0".encode("utf-16-be"),
         COLOURED.encode() + b"\xff\x81" + bytes(300),
         b"$ pip list\n" + COLOURED.encode("utf-16"),  # as PowerShell's >> appends

@@ -490,3 +490,10 @@ def test_a_tensor_option_without_sample_values_fails_and_the_kernel_is_not_blame
     with pytest.raises(LookupError, match="sinks has no sample values"):
         hotshoe.attention(*tensors(), sinks=torch.zeros(4), backend="import:vendor,reference")
     assert not vendor.calls
+
+
+def test_a_number_without_a_sample_value_fails_and_the_kernel_is_not_blamed(monkeypatch, vendor):
+    monkeypatch.setitem(OPTIONS, "softcap", OPTIONS["softcap"]._replace(sample=None))
+    with pytest.raises(LookupError, match="softcap has no sample value"):
+        hotshoe.attention(*tensors(), softcap=30, backend="import:vendor,reference")
+    assert not vendor.calls

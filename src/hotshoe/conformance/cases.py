@@ -1,7 +1,7 @@
 """Small cases of a request, and seeded inputs for which each option changes the answer.
 
-A scalar option reaches a case straight from the request. A tensor option needs a function in
-`_SAMPLES` that makes its values.
+A number takes the `sample` value in its row of the options table. A tensor option needs a function
+in `_SAMPLES` that makes its values.
 """
 
 import math
@@ -48,8 +48,8 @@ _DECODING = Lengths((1,) * 9, (12, 5, 3) * 3)  # no reduced request has 9 heads
 _LONG = Lengths((277, 20), (331, 40), ("cache", "fused", "cache"), batch=1)
 _LONG_DECODING = Lengths((1, 1, 1), (1100, 20, 300), ("fused", "cache", "cache"))  # keys are split
 _LONG_WINDOW = 150
+_REDUCED_BY_HAND = {"softmax_scale", "window_size"}  # their samples depend on the caller's value
 _BACKWARD = ("gradients", "external_backward")
-SOFTCAP = 1.5  # at 1, a kernel that leaves out either of its two factors would pass
 
 # The tensor options that can take a gradient, each with the feature that asks for it.
 GRADIENT_FEATURES = {"sinks": "sink_gradients", "mask": "mask_gradients"}
@@ -75,7 +75,7 @@ def reduced(request: Request) -> Request:
         kv_heads=kv_heads,
         softmax_scale=scale,
         window_size=(3 if left > 0 else left, min(right, 1)),  # some kernels take 0 for "off"
-        softcap=SOFTCAP if request.softcap > 0 else 0.0,
+        **_sample_numbers(request),
     )
 
 
@@ -169,6 +169,15 @@ def _emphasise_keys(q: Tensor, k: Tensor, keys: int) -> None:
     lift = math.sqrt(math.log(keys) * math.sqrt(q.shape[-1]) / 2)  # adds ln(keys) / 2 to a score
     q[..., 0], k[..., 0] = lift, 0.0
     k[..., keys - 1 : keys, :, 0] = k[..., keys // 5 : keys : keys // 5, :, 0] = lift
+
+
+def _sample_numbers(request: Request) -> dict[str, Any]:
+    """The sample value of each number that the request gives. One without any is an error."""
+    given = (OPTIONS[name] for name in request.options.keys() & OPTIONS.keys() - _REDUCED_BY_HAND)
+    numbers = {it.name: it.sample for it in given if not it.tensor and it.default is not False}
+    if missing := [name for name, sample in numbers.items() if sample is None]:
+        raise LookupError(f"the option {missing[0]} has no sample value: add one to its row")
+    return numbers
 
 
 def _tensor_options(request: Request) -> list[str]:

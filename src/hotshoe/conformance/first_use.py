@@ -181,7 +181,8 @@ def _isolated(device: torch.device) -> Iterator[None]:
     accelerators = [device] if hasattr(getattr(torch, device.type, None), "get_rng_state") else []
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        enter(_torch.without_transforms())
+        if _torch.transforms_active():
+            enter(_torch.without_transforms())
         enter(_torch.without_dispatch_modes())
         # Disabling function modes altogether would break FlexAttention, which enters its own.
         for _ in _torch.function_modes():
@@ -195,7 +196,9 @@ def _isolated(device: torch.device) -> Iterator[None]:
         if (tracing := _torch.jit_trace()) is not None:
             stack.callback(_torch.set_jit_trace, tracing)
             _torch.set_jit_trace(None)
-        enter(torch.profiler.record_function("hotshoe::trial"))  # a watcher leaves these ops out
+        enter(
+            torch.profiler.record_function("hotshoe::first_use_check")
+        )  # a watcher leaves these ops out
         device_type = device.type if accelerators else "cuda"
         enter(torch.random.fork_rng(accelerators, device_type=device_type))
         yield

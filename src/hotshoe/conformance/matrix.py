@@ -5,11 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hotshoe.conformance.cases import SOFTCAP, Lengths, plain_request, sample_call
+from hotshoe.conformance.cases import Lengths, plain_request, sample_call
 from hotshoe.conformance.comparison import Measure, classify, compare, distance, results
 from hotshoe.core.causes import error_line
 from hotshoe.core.errors import ConformanceError, UnsupportedError
 from hotshoe.core.host import detect_host
+from hotshoe.core.options import OPTIONS
 from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel, Provider
 
@@ -46,7 +47,7 @@ _BOTH_DIRECTIONS: dict[str, tuple[Any, ...]] = {
     "causal window": (dict(causal=True, window_size=(20, -1)), _USUAL),
     "two-sided window": (dict(window_size=(20, 5)), _USUAL),
     "left window, more queries": (dict(window_size=(20, -1)), _MORE_QUERIES),
-    "softcap": (dict(softcap=SOFTCAP, softmax_scale=0.25), _USUAL),
+    "softcap": (dict(softcap=OPTIONS["softcap"].sample, softmax_scale=0.25), _USUAL),
     "sinks": (dict(sinks="bfloat16"), _USUAL),
     "key_mask": (dict(key_mask=True), _USUAL),
     "causal key_mask": (dict(key_mask=True, causal=True), _USUAL),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hotshoe import _torch
 from hotshoe.core import modes, validation
 from hotshoe.core.errors import InputError
 from hotshoe.core.layout import Packing
@@ -28,6 +29,7 @@ _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 _NOT_GIVEN = {name: False if default is False else None for name, default in _DEFAULTS.items()}
 # For each tensor option: its index among the options, and whether a `Request` keeps its dtype.
 _TENSORS = [(n, it.tensor == "dtype") for n, it in enumerate(OPTIONS.values()) if it.tensor]
+_TENSOR_FIELDS = [0, 1, 2, *(4 + place for place, _ in _TENSORS)]
 
 
 class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[misc]
@@ -47,6 +49,13 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
 
     def options(self) -> dict[str, Any]:
         return dict(zip(OPTIONS, self[4:], strict=True))
+
+    def has_plain_tensors(self) -> bool:
+        """Whether no input is of a tensor subclass, such as a fake tensor."""
+        for place in _TENSOR_FIELDS:
+            if self[place] is not None and type(self[place]) is not Tensor:
+                return False
+        return True
 
     def scale(self) -> float:
         if self.softmax_scale is None:
@@ -186,13 +195,19 @@ def checked_call(
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
         raise InputError(f"{problem}, got {shapes}")
     packing = None if offsets is None else checked_packing(*offsets, q.shape[0], k.shape[0], device)
-    checked = {}
+    checked = dict(zip(OPTIONS, _defaults(), strict=True)) if torch.compiler.is_compiling() else {}
     for name, value in options.items():
         if value is not _NOT_GIVEN[name]:
             checked[name] = _CHECKS[name](name, value, q, k)
     if modes.demands_determinism():
         checked["deterministic"] = True
     return Call(q, k, v, packing, **checked)
+
+
+@_torch.constant
+def _defaults() -> tuple[Any, ...]:
+    """The options' defaults as constants. With dynamic=True, numbers in a table become symbols."""
+    return tuple(_DEFAULTS.values())
 
 
 def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:

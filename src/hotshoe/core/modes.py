@@ -112,7 +112,7 @@ def has_tangent(tensor: object) -> bool:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """False while torch.compile traces, and for fake and meta tensors."""
+    """Whether the values can be read: not while torch.compile traces, nor if fake or meta."""
     plain = type(tensor) is Tensor and not tensor.is_meta
     return plain and not torch.compiler.is_dynamo_compiling()
 

@@ -31,6 +31,9 @@ class Option(NamedTuple):
     schema: str  # its arguments there. A new option goes last, and needs a default
     features: tuple[Feature, ...]
     tensor: Literal["dtype", "presence"] | None = None  # what a `Request` keeps of a tensor
+    # For a number: a value that changes the answer on 12 keys. The first-use check tries it in
+    # place of the caller's, which might be too mild to show that a kernel ignores the option.
+    sample: Any = None
 
 
 # fmt: off
@@ -43,7 +46,8 @@ _ROWS = (
     Option("window_size", NO_WINDOW, "checked_window", 12, "int left, int right",
            (Feature("window", "window_size={r.window_size}"),)),
     Option("softcap", 0.0, "checked_softcap", 14, "float softcap",
-           (Feature("softcap", "softcap={r.softcap}"),)),
+           (Feature("softcap", "softcap={r.softcap}"),),
+           sample=1.5),  # at 1, a kernel that leaves out either of its two factors would pass
     Option("sinks", None, "checked_sinks", 3, "Tensor? sinks",
            (Feature("sinks", "sinks",
                     fix="call it without sinks and with return_lse=True, then hotshoe.apply_sinks"),

@@ -1,6 +1,6 @@
 """Which keys a query sees. Every mask that hotshoe builds comes from here.
 
-Within a sequence, the last query is level with the last key. A query sees the keys in the call's
+Within a sequence, the last query is aligned with the last key. A query sees the keys in the call's
 band around that position, unless `key_mask` or `mask` hides them.
 """
 
@@ -16,7 +16,10 @@ _ALL = slice(None)
 
 
 def positions(call: Call, first: int | None = None) -> Tensor:
-    """The key that each query of a dense call is level with. `first` moves them all."""
+    """The index of the key that each query of a dense call is aligned with.
+
+    `first` is that of the first query. By default the last query is aligned with the last key.
+    """
     queries = call.q.shape[1]
     first = call.k.shape[1] - queries if first is None else first
     return torch.arange(first, first + queries, device=call.q.device)
@@ -28,17 +31,17 @@ def key_range(call: Call, first: int | None = None) -> tuple[Tensor | None, Tens
     if call.packing is None:
         if left < 0 and right < 0:
             return None, None
-        level = positions(call, first)
-        return None if left < 0 else level - left, None if right < 0 else level + right
+        aligned = positions(call, first)
+        return None if left < 0 else aligned - left, None if right < 0 else aligned + right
     q, k = call.packing
     sequence, position = layout.locate(q, call.q.shape[0])
     start, end = k.starts()[sequence].long(), k.ends()[sequence].long()
     if left < 0 and right < 0:
         return start, end - 1
-    level = end - q.lengths()[sequence] + position
+    aligned = end - q.lengths()[sequence] + position
     return (
-        start if left < 0 else start.maximum(level - left),
-        end - 1 if right < 0 else (end - 1).minimum(level + right),
+        start if left < 0 else start.maximum(aligned - left),
+        end - 1 if right < 0 else (end - 1).minimum(aligned + right),
     )
 
 

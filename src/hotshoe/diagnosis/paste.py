@@ -47,6 +47,8 @@ _PREFIX = "|".join(
 _RUN_OF_PREFIXES = rf"(?:[ \t]{{0,8}}(?:{_PREFIX})){{1,6}}"
 _PREFIXES = re.compile(rf"\n{_RUN_OF_PREFIXES}")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,20}[a-z]")
+# In UTF-16 that has no byte order mark, a table's edge reads as one of these beside a "%".
+_STRAY_CONTROLS = re.compile(r"%[\x01-\x03]|[\x01-\x03]%?")
 _LINKS = re.compile(r"\]\((?:https?|file|vscode[\w-]{0,30}):[^()\s]{0,500}\)")
 _TAGS = re.compile(r"</?(?:details|summary|pre|code|p|b|strong|td|tr|li) ?/?>")
 _COMMENTS = re.compile(r"\n[ \t]{0,8}# ?[\w.-]{1,60} ?[=<>~]=[^\n]*")  # a commented-out pin
@@ -75,7 +77,7 @@ def read(source: str) -> str:
         raise InputError(f"{name} is an image or another binary file; doctor reads text")
     # doctor's patterns are ASCII, so it does no harm that other bytes of a code page are replaced.
     text: str = webencodings.decode(data, "utf-8", errors="replace")[0]
-    if not text.strip():
+    if not text.strip("\0").strip():
         raise InputError(f"{name} is empty")
     return text
 
@@ -112,6 +114,7 @@ def _chunks(text: str) -> Iterator[str]:
 
 def _unescape(chunk: str) -> str:
     chunk = chunk.replace("\0", "")  # a terminal shows nothing for NUL, so it splits no word
+    chunk = _STRAY_CONTROLS.sub(" ", chunk)
     chunk = chunk.replace("\r\n", "\n").replace("\r", "\n").replace("\\n", "\n")
     chunk = re.sub(r"&#?\w{2,7};", lambda entity: html.unescape(entity[0]), chunk)
     chunk = _ESCAPES.sub("", unicodedata.normalize("NFKC", chunk).lower())

@@ -239,9 +239,7 @@ class _Gate:
             elif any(run.sampler.has_sampled(main) for run in side.runs):
                 share = max(sample.excess for sample in samples)
                 count = counted(len(samples), "sampled call")
-                summary.append(
-                    f"{count} of the {side.name} use at most {share:.0%} of the tolerance"
-                )
+                summary.append(f"the {side.name} is within {share:.0%} of the tolerance in {count}")
             else:
                 is_complete = False
                 summary.append(f"sampling is impossible, since {side.why_not_intercepted()}")

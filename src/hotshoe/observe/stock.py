@@ -61,7 +61,7 @@ _HARMLESS = ("deterministic", "num_splits", "pack_gqa", "sm_margin", "fa_version
 _ALREADY_COUNTED = "hotshoe::accounted"
 _MODULE_PREFIX = "hotshoe.module:"
 _SDPA_OP = "aten::scaled_dot_product_attention"
-# hotshoe's own ops leave receipts, and the compiler runs nothing but fake tensors and trials.
+# hotshoe's own ops leave receipts, and the compiler runs nothing but fake tensors and our checks.
 _IGNORED = re.compile(r"hotshoe::.*|.*\(dynamo_timed\)")
 _KERNEL_OP = re.compile(
     r"(?!.*(backward|bwd))"

@@ -92,7 +92,7 @@ def _load() -> Kernel:
         if version is None and loading.installed_version("flash-attn"):
             raise loading.unavailable(absent) from None  # the failure is FlashAttention 2's
         (reason,) = error.reasons
-        if "flash_attn_2_cuda" in reason.message:
+        if "flash_attn_2_cuda" in str(error.__cause__):
             fix = "mend or uninstall flash-attn, through which flash-attn-4 is imported"
             reason = replace(reason, fix=f"{fix}, then {_REINSTALL}")
         raise loading.unavailable(reason) from error.__cause__

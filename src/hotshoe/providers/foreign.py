@@ -21,7 +21,7 @@ FOR_EMPTY_CALLS = reference.PROVIDER.load()
 
 class ForeignKernel(Kernel):
     lse_gradient = False
-    guards_own_gradients = False  # whether `attend` sees to the derivatives that it lacks
+    guards_own_gradients = False  # whether `attend` refuses second and forward derivatives
 
     @abstractmethod
     def attend(self, call: Call) -> Result:

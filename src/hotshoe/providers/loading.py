@@ -28,10 +28,10 @@ _HOMES = {
 _outcomes: dict[Callable[[], Kernel], Kernel | UnavailableError] = {}
 
 
-def once(load: Callable[[], Kernel], passing: tuple[str, ...] = ()) -> Callable[[], Kernel]:
+def once(load: Callable[[], Kernel], transient: tuple[str, ...] = ()) -> Callable[[], Kernel]:
     """Cache the kernel, or the first error: a second try at a broken import fails differently.
 
-    An error with one of the `passing` codes is not kept.
+    An error with one of the `transient` codes is not kept.
     """
     lock = threading.RLock()
 
@@ -43,7 +43,7 @@ def once(load: Callable[[], Kernel], passing: tuple[str, ...] = ()) -> Callable[
                     with stand_in.bypassed():
                         outcome = _guarded(load)
                 except UnavailableError as error:
-                    if any(reason.code in passing for reason in error.reasons):
+                    if any(reason.code in transient for reason in error.reasons):
                         raise
                     outcome = error
                 _outcomes[load] = outcome
@@ -128,7 +128,7 @@ def is_absent(error: UnavailableError) -> bool:
 
 
 def is_older(version: str | None, than: str) -> bool:
-    """False for an unknown version."""
+    """Whether `version` is older than `than`. An unknown version is not."""
     try:
         return Version(str(version)) < Version(than)
     except InvalidVersion:

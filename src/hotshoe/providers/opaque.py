@@ -39,10 +39,7 @@ class OpaqueKernel(Kernel):
 def _can_skip_op(call: Call) -> bool:
     """Whether nothing in torch needs to see the op. The op takes longer than a small call."""
     return (
-        type(call.q) is type(call.k) is type(call.v) is Tensor
-        and (call.mask is None or type(call.mask) is Tensor)
-        and (call.key_mask is None or type(call.key_mask) is Tensor)
-        and (call.sinks is None or type(call.sinks) is Tensor)
+        call.has_plain_tensors()
         and not modes.is_transformed()
         and not (call.requires_grad() and torch.is_grad_enabled())
         and not call.q.is_meta

@@ -27,8 +27,8 @@ from hotshoe.selection.choice import choose
 from hotshoe.selection.module_paths import ModulePath, text_of
 from hotshoe.selection.names import Backend, provider_named, spelled
 
-# A constant function can return only plain values, so it parks objects as attributes here.
-_parked = sys.modules[__name__]
+# A constant function can return only plain values, so it stores objects as attributes here.
+_stored = sys.modules[__name__]
 
 # Programs saved by release 0.1.0 keep a request as a list, in this order.
 _UNNAMED_FIELDS = (
@@ -40,22 +40,22 @@ _UNNAMED_FIELDS = (
 
 def run(call: Call, backend: Backend | None, module: ModulePath | None) -> Result:
     backend = scope.guarded_backend if backend is None else spelled(backend)
-    is_served, ticket = _choose(
+    is_served, key = _choose(
         backend, scope.guarded_isa, *call.hints(is_compiled=True), *call.request_fields()
     )
     if not is_served:
-        _refuse(call.q.detach(), ticket)
+        _refuse(call.q.detach(), key)
         return call.empty_out(), call.empty_lse()
-    choice = getattr(_parked, ticket)
+    choice = getattr(_stored, key)
     out, lse = choice.forward(call)
-    kind = _written(ticket, choice.kernel.build_for(call))
+    kind = _receipt_as_json(key, choice.kernel.build_for(call))
     _note(out.detach(), kind, None if module is None else module.encoded)
     return out, lse
 
 
 @_torch.constant
 def _choose(backend: str, isa: str | None, *fields: Any) -> tuple[bool, str]:
-    """Whether the call is served, and the name under which its choice or its refusal is parked.
+    """Whether the call is served, and the name under which its choice or its refusal is stored.
 
     `fields` are those of the hints, and then those of the request.
     """
@@ -65,27 +65,27 @@ def _choose(backend: str, isa: str | None, *fields: Any) -> tuple[bool, str]:
     except HotshoeError as error:
         if modes.is_exporting():  # the program could never run
             raise
-        ticket = f"_refusal_{uuid.uuid4().hex}"
-        setattr(_parked, ticket, error)
-        return False, ticket
-    ticket = f"_choice_{id(choice)}"
-    setattr(_parked, ticket, choice)
-    return True, ticket
+        key = f"_refusal_{uuid.uuid4().hex}"
+        setattr(_stored, key, error)
+        return False, key
+    key = f"_choice_{id(choice)}"
+    setattr(_stored, key, choice)
+    return True, key
 
 
 @_torch.constant
-def _written(ticket: str, build: str) -> str:
+def _receipt_as_json(key: str, build: str) -> str:
     """What the receipt needs, as the JSON that a saved program keeps."""
-    choice = getattr(_parked, ticket)
+    choice = getattr(_stored, key)
     geometry = {name: getattr(choice.request, name) for name in GEOMETRY}
     request = geometry | choice.request.options
     return json.dumps({"provider": choice.provider, "build": build, "request": request})
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(written: str, isa: str | None) -> tuple[str, str, Request]:
+def _receipt_from_json(text: str, isa: str | None) -> tuple[str, str, Request]:
     """The provider, its build in this process, and the request. `isa` only keys the cache."""
-    kind = json.loads(written)
+    kind = json.loads(text)
     if isinstance(kind, list):
         request = dict(zip(_UNNAMED_FIELDS, kind[2:], strict=False))
         kind = {"provider": kind[0], "build": kind[1], "request": request}
@@ -100,7 +100,7 @@ def _read(written: str, isa: str | None) -> tuple[str, str, Request]:
 @torch.library.custom_op("hotshoe::note", mutates_args=())
 def _note(out: Tensor, kind: str, module: Tensor | None) -> None:
     if receipts.are_wanted():
-        provider, build, request = _read(kind, forced_isa())
+        provider, build, request = _receipt_from_json(kind, forced_isa())
         request = request._replace(device=str(out.device))  # a saved program can be moved
         path = None if module is None else text_of(module)
         receipts.note(provider, build, request, path, modes.is_capturing(out))
@@ -109,7 +109,7 @@ def _note(out: Tensor, kind: str, module: Tensor | None) -> None:
 @torch.library.custom_op("hotshoe::refuse", mutates_args=())
 def _refuse(q: Tensor, ticket: str) -> None:
     """Raise when the compiled code runs. An error that is raised while tracing loses its type."""
-    error = getattr(_parked, ticket, None)
+    error = getattr(_stored, ticket, None)
     if error is None:
         message = "the program's attention call had been refused when it was exported"
         reason = Reason("unsupported-saved-refusal", message, "export it again to see why")

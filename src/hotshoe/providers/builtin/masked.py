@@ -57,7 +57,7 @@ def bfloat16_from_ampere(request: Request, host: Host) -> Iterator[Reason]:
 
 
 def reads_hidden_scores(request: Request) -> bool:
-    """These kernels read the mask of every score, where `torch-flex` skips hidden blocks."""
+    """Whether these kernels would compute hidden scores, where `torch-flex` skips them."""
     return request.mask is not None or request.window_size != NO_WINDOW
 
 

@@ -73,7 +73,7 @@ class Function:
 
         demanded = required(defaults)[3:]
         self.fixed = {**{name: NEUTRAL[name] for name in demanded if name in NEUTRAL}, **fixed}
-        # A fork's own default, such as a window of 4096, is too large for a trial to show.
+        # A fork's own default, such as a window of 4096, would pass the first-use check.
         self.demands_window = "window_size" in demanded or not {*window[:2]} <= {None, -1}
         self.demands_softcap = bool(self.softcap and defaults[self.softcap])
         sent = {*self.fixed, *PACK_ARGUMENTS * packed, *_USUAL[:3], self.softcap, "deterministic"}

@@ -23,7 +23,8 @@ from hotshoe.providers.gradients import refuse_if
 UNPACKABLE = Reason(
     "unsupported-key-mask",
     "this provider drops hidden keys by packing, which would change what causal or window_size "
-    "means for a key_mask with holes among the queries, or with right padding under a left window",
+    "means for a key_mask with holes at the queries' own positions, or with right padding under "
+    "a left window",
     "pad on the left, or name a provider that takes masks: torch-flex, torch-sdpa, cpu",
 )
 
