@@ -29,7 +29,6 @@ _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 _NOT_GIVEN = {name: False if default is False else None for name, default in _DEFAULTS.items()}
 # For each tensor option: its index among the options, and whether a `Request` keeps its dtype.
 _TENSORS = [(n, it.tensor == "dtype") for n, it in enumerate(OPTIONS.values()) if it.tensor]
-_TENSOR_FIELDS = [0, 1, 2, *(4 + place for place, _ in _TENSORS)]
 
 
 class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[misc]
@@ -49,13 +48,6 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
 
     def options(self) -> dict[str, Any]:
         return dict(zip(OPTIONS, self[4:], strict=True))
-
-    def has_plain_tensors(self) -> bool:
-        """Whether no input is of a tensor subclass, such as a fake tensor."""
-        for place in _TENSOR_FIELDS:
-            if self[place] is not None and type(self[place]) is not Tensor:
-                return False
-        return True
 
     def scale(self) -> float:
         if self.softmax_scale is None:

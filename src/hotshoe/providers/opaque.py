@@ -8,8 +8,12 @@ from torch import Tensor
 from hotshoe import _torch
 from hotshoe.core import modes
 from hotshoe.core.call import Call, Result
+from hotshoe.core.layout import Packing
 from hotshoe.providers import ops
 from hotshoe.providers.base import Kernel
+
+# A field of any other type, such as a fake tensor, sends the call through the op.
+_PLAIN_TYPES = {Tensor, Packing, type(None), bool, int, float, tuple}
 
 
 class OpaqueKernel(Kernel):
@@ -39,9 +43,9 @@ class OpaqueKernel(Kernel):
 def _can_skip_op(call: Call) -> bool:
     """Whether nothing in torch needs to see the op. The op takes longer than a small call."""
     return (
-        call.has_plain_tensors()
+        _PLAIN_TYPES.issuperset(map(type, call))
         and not modes.is_transformed()
-        and not (call.requires_grad() and torch.is_grad_enabled())
+        and not (torch.is_grad_enabled() and call.requires_grad())
         and not call.q.is_meta
         and not _torch.is_profiling()
         and not _torch.dispatch_mode_count()
