@@ -127,11 +127,11 @@ def _array(name: str, tensor: Tensor, is_rows: bool = False) -> object:
     """The tensor for the C++ kernel. It is copied only if a head's elements are not adjacent."""
     if _torch.is_zero_tensor(tensor):  # it has no memory
         tensor = tensor.clone()
-    is_contiguous = tensor.is_contiguous()
-    reach = tensor.numel() if is_contiguous else _reach(tensor)
-    needed = (tensor.storage_offset() + reach) * tensor.itemsize
+    is_contiguous, offset = tensor.is_contiguous(), tensor.storage_offset()
+    span = tensor.nbytes if is_contiguous else _reach(tensor) * tensor.itemsize
+    needed = offset * tensor.itemsize + span if offset else span
     held = tensor.untyped_storage().nbytes()
-    if reach and needed > held:  # sharding libraries shrink storage, and torch does not check
+    if span and needed > held:  # sharding libraries shrink storage, and torch does not check
         raise InputError(
             f"{name} needs {needed} bytes, and its storage holds {held}: was it freed?"
         )
