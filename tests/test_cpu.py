@@ -28,7 +28,7 @@ from cases import (
     threads,
 )
 from hotshoe.core.host import Host
-from hotshoe.core.request import Request
+from hotshoe.core.request import Hints, Request
 from hotshoe.providers import cpu
 from hotshoe.selection import names
 from hotshoe.selection.resolver import resolve
@@ -78,6 +78,10 @@ def test_forcing_a_set_that_the_processor_lacks_raises(backend, monkeypatch):
     [
         ("avx2", False, "bfloat16", {}, "cpu"),
         ("avx2", True, "bfloat16", {}, "torch-flash"),
+        ("avx2", True, "bfloat16", dict(key_mask=True), "torch-flash"),
+        ("avx2", True, "bfloat16", dict(mask="bool"), "torch-flash"),
+        ("avx2", True, "bfloat16", dict(few_queries=True), "cpu"),
+        ("avx2", True, "bfloat16", dict(return_lse=True, gradients=True), "cpu"),
         ("avx2", True, "float32", {}, "cpu"),
         ("avx2", True, "bfloat16", dict(window_size=(8, 0)), "cpu"),
         ("generic", False, "float32", {}, "torch-flash"),
@@ -90,11 +94,13 @@ def test_auto_prefers_cpu_only_where_it_is_known_to_be_faster(
     if isa not in INSTRUCTION_SETS:
         pytest.skip(f"this processor has no {isa}")
     monkeypatch.setattr(cpu, "instruction_sets", lambda: (isa,))
+    options = dict(options)
+    hints = Hints(few_queries=options.pop("few_queries", False))
     host, request = (
         Host(torch=torch.__version__, amx=amx),
         Request("cpu", dtype, 2, 2, 8, 8, **options),
     )
-    plan, _ = resolve("auto", request, host, names.candidates("auto", host))
+    plan, _ = resolve("auto", request, host, names.candidates("auto", host), hints=hints)
     assert plan.provider == expected
 
 

@@ -32,8 +32,9 @@ CAPABILITIES = Capabilities(
     max_head_dim=1024,
 )
 _EXTENSION = "hotshoe._cpu"
-_FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # timed on AMD Zen 3 and Zen 5
-_PLAIN = features("gqa causal lse deterministic gradients")
+_FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # docs/performance.md has the timings
+# torch's flash kernel serves these in one launch, and with AMX it is then faster in bfloat16.
+_NATIVE_TO_TORCH = features("gqa causal key_mask bool_mask float_mask lse deterministic gradients")
 _REBUILD = (
     "install GCC 11 or Clang 14 or newer, then reinstall hotshoe from its source with "
     "`pip install --force-reinstall --no-deps --no-cache-dir .`"
@@ -101,8 +102,11 @@ class CpuKernel(OpaqueKernel):
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
         if forced_isa() is not None:
             return True
-        # There torch multiplies in AMX tiles, which this kernel does not use.
-        loses_to_amx = host.amx and request.dtype == "bfloat16" and request.features <= _PLAIN
+        # This kernel does not use AMX. That costs nothing in decoding, which is bound by memory.
+        wants_amx = host.amx and request.dtype == "bfloat16" and not hints.few_queries
+        may_need_lse_gradient = request.return_lse and request.gradients  # torch's has none
+        suits_torch = request.features <= _NATIVE_TO_TORCH and not may_need_lse_gradient
+        loses_to_amx = wants_amx and suits_torch
         return self.build in _FASTER_THAN_TORCH and not loses_to_amx
 
 
