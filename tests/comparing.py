@@ -5,6 +5,7 @@ import torch
 import hotshoe
 import oracle
 from hotshoe.core.call import checked_call
+from hotshoe.providers.registry import FAMILIES
 from hotshoe.selection.dispatch import run_backward
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -55,7 +56,8 @@ def assert_backward_from_lse(backend, q, k, v, key_mask=None, **options):
         with hotshoe.record() as log:
             shares.append(run_backward(call, backend, out.to(q.dtype), lse.float(), d_out))
         (receipt,) = log.receipts
-        assert (receipt.provider, receipt.calls) == (backend, 1)
+        assert receipt.provider in FAMILIES.get(backend, [backend])
+        assert (receipt.calls, receipt.options["external_backward"]) == (1, True)
     dq, dk, dv, *_ = zip(*shares, strict=True)
     found = sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)
     tolerance = 2 * TOLERANCES[q.dtype]

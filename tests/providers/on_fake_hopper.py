@@ -27,11 +27,12 @@ def calls():
     yield dense._replace(causal=True, key_mask=empty(2, 24, dtype=torch.bool))
     yield dense._replace(mask=empty(1, 1, 40, 24))
     yield packed._replace(causal=True, deterministic=True)
+    yield packed
 
 
 for name, expected in {
-    "fa4-standalone": 5,
-    "torch-flash": 4,
+    "fa4-standalone": 6,
+    "torch-flash": 5,
     "torch-cudnn": 4,
     "torch-efficient": 5,
 }.items():
@@ -39,7 +40,9 @@ for name, expected in {
     served = 0
     with FakeTensorMode():
         for call in calls():
-            reads_offsets = call.packing is not None and name == "torch-cudnn"
+            # torch-efficient takes a pack whole, unless it is causal with offsets of k's own.
+            loops = name == "torch-cudnn" or (name == "torch-efficient" and call.causal)
+            reads_offsets = call.packing is not None and loops
             if reads_offsets or any(kernel.capabilities.unsupported_reasons(call.request(), H100)):
                 continue
             out, lse = kernel.forward(call)

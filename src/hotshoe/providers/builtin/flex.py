@@ -99,15 +99,18 @@ class FlexKernel(foreign.ForeignKernel):
         return out[0], None if lse is None else lse[0]
 
 
-def _key_range(call: Call) -> list[Tensor | None]:
+def _key_range(call: Call) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """Each query's first and last key. As tensors, no length becomes a constant of the kernel."""
-    bounds = [
-        None if bound is None else bound.clamp(-1, call.k.shape[-3]).int()
-        for bound in visibility.key_range(call)
-    ]
+    first, last = visibility.key_range(call)
+    if first is None and last is None:
+        return None, None
+    queries, keys, device = call.q.shape[-3], call.k.shape[-3], call.q.device
+    # Both or neither: with one alone, Inductor's CPU template can garble the names of the sizes.
+    first = torch.zeros(queries, device=device) if first is None else first.clamp(min=0)
+    last = torch.full((queries,), keys, device=device) if last is None else last.clamp(max=keys)
     if call.q.is_cpu and torch.compiler.is_dynamo_compiling():
-        return [None if bound is None else _in_memory(bound) for bound in bounds]
-    return bounds
+        return _in_memory(first.int()), _in_memory(last.int())
+    return first.int(), last.int()
 
 
 @torch.library.custom_op("hotshoe::in_memory", mutates_args=())
@@ -137,9 +140,9 @@ def _flex(
     allowed, is_cpu = mask if bias is None else None, q.is_cpu
 
     def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        seen = j >= (0 if first is None else first[i])
-        if last is not None:
-            seen = seen & (j <= last[i])
+        seen = j >= 0
+        if first is not None and last is not None:
+            seen = (j >= first[i]) & (j <= last[i])
         if key_mask is not None:
             seen = seen & key_mask[b, j]
         return seen if allowed is None else seen & allowed[b, h, i, j]
@@ -152,7 +155,7 @@ def _flex(
         return score if bias is None else score + bias[b, h, i, j]
 
     blocks = None
-    if any(it is not None for it in (first, last, key_mask, allowed)):
+    if first is not None or key_mask is not None or allowed is not None:
         batch = q.shape[0] if key_mask is not None or allowed is not None else None
         heads = None if allowed is None else q.shape[1]
         blocks = flex.create_block_mask(visible, batch, heads, q.shape[2], k.shape[2], q.device)
