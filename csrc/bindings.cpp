@@ -1,6 +1,6 @@
 // Python's view of the kernel. It takes DLPack arrays, not torch types, so one binary serves
 // every torch release. Callers' mistakes are explained in Python; the checks here only make sure
-// that nothing which arrives can lead outside an array.
+// that no array which arrives can lead outside its memory.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -104,6 +104,11 @@ class Call {
             stride_of(array, axis)};
   }
 
+  void write_to(const Array& out, const Optional& lse) {
+    problem.out = query_rows(out, "out", problem.value_dim);
+    if (lse) problem.lse = row_scalars(*lse, "lse");
+  }
+
   Problem problem{};
   std::vector<Sequence> sequences;
 
@@ -198,12 +203,15 @@ struct Kernel {
   }
 
   void forward(Call& call, const Array& out, const Optional& lse, int threads) const {
-    Problem& problem = call.problem;
-    problem.out = call.query_rows(out, "out", problem.value_dim);
-    prefer_huge_pages(problem.out.data, out.nbytes());
-    if (lse) problem.lse = call.row_scalars(*lse, "lse");
+    call.write_to(out, lse);
+    run(call.problem, call.sequences, out.nbytes(), threads);
+  }
+
+  void run(const Problem& problem, const std::vector<Sequence>& sequences, size_t out_bytes,
+           int threads) const {
+    prefer_huge_pages(problem.out.data, out_bytes);
     nb::gil_scoped_release released;
-    hotshoe::forward(*kernels, problem, call.sequences, std::max(threads, 1), raise_pending_signal);
+    hotshoe::forward(*kernels, problem, sequences, std::max(threads, 1), raise_pending_signal);
   }
 
   void backward(Call& call, const Array& out, const Array& lse, const Array& d_out,
@@ -234,6 +242,37 @@ struct Kernel {
   }
 };
 
+// A forward call's shapes, strides and options, for later calls that differ only in their
+// addresses. Importing arrays takes longer than a small call does. It keeps none, and cannot check
+// addresses.
+class Repeat {
+ public:
+  using Address = std::uintptr_t;
+
+  Repeat(const Kernel& kernel, Call& call, const Array& out, const Optional& lse)
+      : kernel_(kernel), sequences_(call.sequences), out_bytes_(out.nbytes()) {
+    expect(!call.problem.sinks, "sinks", "cannot be part of a repeat");
+    call.write_to(out, lse);
+    problem_ = call.problem;
+  }
+
+  void run(Address q, Address k, Address v, Address key_mask, Address mask, Address out,
+           Address lse, int threads) const {
+    const auto at = [](Address address) { return reinterpret_cast<char*>(address); };
+    Problem problem = problem_;
+    problem.q.data = at(q), problem.k.data = at(k), problem.v.data = at(v);
+    problem.key_mask.data = at(key_mask), problem.mask.data = at(mask);
+    problem.out.data = at(out), problem.lse.data = at(lse);
+    kernel_.run(problem, sequences_, out_bytes_, threads);
+  }
+
+ private:
+  Kernel kernel_;
+  Problem problem_;
+  std::vector<Sequence> sequences_;
+  size_t out_bytes_;
+};
+
 }  // namespace
 }  // namespace hotshoe
 
@@ -260,4 +299,8 @@ NB_MODULE(_cpu, module) {
       .def("backward", &Kernel::backward)
       .def("multiply_add", &Kernel::multiply_add)
       .def("read", &Kernel::read);
+  nb::class_<Repeat>(module, "Repeat")
+      .def(nb::init<const Kernel&, Call&, const Array&, const Optional&>(), "kernel"_a, "call"_a,
+           "out"_a, "lse"_a.none())
+      .def("run", &Repeat::run);
 }

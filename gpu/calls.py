@@ -141,9 +141,9 @@ class _PublicCall(Kernel):
         options["backend"] = self._backend
         offsets: list[Any] = []
         if call.packing is not None and self._mode is _capture:
-            offsets = [hotshoe.Offsets(side.offsets) for side in call.packing]
+            offsets = [hotshoe.Offsets(side.offsets) for side in call.packing[:2]]
         elif call.packing is not None:  # as most programs pass them: on the device, with bounds
-            offsets = [side.offsets for side in call.packing]
+            offsets = [side.offsets for side in call.packing[:2]]
             options["max_seqlen_q"], options["max_seqlen_k"] = call.longest()
         function: Callable[..., Any] = hotshoe.varlen_attention if offsets else hotshoe.attention
         plan = hotshoe.explain(call.q, call.k, call.v, *offsets, **options)

@@ -266,8 +266,14 @@ def _check_arguments(habits, packed, given):
         offsets = given[f"cu_seqlens_{side}"]
         assert offsets.dtype == torch.int32
         assert offsets.is_contiguous()
-        assert (offsets[0], offsets[-1]) == (0, tokens)
-        lengths = offsets.diff()
+        lengths = given.get(f"seqused_{side}")
+        if lengths is None:
+            assert (offsets[0], offsets[-1]) == (0, tokens)
+            lengths = offsets.diff()
+        else:
+            assert (lengths.dtype, lengths.is_contiguous()) == (torch.int32, True)
+            assert offsets[0] >= 0
+            assert (offsets[:-1] + lengths <= offsets[1:].clamp(max=tokens)).all()
         assert 0 <= lengths.min() <= lengths.max() <= given.get(f"max_seqlen_{side}", tokens)
     if packed and habits.one_query_each and given["max_seqlen_q"] == 1 and len(q[0]) > len(k[0]):
         assert len(q) == len(given["cu_seqlens_q"]) - 1
@@ -280,6 +286,8 @@ def _compute(habits, packed, given, ignored):
     if sinks is not None:
         sinks = None if "sinks" in ignored else sinks if habits.sink_gradient else sinks.detach()
     visible = _visible(habits, packed, given, q.shape[1], k.shape[1])
+    if given.get("seqused_k") is not None:  # the keys between the sequences are never read
+        k, v = (torch.where(visible.any(0)[:, None, None], it, 0.0) for it in (k, v))
     out, lse = oracle.dense(
         *(q, k, v),
         mask=visible,
@@ -302,6 +310,8 @@ def _visible(habits, packed, given, queries, keys):
     i, j = torch.arange(queries), torch.arange(keys)
     sequence = (i[:, None] >= cu_q[1:]).sum(1)
     start, end = cu_k[sequence], cu_k[sequence + 1]
+    if given.get("seqused_k") is not None:
+        end = start + given["seqused_k"][sequence]
     p = i - cu_q[sequence] + start if habits.top_left else i - cu_q[sequence + 1] + end
     left, right = (given.get("window_size") or (None, None))[:2]
     if not habits.literal_minus_one or (left, right) == (-1, -1):

@@ -11,7 +11,7 @@ from torch.nn import functional
 import hotshoe
 import hotshoe.cli
 import models
-from hotshoe.selection import names
+from hotshoe.selection import dispatch, names
 
 
 class Mixer(nn.Module):
@@ -83,7 +83,10 @@ def faulty_kernel(change):
     """The `cpu` kernel computes `change(call)`. `models.planted` changes a call on its way."""
     kernel = names.provider_named("cpu").load()
     forward = type(kernel).forward
-    with mock.patch.object(type(kernel), "forward", lambda it, call: forward(it, change(call))):
+    with (
+        mock.patch.object(dispatch, "signature", return_value=None),  # so each comes to `forward`
+        mock.patch.object(type(kernel), "forward", lambda it, call: forward(it, change(call))),
+    ):
         yield
 
 

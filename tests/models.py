@@ -75,7 +75,10 @@ BUGS = {
 def planted(bug):
     """Within the block, every hotshoe call has this one of `BUGS`."""
     run = dispatch.run
-    with mock.patch.object(dispatch, "run", lambda call, *rest: run(BUGS[bug](call), *rest)):
+    with (
+        mock.patch.object(dispatch, "signature", return_value=None),  # so each call comes to `run`
+        mock.patch.object(dispatch, "run", lambda call, *rest: run(BUGS[bug](call), *rest)),
+    ):
         yield
 
 

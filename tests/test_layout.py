@@ -31,7 +31,7 @@ def test_fillers_cover_every_token_and_join_no_query_to_a_key(seed):
     chance = random.Random(seed)
     sequences = chance.randrange(1, 5)
     (q, q_spans), (k, k_spans) = (random_layout(chance, sequences, seed & n) for n in (1, 2))
-    filled = layout.with_fillers(q, k)
+    filled = layout.with_fillers(q, k)[:2]
     for before, after in zip((q, k), filled, strict=True):
         assert (after.offsets[0], after.offsets[-1]) == (0, before.offsets[-1])
         assert 0 <= after.lengths().min() <= after.lengths().max() <= after.longest

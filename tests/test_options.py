@@ -35,8 +35,8 @@ def test_the_public_calls_offer_the_tables_options_and_no_others():
 @pytest.mark.parametrize(
     ("function", "module", "receiver"),
     [
-        (hotshoe.attention, "hotshoe.api", "checked_call"),
-        (hotshoe.varlen_attention, "hotshoe.api", "checked_call"),
+        (hotshoe.attention, "hotshoe.api", "dispatch.attend"),
+        (hotshoe.varlen_attention, "hotshoe.api", "dispatch.attend"),
         (hotshoe.explain, "hotshoe.api", "checked_call"),
         (hotshoe.distributed.ring_attention, "hotshoe.distributed.api", "functools.partial"),
         (hotshoe.distributed.ulysses_attention, "hotshoe.distributed.api", "functools.partial"),

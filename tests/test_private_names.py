@@ -55,6 +55,8 @@ def test_no_other_module_names_one():
 
 @pytest.mark.parametrize("name", _torch._NAMES)
 def test_this_torch_has_each(name):
+    if name.startswith("cuda_") and not torch.backends.cuda.is_built():
+        pytest.skip("this build of torch has no CUDA")
     assert pkgutil.resolve_name(_torch._NAMES[name].path) is not None
 
 

@@ -40,6 +40,10 @@ def _has_no_memory(tensor: Any) -> bool:
     return False
 
 
+def _empty_on_cpu(shape: Any, strides: Any, dtype: Any) -> Any:
+    return sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
 _OPS = "its ops, which gradients, torch.compile, torch.export and profiling use"
 _TRANSFORMS = "torch.func and forward-mode derivatives"
 _CHECKPOINTS = "hotshoe.use, which has to follow activation checkpointing"
@@ -64,6 +68,12 @@ _NAMES = {
     ),
     "is_jit_tracing": _Name("torch._C:_is_tracing", fallback=_public("torch.jit:is_tracing")),
     "transforms_active": _Name("torch._C:_are_functorch_transforms_active", fallback=_always(True)),
+    "cuda_stream": _Name(
+        "torch._C:_cuda_getCurrentRawStream", fallback=_public("torch.cuda:current_stream")
+    ),
+    "empty_strided_cpu": _Name(
+        "torch._C._dynamo.guards:_empty_strided_cpu", fallback=_empty_on_cpu
+    ),
     # Autograd.
     "SingleLevelFunction": _Name("torch.autograd.function:_SingleLevelFunction", _OPS),
     "enable_single_level": _Name(
@@ -108,8 +118,13 @@ _NAMES = {
     ),
     "pop_function_mode": _Name("torch.overrides:_pop_mode_temporarily", _FIRST_USE),
     "without_function_modes": _Name("torch._C:DisableTorchFunction", "SDPA and hotshoe.attach"),
+    "dispatch_modes": _Name(
+        "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+        "calls under a dispatch mode",
+    ),
     "without_dispatch_modes": _Name(
-        "torch.utils._python_dispatch:_disable_current_modes", _FIRST_USE
+        "torch.utils._python_dispatch:_disable_current_modes",
+        f"{_FIRST_USE}, and calls under a dispatch mode",
     ),
     "without_autocast": _Name("torch._C:_DisableAutocast", _FIRST_USE),
     "jit_trace": _Name("torch._C:_get_tracing_state", _FIRST_USE),
@@ -215,6 +230,11 @@ def constant(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which takes seconds to import torch's compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def mark_static(tensor: Any) -> None:
+    """`torch._dynamo.mark_static`, which does nothing while another function is being compiled."""
+    tensor._dynamo_static_indices, tensor._has_dynamo_dim_marking = set(range(tensor.ndim)), True
 
 
 def keep_in_graph(op: Any) -> None:

@@ -38,13 +38,12 @@ def attention(
     bool `mask` are True where a key is visible; a float `mask` is added to the scores.
     The provider that `backend` names runs, or the error says why it cannot.
     """
-    call = checked_call(
-        q, k, v, key_mask=key_mask, mask=mask,
+    out, lse = dispatch.attend(
+        q, k, v, None, backend, key_mask=key_mask, mask=mask,
         causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         sinks=sinks, return_lse=return_lse, deterministic=deterministic,
     )  # fmt: skip
-    out, lse = dispatch.run(call, backend)
-    return (out, lse) if call.return_lse else out
+    return (out, lse) if return_lse else out
 
 
 def varlen_attention(
@@ -71,13 +70,12 @@ def varlen_attention(
     or `(out, lse)` with `return_lse=True`; `lse` is (H, Tq). The options are those of `attention`.
     """
     offsets = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    call = checked_call(
-        q, k, v, offsets,
+    out, lse = dispatch.attend(
+        q, k, v, offsets, backend,
         causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         sinks=sinks, return_lse=return_lse, deterministic=deterministic,
     )  # fmt: skip
-    out, lse = dispatch.run(call, backend)
-    return (out, lse) if call.return_lse else out
+    return (out, lse) if return_lse else out
 
 
 def explain(

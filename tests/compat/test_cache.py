@@ -163,9 +163,9 @@ def test_a_contiguous_cache_is_read_in_place(arguments, heads_first):
     q, k, v = tensors((2, 1), (2, 1))
     caches = torch.randn(2, 3, 2, 9, 16).transpose(2, 3)
     caches = caches if heads_first else caches.contiguous()
-    with mock.patch.object(dispatch, "run", wraps=dispatch.run) as run:
+    with mock.patch.object(dispatch, "forward", wraps=dispatch.forward) as run:
         fa2.flash_attn_with_kvcache(q, *caches, k, v, **arguments)
-    calls = [it.args[0] for it in run.call_args_list]
+    calls = [it.args[1] for it in run.call_args_list]
     memory = {it.untyped_storage().data_ptr() for call in calls for it in (call.k, call.v)}
     assert memory == {caches.untyped_storage().data_ptr()}
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.nn import functional
 import hotshoe
 import models
 from comparing import codes
+from hotshoe.integrations import drift
 
 
 def plain():
@@ -440,3 +442,12 @@ def test_a_child_that_holds_its_parent_and_a_layer_without_a_hash():
     hotshoe.attach(model, "cpu")
     model.head.append(Unhashable())
     assert_served(models.Fixture(model, lambda model: model(x), 1), stock)
+
+
+def test_a_pass_that_slices_its_layers_does_not_walk_the_whole_model():
+    fixture = models.decoder()
+    with hotshoe.attach(fixture.model):
+        fixture.run()
+        with mock.patch.object(drift, "_find_unattached", wraps=drift._find_unattached) as find:
+            fixture.run()
+    assert {is_thorough for (_, is_thorough), _ in find.call_args_list} == {False}

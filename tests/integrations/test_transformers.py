@@ -309,9 +309,9 @@ def test_the_mask_is_worked_out_once_per_forward_and_is_never_quadratic(monkeypa
     masks = hotshoe.integrations.transformers_masks
     monkeypatch.setattr(masks, "sdpa_mask", None)
     monkeypatch.setattr(masks, "eager_mask", None)
-    seen, run = [], hotshoe.selection.dispatch.run
+    seen, run = [], hotshoe.selection.dispatch.forward
     monkeypatch.setattr(
-        hotshoe.selection.dispatch, "run", lambda call, *rest: seen.append(call) or run(call, *rest)
+        hotshoe.selection.dispatch, "forward", lambda *given: seen.append(given[1]) or run(*given)
     )
     fixture = models.decoder()
     with hotshoe.attach(fixture.model, "cpu"):

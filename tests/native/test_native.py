@@ -70,6 +70,8 @@ def built(name, program="driver"):
 class Driver:
     """Stands in for the extension module, and passes its calls to driver.cpp."""
 
+    Repeat = None  # it takes addresses, which mean nothing to another process
+
     def __init__(self, process):
         self.process = process
         self.sets = process.stdout.readline().decode().split()
@@ -143,6 +145,7 @@ def in_place_of_the_extension(command, monkeypatch):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         driver = Driver(process)
         monkeypatch.setattr(cpu, "_extension", lambda: driver)
+        monkeypatch.setattr(cpu.CpuKernel, "repeater", lambda kernel, call: kernel.compute)
         forget()
         try:
             yield driver.sets

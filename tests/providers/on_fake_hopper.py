@@ -34,15 +34,13 @@ for name, expected in {
     "fa4-standalone": 6,
     "torch-flash": 5,
     "torch-cudnn": 4,
-    "torch-efficient": 5,
+    "torch-efficient": 6,
 }.items():
     kernel = PROVIDERS[name].load()
     served = 0
     with FakeTensorMode():
         for call in calls():
-            # torch-efficient takes a pack whole, unless it is causal with offsets of k's own.
-            loops = name == "torch-cudnn" or (name == "torch-efficient" and call.causal)
-            reads_offsets = call.packing is not None and loops
+            reads_offsets = call.packing is not None and name == "torch-cudnn"
             if reads_offsets or any(kernel.capabilities.unsupported_reasons(call.request(), H100)):
                 continue
             out, lse = kernel.forward(call)

@@ -18,7 +18,7 @@ from hotshoe.providers.registry import PROVIDERS
 from machines import H100
 
 EVERYTHING = dict(causal=True, window_size=(512, 0), softcap=50.0, return_lse=True)
-CASES = 4  # of a plain check: tiny, on views, long, and decoding from many keys
+CASES = 5  # of a plain check: tiny, on views, long, and decoding from two kinds of cache
 ON_A_RADEON = "[AOTriton] Accelerated SDPA only supports MI200/MI300X/Navi31 GPUs"
 ONLY_HALVES = "FlashAttention only support fp16 and bf16 data type"
 ONLY_AMPERE = "FlashAttention only supports Ampere GPUs or newer."
@@ -328,6 +328,21 @@ def test_so_is_a_gradient_that_is_wrong_for_later_heads_of_many_keys(vendor):
     inputs = [tensor.requires_grad_() for tensor in tensors(heads=32, kv_heads=8)]
     with pytest.raises(hotshoe.ConformanceError, match="d_v is off"):
         hotshoe.attention(*inputs, backend="import:vendor")
+
+
+def test_so_is_a_fault_of_padded_keys_that_are_read_in_place(vendor):
+    """Sorting zeroes the keys in front of each sequence, which would hide this fault."""
+
+    def lie(function, given):
+        out, *others = attend(function, given)
+        has_fillers = len(given.get("cu_seqlens_k", ())) > 3
+        return out + has_fillers * given["v"][0].mean(), *others
+
+    attend, vendor._attend = vendor._attend, lie
+    key_mask = torch.ones(2, 9, dtype=torch.bool)
+    key_mask[0, :3] = False
+    with pytest.raises(hotshoe.ConformanceError):
+        hotshoe.attention(*tensors(), key_mask=key_mask, return_lse=True, backend="import:vendor")
 
 
 def test_so_is_a_fault_of_packs_whose_q_and_k_share_their_offsets(vendor):

@@ -129,13 +129,13 @@ def test_timings_get_their_turn_alone_and_a_second_run_finishes_the_rest(monkeyp
     clock, stages, backends = Clock(monkeypatch), plan.stages("cpu"), ["auto", "torch-flash"]
     first = plan.Plan(stages, backends, "cpu", [])
     total = first.cases_left()
-    first.run(20, 16, 120, lambda result: None)
+    first.run(50, 16, 120, lambda result: None)
     packed, timed = 2 * len(calls.PACKED), 2 * len(timings.cases("cpu"))
     assert clock.turns == [
         *[("packed", 16)] * packed,
-        *[("verify", 16)] * (12 - packed),
+        *[("verify", 16)] * (30 - packed),
         *[("bench", 1)] * timed,
-        *[("verify", 16)] * (8 - timed),
+        *[("verify", 16)] * (20 - timed),
     ]
     second = plan.Plan(stages, backends, "cpu", first.results)
     second.run(10_000, 16, 120, lambda result: None)
@@ -154,7 +154,8 @@ def test_the_filter_sees_stages_and_cases():
 
 
 def test_the_shapes_for_accelerators_can_be_read():
-    shapes = [parse_shape(shape) for shape, _ in timings.cases("cuda:0").values()]
+    names = [it for it in timings.cases("cuda:0") if not it.startswith("Llama")]
+    shapes = [parse_shape(name.removesuffix(", backward")) for name in names]
     assert any(shape.batch == shape.queries == 1 for shape in shapes)
 
 
@@ -247,13 +248,16 @@ def test_a_missing_library_is_skipped_with_its_reason(monkeypatch):
     assert (found.status, "diffusers will not import" in found.detail) == ("skipped", True)
 
 
-def test_the_summary_says_where_auto_is_slower_than_stock():
-    def timing(shape, seconds):
+def test_the_summary_says_where_a_call_misses_its_goal():
+    def timing(shape, seconds, bare=None):
         data = dict(provider="torch-flash", seconds=seconds, stock_seconds=1e-3, operations=1e9)
-        return Result("bench", "auto", shape, Finding("passed", "", data | {"bare_seconds": None}))
+        return Result("bench", "auto", shape, Finding("passed", "", data | {"bare_seconds": bare}))
 
-    lines = summary([timing("level", 1.05e-3), timing("halved", 2e-3)])
-    assert [it for it in lines if "slower" in it] == ["auto is slower than stock on halved: "]
+    lines = summary([timing("level", 1.01e-3), timing("halved", 2e-3), timing("few", 1e-3, 8e-4)])
+    assert [it for it in lines if "slower" in it] == [
+        "auto is slower than stock on halved, by 100%",
+        "auto is slower than its bare kernel on few, by 25%",
+    ]
 
 
 def test_an_out_of_tree_backend_is_imported(tmp_path, monkeypatch):

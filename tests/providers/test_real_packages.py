@@ -15,6 +15,7 @@ import hotshoe
 import lanes
 import real_packages
 from comparing import assert_backward_from_lse, assert_matches, codes, tensors
+from counting import Counts
 from hotshoe.conformance import matrix
 from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.providers.registry import PROVIDERS
@@ -283,6 +284,48 @@ def test_vllms_python_layer_compiles_to_one_graph(vllm, generation):
     assert_matches(f"fa{generation}-vllm", *tensors(dtype=torch.bfloat16), run=run, causal=True)
     assert vllm == {generation}
     torch.compiler.reset()
+
+
+@pytest.fixture(params=["fa2-standalone", "fa3-standalone", "fa2-vllm", "fa3-vllm", "fa4-vllm"])
+def real_layer(request, monkeypatch):
+    if request.param == "fa3-standalone":
+        request.getfixturevalue("fa3_fwd")
+        doubles.install(monkeypatch, "fa3_fwd._C", types.ModuleType("_C"))
+        interface = importlib.import_module("fa3_fwd_interface")
+        interface.fa3_fwd_cuda = fa3_ops()
+        on_the_cpu_too(interface)
+        doubles.pretend(monkeypatch, H100)
+    else:
+        request.getfixturevalue("vllm" if request.param.endswith("vllm") else "fa2")
+    return request.param
+
+
+@pytest.mark.parametrize("kind", ["dense", "decoding", "pack", "padded", "padded decoding"])
+def test_a_real_python_layer_launches_once_and_gets_the_callers_keys(real_layer, kind, monkeypatch):
+    """The layer's own ops count here too, since it copies arguments that it cannot take."""
+    counts, received, compute = Counts(), [], doubles.compute
+
+    def kernel(release, q, k, v, *arguments, **options):
+        received.append([it.untyped_storage().data_ptr() for it in (k, v)])
+        return compute(release, q, k, v, *arguments, **options)
+
+    monkeypatch.setattr(doubles, "compute", counts.around(kernel))
+    function, options = hotshoe.attention, dict(causal=True, backend=real_layer)
+    q, k, v = tensors((3, 1 if "decoding" in kind else 24), (3, 24), dtype=torch.bfloat16)
+    if kind == "pack":
+        q, k, v = (it.flatten(0, 1) for it in (q, k, v))
+        function, options["cu_seqlens_q"] = hotshoe.varlen_attention, hotshoe.Offsets([0, 5, 72])
+    if "padded" in kind:
+        options["key_mask"] = torch.arange(24) >= torch.tensor([[0], [7], [20]])
+    function(q, k, v, **options)
+    received.clear()
+    counts.watch(k, v)
+    with hotshoe.record() as log, counts.counting():
+        function(q, k, v, **options)
+    assert [it.provider for it in log.receipts] == [real_layer]
+    assert received == [[it.untyped_storage().data_ptr() for it in (k, v)]]
+    assert (counts.copies, counts.syncs) == (0, ["tolist"] * ("padded" in kind))
+    assert counts.ops == [] or "padded" in kind  # a direct call has to read its mask
 
 
 def test_fa4_and_torchs_cuda_ops_on_fake_tensors():

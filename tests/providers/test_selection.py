@@ -11,6 +11,7 @@ import machines
 import support_table
 from comparing import assert_matches, codes, tensors
 from hotshoe.core.host import Host
+from hotshoe.core.request import Hints
 from hotshoe.providers.builtin import flex
 from hotshoe.providers.registry import PROVIDERS, auto_order
 from hotshoe.selection import names
@@ -78,7 +79,7 @@ def test_auto_on_a_cpu(standalone):
     [
         (dict(softcap=30.0), True),
         (dict(sinks="float32", return_lse=True), True),
-        (dict(mask="bool"), True),
+        (dict(mask="bool"), False),
         (dict(mask="float32", packed=False), True),
         (dict(softmax_scale=-1.0), True),
         (dict(window_size=(8, 0), packed=True), False),
@@ -150,24 +151,51 @@ def test_auto_passes_over_a_provider_that_might_refuse_the_mask(standalone):
     assert [reason.code for reason in plan.rejected["fa3-standalone"]] == ["unsupported-key-mask"]
 
 
+@pytest.mark.parametrize(("host", "stocks"), [(A100, "torch-efficient"), (H100, "torch-cudnn")])
+@pytest.mark.parametrize("mask", ["float16", "bool"])
+@pytest.mark.parametrize("fields", [{}, dict(causal=True), dict(window_size=(8, 0))])
+def test_a_mask_goes_where_stock_sends_it_and_compiles_nothing(host, stocks, mask, fields):
+    assert plan_on(host, mask=mask, **fields).provider == stocks
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(
+    ("host", "package"),
+    [(A100, "fa2-standalone"), (H100, "fa2-standalone"), (H100, "fa3-standalone")],
+)
+def test_padded_prefill_runs_on_the_installed_flash_attention(
+    monkeypatch, host, package, gradients
+):
+    doubles.install_as(monkeypatch, package)
+    fields = dict(key_mask=True, causal=True, gradients=gradients)
+    assert plan_on(host, hints=Hints(is_padded=True), **fields).provider == package
+    assert plan_on(host, **fields).provider in ("torch-efficient", "torch-cudnn")
+
+
+def test_chunked_prefill_goes_to_a_kernel_that_needs_no_mask_for_it():
+    assert plan_on(H100, causal=True).provider == "torch-cudnn"
+    assert plan_on(H100, hints=Hints(has_past_keys=True), causal=True).provider == "torch-flash"
+
+
 def test_auto_means_the_same_inside_a_list(standalone):
     assert plan_on(H100, "fa3-vllm,auto", key_mask=True, causal=True).provider == "torch-cudnn"
-    assert plan_on(H100, "fa3,auto", mask="bool").provider == "torch-flex"
+    assert plan_on(H100, "fa3,auto", softcap=1.0, mask="bool").provider == "torch-flex"
     assert plan_on(H100, "fa3,auto", key_mask=True, causal=True).provider == "fa3-standalone"
-    assert plan_on(H100, "torch-cudnn,auto", mask="bool").provider == "torch-cudnn"
+    assert plan_on(H100, "torch-cudnn,auto", window_size=(8, 0)).provider == "torch-cudnn"
 
 
 def test_a_slow_kernel_is_checked_only_if_it_is_used():
     def checked(*names):
         seen = []
         providers = [PROVIDERS[name] for name in (*names, "reference")]
-        request = machines.request_on(H100, mask="bool")
+        request = machines.request_on(H100, window_size=(8, 0))
         plan, _ = resolve("auto", request, H100, providers, lambda p, *_: seen.append(p.name))
         assert seen == [plan.provider]
         return plan.provider
 
     assert checked("torch-cudnn", "torch-efficient", "torch-flex") == "torch-flex"
-    assert checked("torch-cudnn", "torch-efficient", "torch-flash") == "torch-cudnn"
+    assert checked("torch-cudnn", "torch-efficient", "torch-sdpa") == "torch-sdpa"
+    assert checked("torch-cudnn", "torch-efficient") == "torch-cudnn"
 
 
 def test_auto_never_reaches_the_hub():

@@ -17,7 +17,7 @@ import oracle
 from comparing import assert_matches, codes, tensors
 from hotshoe.core import modes
 from hotshoe.core.call import checked_call
-from hotshoe.providers.builtin import cudnn, flex, masked
+from hotshoe.providers.builtin import blocks, cudnn, flex
 from hotshoe.providers.registry import PROVIDERS
 
 ON_CPU = ["torch-flash", "torch-sdpa"]
@@ -42,7 +42,7 @@ CUDA_OPS = {
     mask=st.sampled_from([None, None, "bool", "float", "rows", "keys"]),
 )
 def test_any_dense_call(monkeypatch, backend, queries, keys, causal, window, with_key_mask, mask):
-    monkeypatch.setattr(masked, "_QUERIES_PER_BLOCK", 4)
+    monkeypatch.setattr(blocks, "_QUERIES_PER_BLOCK", 4)
     q, k, v = tensors((2, queries), (2, keys))
     values = torch.randn(2, 4, queries, keys)
     masks = dict(
@@ -152,6 +152,7 @@ class CudaOpsOnTheCpu(TorchDispatchMode):
         if op.overloadpacket is aten._flash_attention_forward:
             window = kwargs.get("window_size_left"), kwargs.get("window_size_right")
             given = dict(causal=args[8], window_size=window, softmax_scale=kwargs["scale"])
+            given["seqused_k"] = kwargs.get("seqused_k")
             out, lse = doubles.compute(doubles.FA2, *args[:7], **given)
             assert lse.shape == lse_shape.shape
             return out, lse, *rest
@@ -168,18 +169,27 @@ class CudaOpsOnTheCpu(TorchDispatchMode):
         elif bias is not None:
             assert bias.shape == (*q.shape[:3], k.shape[2])
             assert all(step % 8 == 0 for step in bias.stride()[:-1])
-            assert bias.isfinite().any(-1).all(), "what an empty row gives is not documented"
         tokens_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
         out, lse = oracle.dense(*tokens_first, mask=bias, softmax_scale=kwargs["scale"])
+        # For a row that sees no key, torch's own tests hold the efficient kernel to zeros.
+        if op.overloadpacket is aten._scaled_dot_product_cudnn_attention:
+            out = out.masked_fill(lse.mT[..., None].isinf(), torch.nan)
+        lse = lse.masked_fill(lse.isinf(), 0.0)
         lse = torch.nn.functional.pad(lse, (0, lse_shape.shape[2] - q.shape[2]), value=torch.inf)
         return out.to(q.dtype).transpose(1, 2), lse.float().reshape(lse_shape.shape), *rest
 
-    def efficient_pack(self, q, k, v, bias, cu_q, cu_k, max_q, max_k, p, kind, *_, lse, scale):
+    def efficient_pack(
+        self, q, k, v, bias, cu_q, cu_k, max_q, max_k, p, kind, *_, lse, scale, window_size=None
+    ):
         """NaN stands for what the kernel leaves unwritten: padding, and rows that see no key."""
         assert (len(q), k.shape[2], bias, p) == (1, q.shape[2], None, 0.0)
-        assert kind == 0 or torch.equal(cu_q, cu_k), "its diagonal is wrong for more queries"
+        assert kind in (0, 2), "1 aligns the first query with the first key"
+        queries, keys = cu_q.diff(), cu_k.diff()
+        fits = (queries <= keys) | (keys == 0)
+        assert kind == 0 or fits.all(), "its diagonal is wrong for more queries"
+        window = (window_size - 1, -1) if window_size else None  # it counts the query's own key
         out, packed = oracle.packed(
-            q[0], k[0], v[0], cu_q, cu_k, causal=kind > 0, softmax_scale=scale
+            q[0], k[0], v[0], cu_q, cu_k, causal=kind > 0, window_size=window, softmax_scale=scale
         )
         out = out.masked_fill(packed.T[..., None].isinf(), torch.nan)
         lse = torch.full(lse.shape, torch.nan)
@@ -190,7 +200,9 @@ class CudaOpsOnTheCpu(TorchDispatchMode):
 
 @pytest.mark.parametrize("backend", CUDA_OPS)
 @pytest.mark.parametrize("keys", [1, 5, 40, "packed"])
-@pytest.mark.parametrize("options", [{}, dict(causal=True), dict(window_size=(2, 1))])
+@pytest.mark.parametrize(
+    "options", [{}, dict(causal=True), dict(window_size=(2, 0)), dict(window_size=(2, 1))]
+)
 def test_cuda_ops_by_their_conventions(backend, keys, options):
     kernel = PROVIDERS[backend].load()
     kernel = kernel._gpu if backend == "torch-flash" else kernel
@@ -204,7 +216,9 @@ def test_cuda_ops_by_their_conventions(backend, keys, options):
         expected = oracle.dense(*inputs, **options)
     with CudaOpsOnTheCpu() as mode:
         found = kernel.forward(call)
-    by_offsets = (backend, keys) == ("torch-efficient", "packed") and not options
+    by_offsets = (backend, keys) == ("torch-efficient", "packed") and options != dict(
+        window_size=(2, 1)
+    )
     assert mode.launched is (aten._efficient_attention_forward if by_offsets else CUDA_OPS[backend])
     torch.testing.assert_close(found, (expected[0].half(), expected[1].float()))
 
@@ -257,7 +271,7 @@ class Written(TorchDispatchMode):
 def test_backward_writes_ten_times_as_much_for_ten_times_the_tokens(monkeypatch, backend, shape):
     if (backend, shape) == ("reference", "window"):
         pytest.skip("it computes every score")
-    monkeypatch.setattr(masked, "_QUERIES_PER_BLOCK", 8)
+    monkeypatch.setattr(blocks, "_QUERIES_PER_BLOCK", 8)
 
     def written(tokens):
         q = torch.randn(tokens, 2, 8, requires_grad=True)

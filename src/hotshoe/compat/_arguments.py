@@ -121,7 +121,7 @@ def checked_pack(
     if seqused_q is not None or seqused_k is not None or leftpad_k is not None:
         q_used = used_layout("q", q_layout, q_tokens, seqused_q)
         k_used = used_layout("k", k_layout, k_tokens, seqused_k, leftpad_k)
-        (q_layout, k_layout), stride = layout.with_fillers(q_used, k_used), 3
+        (q_layout, k_layout, _), stride = layout.with_fillers(q_used, k_used), 3
     elif not readable or (q_end <= q_tokens and k_end <= k_tokens):  # or `checked_call` raises
         if not readable or q_end < q_tokens:
             q_layout, k_layout = layout.with_tail_fillers(q_layout, k_layout, q_tokens)

@@ -20,8 +20,8 @@ from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel
 
 # How a tensor lies in memory. Models pass slices of a fused projection, and slices of a cache that
-# has its heads first.
-Strides = Literal["contiguous", "fused", "cache"]
+# has its heads first. A cache that grows is whole.
+Strides = Literal["contiguous", "fused", "cache", "whole cache"]
 
 
 class Lengths(NamedTuple):
@@ -31,6 +31,7 @@ class Lengths(NamedTuple):
     keys: Sequence[int]
     strides: tuple[Strides, Strides, Strides] = ("contiguous",) * 3  # of q, k and v
     batch: int = 2
+    is_padded: bool = False  # whether `key_mask` only pads, and the kernel is told where
 
     @property
     def has_views(self) -> bool:
@@ -47,6 +48,9 @@ _DECODING = Lengths((1,) * 9, (12, 5, 3) * 3)  # no reduced request has 9 heads
 # Several tiles with a ragged end, and enough queries that no kernel takes the call for decoding.
 _LONG = Lengths((277, 20), (331, 40), ("cache", "fused", "cache"), batch=1)
 _LONG_DECODING = Lengths((1, 1, 1), (1100, 20, 300), ("fused", "cache", "cache"))  # keys are split
+# Here K and V are read in place, with the padding and a cache's other heads between the sequences.
+_PADDED = TINY._replace(strides=("fused", "cache", "cache"), is_padded=True)
+_PADDED_DECODING = Lengths((1,), (700,), ("fused", "whole cache", "whole cache"), is_padded=True)
 _LONG_WINDOW = 150
 _REDUCED_BY_HAND = {"softmax_scale", "window_size"}  # their samples depend on the caller's value
 _BACKWARD = ("gradients", "external_backward")
@@ -93,6 +97,10 @@ def first_use_cases(kernel: Kernel, request: Request) -> Iterator[tuple[Request,
     heads = min(request.heads // request.kv_heads, 4 // request.kv_heads) * request.kv_heads
     yield long._replace(heads=heads), _LONG
     yield long.without(*_BACKWARD), _LONG_DECODING
+    if kernel.uses_spans(request) and not request.packed:
+        if request.key_mask:
+            yield request.without("external_backward"), _PADDED
+        yield long.without(*_BACKWARD), _PADDED_DECODING
 
 
 def _tiny_cases(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Lengths]]:
@@ -160,7 +168,8 @@ def with_strides(values: Tensor, strides: Strides) -> Tensor:
     if strides == "fused":
         view = values.new_ones(*batch, length, 3, heads, size).select(-3, 1)
     else:
-        view = values.new_ones(*batch, heads, length + 8, size)[..., :length, :].transpose(-2, -3)
+        slots = length + 8 if strides == "cache" else length
+        view = values.new_ones(*batch, heads, slots, size)[..., :length, :].transpose(-2, -3)
     return view.copy_(values).detach()
 
 
@@ -194,12 +203,13 @@ def _sinks(request: Request, lengths: Lengths, normal: Callable[..., Tensor]) ->
 
 
 def _key_mask(request: Request, lengths: Lengths, normal: Callable[..., Tensor]) -> Tensor:
-    """Left padding, and also holes where there is no left window, which a hole would shift."""
+    """Left padding. Right padding and holes would shift a left window, so only others get them."""
     keys = lengths.keys[0]
     visible = torch.ones(2, keys, dtype=torch.bool, device="cpu")
     visible[0, : keys * 2 // 3] = False
     if request.window_size[0] < 0:
-        visible[1, 1:3] = visible[1, -2:] = False
+        visible[1, -2:] = False
+        visible[1, 1:3] = lengths.is_padded
     return visible[-lengths.batch :]
 
 

@@ -14,6 +14,7 @@ from hotshoe.core.capabilities import unsupported
 from hotshoe.core.causes import error_line, known_cause
 from hotshoe.core.errors import ConformanceError, UnavailableError, UnsupportedError
 from hotshoe.core.layout import Packing
+from hotshoe.core.padding import Spans
 from hotshoe.core.request import Request
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel
@@ -84,11 +85,13 @@ def classify(
     return "refused" if is_check and (denial in text or _LIMIT.search(text)) else "crashed"
 
 
-def compare(kernel: Kernel, request: Request, call: Call) -> list[Measure]:
+def compare(
+    kernel: Kernel, request: Request, call: Call, spans: Spans | None = None
+) -> list[Measure]:
     """Measures each output and gradient of the kernel, and whether it changed an input."""
     exact = _in_float64(call)
     expected = results(reference.PROVIDER.load(), request, exact, kernel.lse_gradient)
-    found = results(kernel, request, call, kernel.lse_gradient)
+    found = results(kernel, request, call, kernel.lse_gradient, spans)
     allowed, measures = _tolerance(request), []
     for name, truth in expected.items():
         error = distance(found[name], truth)
@@ -109,9 +112,12 @@ def compare(kernel: Kernel, request: Request, call: Call) -> list[Measure]:
     return measures
 
 
-def results(kernel: Kernel, request: Request, call: Call, lse_gradient: bool) -> dict[str, Tensor]:
+def results(
+    kernel: Kernel, request: Request, call: Call, lse_gradient: bool, spans: Spans | None = None
+) -> dict[str, Tensor]:
     """Returns outputs and gradients by name. With `lse_gradient`, LSE is differentiated too."""
-    out, lse = kernel.forward(call._replace(return_lse=True) if request.external_backward else call)
+    asked = call._replace(return_lse=True) if request.external_backward else call
+    out, lse = kernel.prepare(asked, spans)(asked)
     tensors = {"out": out} if lse is None else {"out": out, "lse": lse}
     d_out = with_strides(_incoming(out), "contiguous" if call.q.is_contiguous() else "cache")
     if request.external_backward:
@@ -173,6 +179,5 @@ def _in_float64(call: Call) -> Call:
     exact = Call(*(copied(field) if isinstance(field, Tensor) else field for field in call))
     if call.packing is None:
         return exact
-    return exact._replace(
-        packing=Packing(*(it._replace(offsets=it.offsets.cpu()) for it in call.packing))
-    )
+    q, k = (it._replace(offsets=it.offsets.cpu()) for it in call.packing[:2])
+    return exact._replace(packing=Packing(q, k))

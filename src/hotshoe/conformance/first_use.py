@@ -13,7 +13,7 @@ import torch
 from hotshoe import _torch
 from hotshoe.conformance.cases import TINY, Lengths, first_use_cases, sample_call
 from hotshoe.conformance.comparison import Failure, Measure, classify, compare
-from hotshoe.core import modes, stand_in
+from hotshoe.core import modes, padding, stand_in
 from hotshoe.core.capabilities import spelling
 from hotshoe.core.causes import error_line, known_cause
 from hotshoe.core.errors import (
@@ -76,7 +76,11 @@ def forget() -> None:
 def measure(kernel: Kernel, request: Request, lengths: Lengths = TINY) -> list[Measure]:
     """Runs one case. The caller's state neither reaches the kernel nor is changed by it."""
     with _isolated(torch.device(request.device)):
-        return contextvars.Context().run(compare, kernel, request, sample_call(request, lengths))
+        call, found = sample_call(request, lengths), None
+        if lengths.is_padded and call.key_mask is not None:
+            found = padding.of_summary(padding.summary(call.key_mask).tolist(), call.k.shape[1])
+        spans = None if found is None else found.spans
+        return contextvars.Context().run(compare, kernel, request, call, spans)
 
 
 def _refuse_during_capture(provider: Provider, request: Request) -> None:

@@ -26,7 +26,7 @@ DTYPE_NAMES = {
 }
 _CHECKS = {name: getattr(validation, option.check) for name, option in OPTIONS.items()}
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
-_NOT_GIVEN = {name: False if default is False else None for name, default in _DEFAULTS.items()}
+NOT_GIVEN = {name: False if default is False else None for name, default in _DEFAULTS.items()}
 # For each tensor option: its index among the options, and whether a `Request` keeps its dtype.
 _TENSORS = [(n, it.tensor == "dtype") for n, it in enumerate(OPTIONS.values()) if it.tensor]
 
@@ -65,6 +65,10 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
             return self.q.shape[1], self.k.shape[1]
         return self.packing.q.longest, self.packing.k.longest
 
+    def queries(self) -> int:
+        """The number of queries in all sequences together."""
+        return self.q.shape[0] if self.q.ndim == 3 else self.q.shape[0] * self.q.shape[1]
+
     def needs_gradients(self) -> bool:
         if not torch.is_grad_enabled():
             return False
@@ -91,9 +95,11 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
             return statically_known_true(longest <= _FEW_QUERIES)
         return longest <= _FEW_QUERIES
 
-    def hints(self, is_compiled: bool = False) -> tuple[bool, ...]:
+    def hints(self, is_compiled: bool = False, is_padded: bool = False) -> tuple[bool, ...]:
         """The fields of `Hints`."""
-        return self.has_few_queries(is_compiled), modes.allows_cudnn(), is_compiled
+        has_past_keys = self.causal and not is_compiled and self.q.shape[-3] != self.k.shape[-3]
+        few_queries, allows_cudnn = self.has_few_queries(is_compiled), modes.allows_cudnn()
+        return few_queries, allows_cudnn, is_compiled, is_padded, bool(has_past_keys)
 
     def empty_out(self) -> Tensor:
         shape, value_dim = self.q.shape, self.v.shape[-1]
@@ -153,7 +159,7 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
         if self.packing is None:
             tensors = [it.unsqueeze(1).unbind() for it in self[:3]]
         else:
-            queries, keys = (modes.listed(it.lengths()) for it in self.packing)
+            queries, keys = (modes.listed(it.lengths()) for it in self.packing[:2])
             sides = (self.q, queries), (self.k, keys), (self.v, keys)
             tensors = [it[None].split(lengths, 1) if lengths else () for it, lengths in sides]
         for n, (q, k, v) in enumerate(zip(*tensors, strict=True)):
@@ -162,6 +168,9 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
                 for it in (self.key_mask, self.mask)
             )
             yield self._replace(q=q, k=k, v=v, packing=None, key_mask=key_mask, mask=mask)
+
+
+Forward = Callable[[Call], Result]
 
 
 class Gradients(NamedTuple):
@@ -189,7 +198,7 @@ def checked_call(
     packing = None if offsets is None else checked_packing(*offsets, q.shape[0], k.shape[0], device)
     checked = dict(zip(OPTIONS, _defaults(), strict=True)) if torch.compiler.is_compiling() else {}
     for name, value in options.items():
-        if value is not _NOT_GIVEN[name]:
+        if value is not NOT_GIVEN[name]:
             checked[name] = _CHECKS[name](name, value, q, k)
     if modes.demands_determinism():
         checked["deterministic"] = True

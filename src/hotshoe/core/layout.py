@@ -5,7 +5,7 @@ into filler sequences, which have queries or keys but never both. So nothing is 
 from the device, unused queries give zeros, and unused tokens get zero gradients.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -35,20 +35,40 @@ class Layout(NamedTuple):
         offsets = self.offsets if skipped is None else self.offsets + pad(skipped, (0, 1))
         return Layout(offsets, self.longest, lengths)
 
+    def to(self, device: torch.device | str) -> "Layout":
+        used = None if self.used is None else sent(self.used, device)
+        return Layout(sent(self.offsets, device), self.longest, used)
+
 
 class Packing(NamedTuple):
     """The layouts of a packed call. They have no gaps, and int32 offsets on q's device."""
 
     q: Layout
     k: Layout
+    # No sequence has more queries than keys by more than this, and each with queries has a key.
+    # It is None where the host does not know that.
+    surplus: int | None = None
 
     def arguments(self) -> dict[str, Tensor | int]:
         """The keyword arguments with which FlashAttention's packed functions take a pack."""
-        values = self.q.offsets, self.k.offsets, self.q.longest, self.k.longest
+        values = (
+            self.q.offsets.contiguous(),
+            self.k.offsets.contiguous(),
+            self.q.longest,
+            self.k.longest,
+        )
         return dict(zip(PACK_ARGUMENTS, values, strict=True))
+
+    def to(self, device: torch.device) -> "Packing":
+        return Packing(self.q.to(device), self.k.to(device), self.surplus)
 
 
 PACK_ARGUMENTS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+
+
+def sent(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """The tensor on `device`. CUDA takes the host's bytes at once, so nothing waits for it."""
+    return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
 
 
 def dense(batch: int, length: int, device: torch.device) -> Layout:
@@ -58,11 +78,19 @@ def dense(batch: int, length: int, device: torch.device) -> Layout:
 
 def of_lengths(lengths: Sequence[int], device: torch.device | str) -> Layout:
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-    return Layout(offsets.to(device, non_blocking=True), max(lengths, default=0))
+    return Layout(offsets, max(lengths, default=0)).to(device)
 
 
 def of_spans(starts: Tensor, ends: Tensor, tokens: int) -> Layout:
     return Layout(pad(starts, (0, 1), value=tokens), tokens, ends - starts)
+
+
+def surplus(queries: Iterable[int], keys: Iterable[int]) -> int | None:
+    """`Packing.surplus` for sequences of these lengths."""
+    pairs = [(rows, columns) for rows, columns in zip(queries, keys, strict=True) if rows]
+    if not all(columns for _, columns in pairs):
+        return None
+    return max([0, *(rows - columns for rows, columns in pairs)])
 
 
 def locate(layout: Layout, tokens: int) -> tuple[Tensor, Tensor]:

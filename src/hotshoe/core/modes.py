@@ -1,7 +1,7 @@
 """Questions about the state that torch is in: transforms, tracing, autocast and global switches."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -122,3 +122,36 @@ def is_capturing(tensor: Tensor) -> bool:
     return (
         tensor.is_cuda and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     )
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may read the values, and branch on them for this call alone."""
+    is_replayed = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing(tensor)
+    return has_values(tensor) and not (is_replayed or is_transformed() or _is_traced_by_a_mode())
+
+
+def _is_traced_by_a_mode() -> bool:
+    """As under `make_fx`, whose tensors are real."""
+    modes = _torch.dispatch_modes() if _torch.dispatch_mode_count() else ()
+    return any(mode.is_infra_mode() for mode in modes)
+
+
+def stream_of(tensor: Tensor) -> Hashable:
+    """The stream that work on this tensor goes to, or None while a graph is being captured.
+
+    A tensor that hotshoe keeps for later calls is used only on the stream that made it. One that
+    is made during a capture has no values until the graph is replayed, so it is never kept.
+    """
+    if tensor.is_cuda:
+        return None if is_capturing(tensor) else _torch.cuda_stream(tensor.get_device())
+    module = None if tensor.is_cpu else getattr(torch, tensor.device.type, None)
+    if module is None or not hasattr(module, "current_stream"):
+        return 0
+    is_captured = getattr(module, "is_current_stream_capturing", bool)()
+    return None if is_captured else module.current_stream(tensor.device)
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
+    """Make tensors for later calls. A mode could make them fake, or count on their ops again."""
+    is_needed = _torch.dispatch_mode_count()
+    return _torch.without_dispatch_modes() if is_needed else contextlib.nullcontext()

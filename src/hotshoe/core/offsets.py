@@ -1,12 +1,16 @@
 """`cu_seqlens` as callers give them, checked and turned into layouts."""
 
-from collections.abc import Sequence
+import functools
+from array import array
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotshoe import _torch
-from hotshoe.core import modes
+from hotshoe.core import layout, modes
 from hotshoe.core.errors import InputError
 from hotshoe.core.layout import Layout, Packing
 from hotshoe.core.validation import checked_integer, shown
@@ -20,11 +24,15 @@ class Offsets:
     It owns a copy, so overwriting the original changes nothing.
     """
 
+    _on_host = b""  # the values as int32. Pickles of release 0.1.0 lack them
+
     def __init__(self, cu_seqlens: "Boundaries") -> None:
         if isinstance(cu_seqlens, Offsets):
             cu_seqlens = cu_seqlens._values
         values = _as_tensor("cu_seqlens", cu_seqlens)
-        self._tokens, self._max_seqlen = _measure("cu_seqlens", values.cpu())
+        numbers = values.tolist()
+        self._tokens, self._max_seqlen = _measure("cu_seqlens", numbers)
+        self._on_host = array("i", numbers).tobytes()
         self._values: Tensor = _normal_copy(values, values.device)
         self._copies: dict[torch.device, Tensor] = {}
 
@@ -49,11 +57,21 @@ class Offsets:
         return f"Offsets({shown(self._values.tolist())})"
 
     def _on(self, device: torch.device) -> Tensor:
-        if self._values.device == device or torch.compiler.is_compiling():
+        if self._values.device == device:
+            return self._values
+        if torch.compiler.is_compiling():
             return self._values.to(device)
         if device not in self._copies:
             self._copies[device] = _normal_copy(self._values, device)
         return self._copies[device]
+
+
+def offsets_on(device: torch.device, numbers: Sequence[int]) -> Offsets:
+    """`Offsets` for the current stream of `device`, made without waiting for it."""
+    offsets = Offsets(numbers)
+    with torch.inference_mode(False):
+        offsets._copies[device] = layout.sent(offsets._values, device)
+    return offsets
 
 
 def _normal_copy(values: Tensor, device: torch.device) -> Tensor:
@@ -67,6 +85,15 @@ Boundaries = Tensor | Sequence[int] | Offsets
 RawPacking = tuple[Boundaries, Boundaries | None, int | None, int | None]
 
 
+class _Side(NamedTuple):
+    """The offsets of q or of k."""
+
+    name: str
+    layout: Layout
+    tokens: int
+    is_checked: bool = True  # if not, the accelerator still has to check the values
+
+
 def checked_packing(
     cu_seqlens_q: Boundaries,
     cu_seqlens_k: Boundaries | None,
@@ -76,64 +103,128 @@ def checked_packing(
     k_tokens: int,
     device: torch.device,
 ) -> Packing:
+    is_eager = not torch.compiler.is_compiling()
+    is_alone = cu_seqlens_k is None and max_seqlen_q is None and max_seqlen_k is None
+    if (
+        is_eager
+        and is_alone
+        and type(given := cu_seqlens_q) is Offsets
+        and given._tokens == q_tokens == k_tokens
+    ):
+        shared = Layout(given._on(device), given._max_seqlen)  # a shortcut for the usual call
+        return Packing(shared, shared)
     max_seqlen_q, max_seqlen_k = (
         _checked_limit("q", max_seqlen_q),
         _checked_limit("k", max_seqlen_k),
     )
-    q = _checked_side("q", cu_seqlens_q, max_seqlen_q, q_tokens, device)
-    is_shared = not torch.compiler.is_compiling() and cu_seqlens_k is cu_seqlens_q
-    if is_shared and (k_tokens, max_seqlen_k) == (q_tokens, max_seqlen_q):
-        return Packing(q, q)
-    if cu_seqlens_k is None:
-        if k_tokens != q_tokens:
-            raise InputError(
-                f"cu_seqlens_k is needed: k has {k_tokens} tokens and q has {q_tokens}"
-            )
-        if max_seqlen_k is None:
-            return Packing(q, q)
-        cu_seqlens_k = cu_seqlens_q
-    k = _checked_side("k", cu_seqlens_k, max_seqlen_k, k_tokens, device)
-    if q.offsets.shape != k.offsets.shape:
+    q = _side("q", cu_seqlens_q, max_seqlen_q, q_tokens, device)
+    if cu_seqlens_k is None and k_tokens != q_tokens:
+        raise InputError(f"cu_seqlens_k is needed: k has {k_tokens} tokens and q has {q_tokens}")
+    is_shared = cu_seqlens_k is None or (is_eager and cu_seqlens_k is cu_seqlens_q)
+    has_own_limit = max_seqlen_k is not None and not (is_eager and max_seqlen_k == max_seqlen_q)
+    if is_shared and k_tokens == q_tokens and not has_own_limit:
+        shared = q.layout if q.is_checked else _checked_on_device([q])[0]
+        return Packing(shared, shared)
+    cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    k = _side("k", cu_seqlens_k, max_seqlen_k, k_tokens, device)
+    if q.layout.offsets.shape != k.layout.offsets.shape:
         raise InputError(
-            f"cu_seqlens_q describes {q.offsets.shape[0] - 1} sequences, "
-            f"and cu_seqlens_k describes {k.offsets.shape[0] - 1}"
+            f"cu_seqlens_q describes {q.layout.offsets.shape[0] - 1} sequences, "
+            f"and cu_seqlens_k describes {k.layout.offsets.shape[0] - 1}"
         )
-    return Packing(q, k)
+    if not (q.is_checked and k.is_checked):
+        q_layout, k_layout = _checked_on_device([q, k])
+    else:
+        q_layout, k_layout = q.layout, k.layout
+    if is_eager and isinstance(cu_seqlens_q, Offsets) and isinstance(cu_seqlens_k, Offsets):
+        return Packing(q_layout, k_layout, _surplus(cu_seqlens_q._on_host, cu_seqlens_k._on_host))
+    return Packing(q_layout, k_layout, 0 if is_shared else None)
 
 
 def _checked_limit(side: str, limit: int | None) -> int | None:
     return None if limit is None else checked_integer(f"max_seqlen_{side}", limit)
 
 
-def _checked_side(
+def _side(
     side: str, given: Boundaries, limit: int | None, tokens: int, device: torch.device
-) -> Layout:
-    """The layout of q or of k, on `device`."""
+) -> _Side:
+    """The offsets on `device`, checked as far as that goes without waiting for it."""
     if isinstance(given, Offsets):
         _check_extent(side, given._tokens, given._max_seqlen, tokens, limit)
-        return Layout(given._on(device), given._max_seqlen)
+        return _Side(side, Layout(given._on(device), given._max_seqlen), tokens)
     values = _as_tensor(f"cu_seqlens_{side}", given)
     if not values.is_cpu and values.device != device:
         raise InputError(f"cu_seqlens_{side} is on {values.device}, and {side} is on {device}")
-    readable = type(values) is Tensor and not values.is_meta and not torch.compiler.is_compiling()
-    if readable and not modes.is_transformed() and (values.is_cpu or limit is None):
-        return Layout(values.to(device, torch.int32), _read(side, values, tokens, limit))
+    is_plain = type(values) is Tensor and not torch.compiler.is_compiling()
+    is_plain = is_plain and not modes.is_transformed()
+    if is_plain and not values.is_meta and (values.is_cpu or limit is None):
+        longest = _read(side, values, tokens, limit)
+        return _Side(side, Layout(values.to(device, torch.int32), longest), tokens)
     bound = tokens if limit is None else min(limit, tokens)
-    return Layout(_check_when_run(values, side, tokens, bound).to(device), bound)
+    if is_plain and not torch.jit.is_tracing():
+        return _Side(side, Layout(values, bound), tokens, is_checked=False)
+    checked = _check_when_run(values, side, tokens, bound)
+    return _Side(side, Layout(checked.to(device), bound), tokens)
+
+
+@functools.lru_cache(maxsize=16)
+def _surplus(q: bytes, k: bytes) -> int | None:
+    queries, keys = ([end - start for start, end in pairwise(array("i", it))] for it in (q, k))
+    return layout.surplus(queries, keys) if q and k else None
+
+
+def _checked_on_device(sides: Sequence[_Side], may_keep: bool = True) -> list[Layout]:
+    """Have the accelerator assert that offsets of one length are right, and return copies.
+
+    Both sides take five launches together. They are joined as 0, q's, 0, k's, 0. Each step from
+    one number to the next then has a least and a greatest value, even at a side's two ends.
+    """
+    first = sides[0].layout.offsets
+    size, extents = len(first), tuple((it.tokens, it.layout.longest) for it in sides)
+    could_wrap = size * max(longest for _, longest in extents) > _MOST_TOKENS
+    dtype = torch.int64 if could_wrap else first.dtype
+    stream = modes.stream_of(first) if may_keep else None
+    if stream is None:
+        floors = _floors(size, extents, dtype, first.device)
+    else:
+        floors = _kept_floors(stream, size, extents, dtype, first.device)
+    zero = floors[0, :1]
+    ahead = [part for it in sides for part in (it.layout.offsets, zero)]
+    rows = torch.cat([*ahead, zero, *ahead[:-1], *ahead]).view(3, -1)  # the middle one lags by 1
+    rule = (
+        "cu_seqlens_{0.name} must rise from 0 to {0.tokens} in steps of at most {0.layout.longest}"
+    )
+    holds = (rows[:2] - rows[1:] >= floors).all()
+    _torch.assert_async(holds, ", and ".join(map(rule.format, sides)))
+    copies = rows[0].int().view(len(sides), -1)
+    return [Layout(copies[n, :-1], it.layout.longest) for n, it in enumerate(sides)]
+
+
+def _floors(
+    size: int, extents: Sequence[tuple[int, int]], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """The least value of each step, and in a second row that of its negative."""
+    floors = torch.zeros(2, len(extents), size + 1, dtype=dtype, device=device)
+    for side, (tokens, longest) in enumerate(extents):
+        floors[1, side, 1:-1].fill_(-max(longest, -1))
+        floors[0, side, -1].fill_(-tokens)
+        floors[1, side, -1].fill_(tokens)
+    return floors.view(2, -1)
+
+
+@functools.lru_cache(maxsize=64)
+def _kept_floors(stream: Hashable, *arguments: Any) -> Tensor:
+    with modes.without_dispatch_modes():
+        return _floors(*arguments)
 
 
 @torch.library.custom_op("hotshoe::checked_offsets", mutates_args=())
 def _check_when_run(values: Tensor, side: str, tokens: int, limit: int) -> Tensor:
-    """The check for compiled code, and for accelerators, where it must not synchronise."""
+    """The check for compiled code. It keeps no tensor, which could lie in a CUDA graph's pool."""
     if values.is_cpu:
         _read(side, values, tokens, limit)
     else:
-        lengths = values.long().diff()
-        in_range = ((lengths >= 0) & (lengths <= limit)).all()
-        _torch.assert_async(
-            in_range & (values[0] == 0) & (values[-1] == tokens),
-            f"cu_seqlens_{side} must rise from 0 to {tokens} in steps of at most {limit}",
-        )
+        _checked_on_device([_Side(side, Layout(values, limit), tokens)], may_keep=False)
     return values.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -169,14 +260,14 @@ def _as_tensor(name: str, given: object) -> Tensor:
 
 
 def _read(side: str, values: Tensor, tokens: int, limit: int | None) -> int:
-    end, longest = _measure(f"cu_seqlens_{side}", values.cpu())
+    end, longest = _measure(f"cu_seqlens_{side}", values.tolist())
     _check_extent(side, end, longest, tokens, limit)
     return longest
 
 
-def _measure(name: str, values: Tensor) -> tuple[int, int]:
+def _measure(name: str, numbers: Sequence[int]) -> tuple[int, int]:
     """The number of tokens and the longest sequence."""
-    start, *ends = values.tolist()
+    start, *ends = numbers
     if start != 0:
         raise InputError(f"{name} must start at 0, got {start}")
     longest = 0

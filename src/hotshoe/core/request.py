@@ -7,11 +7,13 @@ from hotshoe.core.options import INPUT_FEATURES, OPTIONS, named_tuple
 
 
 class Hints(NamedTuple):
-    """What decides which provider is fastest, and never whether one can run."""
+    """What decides which provider `auto` takes, and never whether a named one can run."""
 
     few_queries: bool = False  # as in decoding, where a kernel must split the keys to fill a GPU
     allows_cudnn: bool = True  # as `torch.backends.cuda.enable_cudnn_sdp` says
     is_compiled: bool = False
+    is_padded: bool = False  # `key_mask` only pads, in a way that packing serves exactly
+    has_past_keys: bool = False  # a causal call with unequal lengths, as in chunked prefill
 
 
 NO_HINTS = Hints()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hotshoe.core import layout
 from hotshoe.core.call import Call
+from hotshoe.core.padding import Spans
 
 _ALL = slice(None)
 
@@ -33,8 +34,8 @@ def key_range(call: Call, first: int | None = None) -> tuple[Tensor | None, Tens
             return None, None
         aligned = positions(call, first)
         return None if left < 0 else aligned - left, None if right < 0 else aligned + right
-    q, k = call.packing
-    sequence, position = layout.locate(q, call.q.shape[0])
+    q, k, _ = call.packing
+    sequence, position = layout.locate(q, call.queries())
     start, end = k.starts()[sequence].long(), k.ends()[sequence].long()
     if left < 0 and right < 0:
         return start, end - 1
@@ -75,11 +76,31 @@ def mask_rows(mask: Tensor, rows: slice | Sequence[int]) -> Tensor:
     return mask if mask.shape[2] == 1 else mask[:, :, rows]
 
 
+def may_have_empty_rows(call: Call) -> bool:
+    """False if the host knows that every query sees a key, before any mask."""
+    surplus: int | None
+    if call.packing is None:
+        surplus = call.q.shape[1] - call.k.shape[1]
+    else:
+        q, k, surplus = call.packing
+        surplus = 0 if q.offsets is k.offsets else surplus
+    return surplus is None or 0 <= call.band()[1] < surplus
+
+
 def empty_rows(call: Call) -> Tensor | None:
-    """Which queries of a pack see no key. None if the offsets alone show that there are none."""
-    if call.packing is None or call.packing.q.offsets is call.packing.k.offsets:
+    """Which queries of a pack see no key. None if the host knows that there are none."""
+    if call.packing is None or not may_have_empty_rows(call):
         return None
     lowest, highest = key_range(call)
     assert lowest is not None
     assert highest is not None
     return lowest > highest
+
+
+def survives_packing(call: Call, spans: Spans) -> bool:
+    """Whether the queries would see the same keys if each item were cut down to its span.
+
+    Right padding moves the last key, and with it a window's left side.
+    """
+    keys = call.k.shape[1]
+    return not 0 <= call.band()[0] < keys or all(end == keys for _, end in spans)

@@ -1,7 +1,6 @@
 """Chooses this rank's kernel for a distributed call before anything is sent, and runs its tiles."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from hotshoe.core.call import Call, Result
 from hotshoe.core.errors import UnsupportedError
 from hotshoe.core.layout import Packing
 from hotshoe.core.options import NO_WINDOW
-from hotshoe.core.request import Request
+from hotshoe.core.request import NO_HINTS, Request
 from hotshoe.distributed.tiles import CAUSAL, Band
 from hotshoe.observe import receipts
 from hotshoe.selection import dispatch
@@ -45,12 +44,12 @@ class LocalKernel:
         for other in (request, *(request._replace(**band_options(band)) for band in bands)):
             if other != common:
                 dispatch.choice_for(chosen.provider, other)
-        self.choice = replace(chosen, request=request)
+        self.choice = chosen._replace(request=request)
         self._module = module
         self._kinds: dict[tuple[Any, ...], None] = {}  # an ordered set of receipts to leave
         # A provider may refuse a tile for its tensors' values. Raising then would leave the other
         # ranks waiting, so the error is kept for a handshake at the end of the call.
-        self.may_refuse = bool(chosen.kernel.value_dependent_reasons(request))
+        self.may_refuse = bool(chosen.kernel.value_dependent_reasons(request, NO_HINTS))
         self.refusal: UnsupportedError | None = None
 
     def forward(self, call: Call, lengths: Lengths) -> Result:

@@ -69,10 +69,12 @@ def _attention(
     if attn_mask is not None and attn_mask.shape == (batch, keys):  # as the native backend reads it
         attn_mask = attn_mask[:, None, None]
     key_mask, mask = split_mask(attn_mask, batch, keys)
-    call = checked_call(query, key, value, key_mask=key_mask, mask=mask, softmax_scale=scale)
     is_causal = checked_flag("is_causal", is_causal)
+    if not (is_causal or return_lse):
+        return site.attend(query, key, value, key_mask=key_mask, mask=mask, softmax_scale=scale)
+    call = checked_call(query, key, value, key_mask=key_mask, mask=mask, softmax_scale=scale)
     if not return_lse:
-        return run_top_left(site, call) if is_causal else site.run(call)
+        return run_top_left(site, call)
     if is_causal and query.shape[1] != keys:
         raise InputError("return_lse with is_causal needs as many queries as keys")
     call = call._replace(causal=is_causal, return_lse=True)

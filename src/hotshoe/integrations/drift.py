@@ -41,9 +41,16 @@ _registration_hook: list[RemovableHandle] = []
 
 
 def _note_registration(module: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Some models assign the same child again at every step, which changes nothing."""
-    if not torch.compiler.is_compiling() and _torch.children(module).get(name) is not child:
+    """At every step, some models assign the same child again, and many slice their layers."""
+    if torch.compiler.is_compiling() or _torch.children(module).get(name) is child:
+        return
+    is_new_list = type(module) in (nn.ModuleList, nn.Sequential) and not _is_examined(module)
+    if not (is_new_list and child is not None and _is_examined(child)):
         _last_registration[0] = object()
+
+
+def _is_examined(module: nn.Module) -> bool:
+    return _IS_ATTENTION in module.__dict__
 
 
 def _hook_registrations() -> Undo:
@@ -111,7 +118,8 @@ def _before_attention(module: nn.Module, args: object) -> None:
 
 @never_compiled_alone
 def _after_attention(module: nn.Module, args: object, output: object) -> None:
-    if _has_new_forward(module) and awaited.call.is_set:
+    is_awaited = getattr(module.__dict__.get(SITE), "is_awaited", False)
+    if is_awaited and _has_new_forward(module) and awaited.call.is_set:
         refuse_change(f"{type(module).__name__} ran without hotshoe: its forward was replaced")
 
 
@@ -119,9 +127,10 @@ def _has_new_forward(module: nn.Module) -> bool:
     state = module.__dict__
     if state.get(_CHECK) is None or state[SITE].takes_sdpa:
         return False
-    is_patched = _forward_file(module) != state[_FORWARD_FILE]
-    forward = survey.replaced_forward(module)
-    return is_patched or (forward is not None and forward is not state.get(_KNOWN_FORWARD))
+    if _forward_file(module) != state[_FORWARD_FILE]:
+        return True
+    forward = survey.replaced_forward(module) if "forward" in state else None
+    return forward is not None and forward is not state.get(_KNOWN_FORWARD)
 
 
 def _forward_file(module: nn.Module) -> str:
@@ -218,12 +227,13 @@ def _find_unattached(module: nn.Module, is_thorough: bool) -> str | None:
     needs_examining = was_attention is None or (not was_attention and "forward" in state)
     if needs_examining and _computes_attention(module):
         return ""
-    if not is_thorough and not state.get(_HAS_ATTENTION, True):
-        return None
+    skipped = state.get(_SKIPPED, ())
     for name, child in _torch.children(module).items():
-        if child is None or name in state.get(_SKIPPED, ()):
+        if child is None or name in skipped:
             continue
-        if not is_thorough and _LAST_WALK in child.__dict__:
+        inner = child.__dict__
+        is_plain = not inner.get(_HAS_ATTENTION, True) and "forward" not in inner
+        if not is_thorough and (is_plain or _LAST_WALK in inner):
             continue
         if (path := _find_unattached(child, is_thorough)) is not None:
             return f".{name}{path}"
@@ -231,7 +241,7 @@ def _find_unattached(module: nn.Module, is_thorough: bool) -> str | None:
 
 
 def _computes_attention(module: nn.Module) -> bool:
-    is_known = _IS_ATTENTION in module.__dict__
+    is_known = _is_examined(module)
     if _torch.is_compiled_wrapper(module):
         return False
     if torch.compiler.is_compiling():

@@ -1,6 +1,7 @@
 """Translate a call of torch's `scaled_dot_product_attention` into a call of hotshoe."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,11 +76,12 @@ def sdpa_at(
         if len(batch) > 1 and attn_mask.ndim > 3:
             attn_mask = _folded(attn_mask, batch, "attn_mask")
     key_mask, mask = split_mask(attn_mask, q.shape[0], k.shape[2])
-    call = checked_call(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2),
-        key_mask=key_mask, mask=mask, causal=bottom_right, softmax_scale=scale,
-    )  # fmt: skip
-    out = (run_top_left(site, call) if is_causal else site.run(call)).transpose(1, 2)
+    inputs = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    options: dict[str, Any] = {"key_mask": key_mask, "mask": mask, "softmax_scale": scale}
+    if is_causal and (torch.jit.is_tracing() or q.shape[2] != k.shape[2]):
+        out = run_top_left(site, checked_call(*inputs, **options)).transpose(1, 2)
+    else:
+        out = site.attend(*inputs, causal=is_causal or bottom_right, **options).transpose(1, 2)
     if ndim == 4:
         return _laid_out_like(q, out)
     return out.reshape((*batch, *out.shape[1:])[-ndim:]).contiguous()

@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from hotshoe import _torch
 from hotshoe.core.call import Call
+from hotshoe.core.offsets import RawPacking
+from hotshoe.core.padding import UNUSABLE, Padding
 from hotshoe.integrations.patches import Hold, Patch
 from hotshoe.integrations.refusals import refuse
 from hotshoe.selection import dispatch
@@ -66,7 +68,24 @@ class Site:
             awaited.call.is_set = False
 
     def run(self, call: Call) -> Tensor:
-        return dispatch.run(call, self.backend, self.path)[0]
+        return dispatch.run(call, self.backend, self.path, self._padding())[0]
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        offsets: RawPacking | None = None,
+        padding: Padding | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Check the arguments and `run` them."""
+        padding = padding or self._padding()
+        return dispatch.attend(q, k, v, offsets, self.backend, self.path, padding, **options)[0]
+
+    def _padding(self) -> Padding | None:
+        """A layer of a model does not read its mask, since each layer would then synchronise."""
+        return None if self.path is None else UNUSABLE
 
 
 UNATTACHED = Site()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hotshoe import _torch
 from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
+from hotshoe.core.padding import UNUSABLE
 from hotshoe.core.validation import shown
 from hotshoe.integrations import drift
 from hotshoe.integrations.patches import Hold, Undo, changed_interface, private_interface, wrap
@@ -25,6 +26,7 @@ with private_interface("transformers"):
     from transformers.utils.output_capturing import _active_collector
 
     from hotshoe.integrations import transformers_documents as documents
+    from hotshoe.integrations import transformers_inputs as inputs
     from hotshoe.integrations.transformers_masks import (
         BOOL_MASK_NAME,
         NAME,
@@ -73,8 +75,10 @@ def _attention(
     for name, given in others.items():
         if name not in _IGNORED_ARGUMENTS and given is not None:
             _refuse_argument(name, given)
-    if not torch.compiler.is_compiling() and _is_collecting_weights():
-        _refuse_weights()
+    if not torch.compiler.is_compiling():
+        inputs.end_reading()
+        if _is_collecting_weights():
+            _refuse_weights()
     site: Site = module.__dict__.get(SITE) or UNATTACHED
     site.note_call()
     if not site.documents.separate:
@@ -84,6 +88,7 @@ def _attention(
         q = q.expand(k.shape[0], -1, -1, -1)
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     key_mask = mask = window = offsets = None
+    padding = UNUSABLE
     causal = top_left = False
     # A model that passes `is_causal` may have derived it from having a mask (Moonshine).
     is_bidirectional = is_causal is None and not getattr(module, "is_causal", True)
@@ -98,7 +103,7 @@ def _attention(
             if lazy.has_separated:
                 documents.note_separation(site.documents, lazy.cache)
         key_mask, mask, causal, window = lazy.key_mask, lazy.mask, lazy.causal, lazy.window
-        offsets = lazy.offsets
+        offsets, padding = lazy.offsets, UNUSABLE if key_mask is None else lazy.padding
         if lazy.written is not None:
             k, v = k[:, : lazy.written], v[:, : lazy.written]
             if position_bias is not None:
@@ -133,12 +138,15 @@ def _attention(
         offsets = (cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k)
     if offsets is not None:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    call = checked_call(
-        q, k, v, offsets, key_mask=key_mask, mask=None if mask is None else mask.to(q.device),
+    options: dict[str, Any] = dict(
+        key_mask=key_mask, mask=None if mask is None else mask.to(q.device),
         causal=causal and not top_left, softmax_scale=scaling, window_size=window,
         softcap=softcap, sinks=s_aux, deterministic=bool(deterministic),
     )  # fmt: skip
-    out = run_top_left(site, call) if top_left else site.run(call)
+    if top_left:
+        out = run_top_left(site, checked_call(q, k, v, offsets, **options))
+    else:
+        out = site.attend(q, k, v, offsets, padding, **options)
     if offsets is not None:
         out = out.reshape(batch, queries, *out.shape[1:])
     return out.contiguous(), None
@@ -175,7 +183,7 @@ def _refuse_argument(name: str, given: object) -> None:
 def _is_collecting_weights() -> bool:
     """Most models gather weights with hooks, and tell the attention function nothing."""
     collected = _active_collector.get()  # type: ignore[no-untyped-call]
-    return any(name.endswith("attentions") for name in collected or ())
+    return bool(collected) and any(name.endswith("attentions") for name in collected)
 
 
 @drift.never_compiled_alone
@@ -265,9 +273,16 @@ def _configs_of(owner: object) -> dict[str, PreTrainedConfig]:
 @drift.never_compiled_alone
 def _check_implementation(module: Any, args: object) -> None:
     """Raise if `set_attn_implementation`, or Whisper's token timestamps, switched the model."""
-    if (name := module.config._attn_implementation) not in NAMES:
+    config = module.config
+    if not torch.compiler.is_compiling() and _state_of(config).get(_IMPLEMENTATION) in NAMES:
+        return  # a config's own attribute lookup takes as long as a small attention call
+    if (name := config._attn_implementation) not in NAMES:
         kind = type(module).__name__
         drift.refuse_change(f"the attention implementation of {kind} was changed to '{name}'")
+
+
+def _state_of(config: object) -> dict[str, Any]:
+    return object.__getattribute__(config, "__dict__")  # type: ignore[no-any-return]
 
 
 def _with_stock_masks(
@@ -339,15 +354,13 @@ def _checking_selection(stock: Callable[..., str]) -> Callable[..., str]:
     return checked
 
 
-def _noting_cache(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers does not pass the cache to a mask function, so note it one step earlier."""
-
+def _noting_inputs(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def noting(config: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(config, *args, **kwargs)
         is_finished = result[0]  # then no mask function is called
         if config._attn_implementation in NAMES and not is_finished:
-            documents.note_cache(*args, *kwargs.values())
+            inputs.note(config, *args, **kwargs)
         return result
 
     return noting
@@ -355,5 +368,5 @@ def _noting_cache(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 _WRAPPED = (
     (PreTrainedModel, "get_correct_attn_implementation", _checking_selection),
-    (masking_utils, "_preprocess_mask_arguments", _noting_cache),
+    (masking_utils, "_preprocess_mask_arguments", _noting_inputs),
 )

@@ -5,7 +5,6 @@ Such a cache is marked, and the step is refused.
 """
 
 import functools
-import threading
 import warnings
 from typing import Any
 
@@ -19,39 +18,6 @@ from hotshoe.integrations.refusals import KEEP_STOCK, real_but_the_first, refusa
 from hotshoe.integrations.sites import Documents
 
 _MARK = "_hotshoe_holds_documents"
-
-
-class _Slot:
-    def __init__(self) -> None:
-        self.cache: Cache | None = None
-
-
-class _Pending(threading.local):
-    """The cache is in an object of its own: torch.compile mishandles writes to a thread-local."""
-
-    def __init__(self) -> None:
-        self.slot = _Slot()
-
-
-_pending = _Pending()
-
-
-def note_cache(*arguments: object) -> None:
-    """Keep the cache among `arguments`, if there is one, for the mask function that runs next."""
-    caches = [given for given in arguments if isinstance(given, Cache)]
-    take_cache()
-    if caches:
-        _pending.slot.cache = caches[0]
-
-
-def take_cache() -> Cache | None:
-    """Return the noted cache and forget it.
-
-    Without a cache this writes nothing, since a compiled checkpoint allows no side effect.
-    """
-    if (cache := _pending.slot.cache) is not None:
-        _pending.slot.cache = None
-    return cache
 
 
 def holds_documents(cache: Cache | None, length: int | Tensor) -> bool:

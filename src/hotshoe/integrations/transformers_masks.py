@@ -5,7 +5,6 @@ the mask by a function of indices. A pattern that we do not recognise becomes a 
 """
 
 import copy
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,9 +19,12 @@ from transformers.masking_utils import (
 )
 
 from hotshoe import _torch
-from hotshoe.core.offsets import Offsets, RawPacking
+from hotshoe.core.offsets import RawPacking, offsets_on
+from hotshoe.core.padding import UNUSABLE, Padding, Spans
 from hotshoe.integrations import transformers_documents as documents
+from hotshoe.integrations import transformers_inputs
 from hotshoe.integrations.refusals import real_but_the_first, refusal, refuse_looking_ahead
+from hotshoe.integrations.transformers_inputs import Inputs, Reading
 
 # The attention implementations that are registered. A name with "flash", "sdpa" or "/" in it
 # would be treated specially. `attach` gives the second to a model that was on `sdpa`.
@@ -58,14 +60,17 @@ class LazyMask:
         self.causal = False
         self.window: tuple[int | None, int | None] | None = None
         self.key_mask: Tensor | None = None
+        self.padding = UNUSABLE  # what `key_mask` shows
         self.mask: Tensor | None = None
         self.offsets: RawPacking | None = None
         self.as_documents: LazyMask | None = None
-        self.later_tokens: Tensor | None = None  # None if `position_ids` cannot mark documents
+        self.may_hold_documents = False  # whether `position_ids` can mark any
+        self.one_document: Tensor | None = None  # `position_ids` that are known to mark none
         self.cache: Cache | None = None
         self.follows_documents = False  # whether its keys hold documents that were separated
         self.has_separated = False  # whether `position_ids` made it separate more than stock does
         self.has_checked_positions = False
+        self._was_left_out: bool | None = None
 
     def for_layer(
         self, queries: int, keys: int, position_ids: Tensor | None, has_bias: bool
@@ -75,23 +80,23 @@ class LazyMask:
             return _as_matrix(self.arguments)
         if has_bias or self.offsets is not None:
             return self
-        later = self.later_tokens
-        if later is None or position_ids is None or position_ids.shape[1:] != (queries,):
+        is_settled = not self.may_hold_documents or position_ids is self.one_document
+        if is_settled or position_ids is None or position_ids.shape[1:] != (queries,):
             position_ids = None
         is_whole = queries > 1 and queries == (keys if self.written is None else self.written)
         if not is_whole or self.mask is not None or torch.compiler.is_compiling():
-            if later is not None and position_ids is not None and not self.has_checked_positions:
-                documents.refuse_restarts(position_ids, later)
+            if position_ids is not None and not self.has_checked_positions:
+                documents.refuse_restarts(position_ids, documents.later_tokens(self.arguments))
                 if not is_whole:  # a compiled activation checkpoint allows no such side effect
                     self.has_checked_positions = True
             return self
         if self.as_documents is None:
             restarts = self._restarts(position_ids)
-            starts = self._document_starts(restarts)
+            offsets = self._document_offsets(restarts)
             self.has_separated = restarts is not None
             self.as_documents = copy.copy(self)
-            if starts is not None:
-                self.as_documents.offsets, self.as_documents.key_mask = _offsets(starts), None
+            if offsets is not None:
+                self.as_documents.offsets, self.as_documents.key_mask = offsets, None
         return self.as_documents
 
     def _restarts(self, position_ids: Tensor | None) -> Tensor | None:
@@ -106,24 +111,24 @@ class LazyMask:
         restarts = zeros.to(real.device) & real_but_the_first(real)
         return restarts.expand(self.shape[0], -1) if restarts.any() else None
 
-    def _document_starts(self, restarts: Tensor | None) -> Tensor | None:
+    def _document_offsets(self, restarts: Tensor | None) -> RawPacking | None:
         real = self.key_mask
         if real is None:
-            return restarts
-        # FlashAttention cannot drop right padding under a window, but can set it apart.
-        if restarts is None and (self.window is None or real[:, -1].all()):
-            return None
+            return None if restarts is None else _offsets(restarts)
+        if restarts is None:
+            # FlashAttention cannot drop right padding under a window, but can set it apart.
+            spans, keys = self.padding.spans, real.shape[1]
+            is_dropped = self.window is None or all(end == keys for _, end in spans)
+            return None if is_dropped else _offsets_of_spans(spans, keys, real.device)
         edges = real.diff(prepend=torch.zeros_like(real[:, :1]))
         after_holes = edges & real_but_the_first(real)
-        if restarts is None:
-            return None if after_holes.any() else edges
         if (after_holes & ~restarts).any():
             raise refusal(
                 "unsupported-packed-mask",
                 "position_ids describe packed documents, and attention_mask has a hole inside one",
                 "pad only between documents, or at the ends of a row",
             )
-        return edges | restarts
+        return _offsets(edges | restarts)
 
     def built_for(self, implementation: str) -> Any:
         return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments)
@@ -150,7 +155,13 @@ class LazyMask:
     def was_left_out(self) -> bool:
         """Say whether stock `sdpa` would have passed no mask here, and gone by `is_causal`."""
         is_plain = self.key_mask is None and self.mask is None and self.offsets is None
-        return self.causal and is_plain and self._was_on_sdpa() and self.built_for("sdpa") is None
+        if not (self.causal and is_plain and self._was_on_sdpa()):
+            return False
+        if torch.compiler.is_compiling():
+            return self.built_for("sdpa") is None
+        if self._was_left_out is None:  # asking can synchronise
+            self._was_left_out = self.built_for("sdpa") is None
+        return self._was_left_out
 
     def _was_on_sdpa(self) -> bool:
         config = self.arguments.get("config")
@@ -165,7 +176,9 @@ class LazyMask:
                 return self
             if is_tail and start < 0 and self.offsets is None:
                 first = self.arguments["q_offset"] + self.queries + start
-                tail = _lazy_mask({**self.arguments, "q_length": -start, "q_offset": first})
+                tail = _lazy_mask(
+                    {**self.arguments, "q_length": -start, "q_offset": first}, Inputs()
+                )
                 if tail is not None:
                     tail.follows_documents = self.follows_documents or self.has_separated
                 return tail
@@ -206,18 +219,18 @@ for _name in _OPERATORS.split():
 
 def describe_mask(**arguments: Any) -> LazyMask | None:
     """transformers calls this mask function once per forward pass and kind of layer."""
-    cache, given = documents.take_cache(), arguments.get("attention_mask")
+    inputs, given = transformers_inputs.take(), arguments.get("attention_mask")
     if isinstance(given, LazyMask):  # `generate` has asked already
         return given
     arguments = {"q_offset": 0, "kv_offset": 0, "mask_function": causal_mask_function, **arguments}
-    lazy = _lazy_mask(arguments)
+    lazy = _lazy_mask(arguments, inputs)
     if lazy is not None:
-        lazy.cache = cache
-        lazy.follows_documents = documents.holds_documents(cache, arguments["q_offset"])
+        lazy.cache = inputs.cache
+        lazy.follows_documents = documents.holds_documents(inputs.cache, arguments["q_offset"])
     return lazy
 
 
-def _lazy_mask(arguments: dict[str, Any]) -> LazyMask | None:
+def _lazy_mask(arguments: dict[str, Any], inputs: Inputs) -> LazyMask | None:
     if isinstance(arguments["q_offset"], Tensor):  # a static cache's counter, which steps overwrite
         arguments["q_offset"] = arguments["q_offset"].clone()
     if torch.jit.is_tracing():  # it would keep what this call's padding and lengths decide
@@ -226,14 +239,19 @@ def _lazy_mask(arguments: dict[str, Any]) -> LazyMask | None:
     pattern = _pattern_in_trace(arguments) if tracing else _pattern_of(arguments["mask_function"])
     if pattern is None:
         return _as_matrix(arguments)
-    lazy = _as_pattern(arguments, pattern)
+    reading = Reading() if tracing else transformers_inputs.read(inputs, arguments, pattern[:2])
+    # A step on a static cache may be captured next, so its kernel must not depend on the padding.
+    if arguments["q_length"] == 1 and getattr(inputs.cache, "is_compileable", False):
+        reading = reading._replace(padding=UNUSABLE)
+    lazy = _as_pattern(arguments, pattern, reading)
     if lazy is not None and pattern.right == 0 and pattern.starts is None:
-        lazy.later_tokens = documents.later_tokens(arguments)
+        lazy.may_hold_documents = True
+        lazy.one_document = inputs.position_ids if reading.is_one_document else None
     return lazy
 
 
-def _as_pattern(arguments: dict[str, Any], pattern: _Pattern) -> LazyMask | None:
-    padding = arguments.get("attention_mask")
+def _as_pattern(arguments: dict[str, Any], pattern: _Pattern, reading: Reading) -> LazyMask | None:
+    real, batch = arguments.get("attention_mask"), arguments["batch_size"]
     tracing = torch.compiler.is_compiling()
     queries, keys = arguments["q_length"], arguments["kv_length"]
     first_query, first_key = arguments["q_offset"], arguments["kv_offset"]
@@ -244,7 +262,7 @@ def _as_pattern(arguments: dict[str, Any], pattern: _Pattern) -> LazyMask | None
         if isinstance(first_query, Tensor) and (tracing or queries == 1):
             return _as_matrix(arguments)
         if isinstance(first_query, Tensor):
-            first_query = int(first_query)
+            first_query = int(first_query if reading.first_query is None else reading.first_query)
         written = first_query + queries - first_key
         if written > keys or (written < keys and pattern.right != 0):
             return _as_matrix(arguments)
@@ -255,11 +273,15 @@ def _as_pattern(arguments: dict[str, Any], pattern: _Pattern) -> LazyMask | None
             lazy.window = (pattern.left, None if lazy.causal else pattern.right)
         elif queries == 1:
             lazy.causal = False  # the last query sees every key
-    if padding is not None:
-        padding = padding[:, first_key : first_key + keys]
-        padding = torch.nn.functional.pad(padding, (0, keys - padding.shape[1]))
-        if tracing or not padding.all():
-            lazy.key_mask = padding.bool().expand(arguments["batch_size"], -1)
+    if real is not None:
+        if reading.padding is not UNUSABLE:
+            spans = reading.padding.within(first_key, keys).spans
+            lazy.padding = Padding([*spans] * (batch // len(spans)))
+        if lazy.padding is UNUSABLE or not lazy.padding.hides_nothing(keys):
+            real = real[:, first_key : first_key + keys]
+            if real.shape[1] != keys:
+                real = torch.nn.functional.pad(real, (0, keys - real.shape[1]))
+            lazy.key_mask = real.bool().expand(batch, -1)
     if pattern.starts is not None:
         if lazy.key_mask is not None or queries != keys:
             return _as_matrix(arguments)
@@ -288,7 +310,8 @@ def _pattern_of(function: Any) -> _Pattern | None:
     if getattr(function, "__module__", None) != masking_utils.__name__:
         return None
     maker = function.__qualname__.partition(".")[0]
-    closure = inspect.getclosurevars(function).nonlocals
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    closure = {name: cell.cell_contents for name, cell in cells}
     if maker == "sliding_window_overlay" and closure["sliding_window"] > 0:
         return _Pattern(left=closure["sliding_window"] - 1)
     if maker == "sliding_window_bidirectional_overlay":
@@ -349,4 +372,11 @@ def _offsets(starts: Tensor) -> RawPacking:
     if torch.compiler.is_compiling():  # shapes are fixed, so empty sequences fill the spare places
         places = torch.arange(1, batch * length + 2, device=starts.device)
         return torch.searchsorted(starts.cumsum(0), places), None, length, None
-    return Offsets([*starts.nonzero()[:, 0].tolist(), batch * length]), None, None, None
+    numbers = [*starts.nonzero()[:, 0].tolist(), batch * length]
+    return offsets_on(starts.device, numbers), None, None, None
+
+
+def _offsets_of_spans(spans: Spans, length: int, device: torch.device) -> RawPacking:
+    """The same, with each row cut at both ends of its span."""
+    cuts = {row * length + edge for row, span in enumerate(spans) for edge in (0, *span, length)}
+    return offsets_on(device, sorted(cuts)), None, None, None

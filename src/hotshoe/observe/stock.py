@@ -140,6 +140,9 @@ class _Collector(Site):
         self.calls.append(call)
         return call.empty_out()
 
+    def attend(self, *arguments: Any, **options: Any) -> Tensor:
+        return self.run(checked_call(*arguments, **options))
+
 
 def _hub_kernel(file: str) -> tuple[str, str] | None:
     """If `file` is part of a Hub kernel, its path gives the provider and build."""

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from hotshoe.core import modes
-from hotshoe.core.call import Call, Gradients, Result
+from hotshoe.core.call import Call, Forward, Gradients, Result
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.errors import Reason, UnsupportedError
 from hotshoe.core.host import Host
+from hotshoe.core.padding import Spans
 from hotshoe.core.request import Hints, Request
 from hotshoe.providers.gradients import dropped_lse_gradient, refuse_if
 
@@ -30,6 +31,14 @@ class Kernel(ABC):
 
         It gets only calls that `capabilities` admits. torch.compile traces this method.
         """
+
+    def prepare(self, call: Call, spans: Spans | None = None) -> Forward:
+        """`forward` for calls that differ from this one only in their tensors' values and places.
+
+        A kernel does here what it would repeat in each of them. The result must keep no tensor
+        of the call's. With `spans`, it serves only calls whose `key_mask` shows exactly those.
+        """
+        return self.forward
 
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
@@ -90,11 +99,15 @@ class Kernel(ABC):
         """Whether `auto` should take this kernel. A slow one comes just before `reference`."""
         return True
 
-    def value_dependent_reasons(self, request: Request) -> tuple[Reason, ...]:
+    def uses_spans(self, request: Request) -> bool:
+        """Whether `prepare` gains enough from `spans` to be worth a look at `key_mask`."""
+        return False
+
+    def value_dependent_reasons(self, request: Request, hints: Hints) -> tuple[Reason, ...]:
         """Refusals that the tensors' values could cause later. If any, `auto` skips this kernel."""
         return ()
 
-    def bare_call(self, call: Call) -> Callable[[], object] | None:
+    def bare_call(self, call: Call, spans: Spans | None = None) -> Callable[[], object] | None:
         """The provider's own function with its arguments bound, for timing hotshoe against it."""
         return None
 

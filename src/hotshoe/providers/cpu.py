@@ -3,6 +3,7 @@
 import functools
 import importlib
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from hotshoe import _torch
-from hotshoe.core.call import Call, Gradients, Result
+from hotshoe.core.call import Call, Forward, Gradients, Result
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import InputError, Reason, UnavailableError
@@ -35,6 +36,7 @@ _EXTENSION = "hotshoe._cpu"
 _FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # docs/performance.md has the timings
 # torch's flash kernel serves these in one launch, and with AMX it is then faster in bfloat16.
 _NATIVE_TO_TORCH = features("gqa causal key_mask bool_mask float_mask lse deterministic gradients")
+_LARGEST_REPEAT = 1024  # batch size. A repeat keeps a few numbers for each item
 _REBUILD = (
     "install GCC 11 or Clang 14 or newer, then reinstall hotshoe from its source with "
     "`pip install --force-reinstall --no-deps --no-cache-dir .`"
@@ -49,7 +51,7 @@ class CpuKernel(OpaqueKernel):
         self.build = isa
         extension = _extension()
         self.native = extension.Kernel(isa)
-        self._native_call = extension.Call
+        self._native_call, self._native_repeat = extension.Call, extension.Repeat
 
     def compute(self, call: Call) -> Result:
         out = call.empty_out()
@@ -61,6 +63,38 @@ class CpuKernel(OpaqueKernel):
             torch.get_num_threads(),  # OpenMP's own count follows torch only in the main thread
         )
         return out, lse
+
+    def repeater(self, call: Call) -> Forward:
+        """Check the shapes once, and hand later calls to the kernel by their addresses alone."""
+        is_simple = call.packing is None and call.sinks is None and len(call.q) <= _LARGEST_REPEAT
+        if not is_simple or any(it.stride(-1) != 1 for it in call[:3]):
+            return self.compute
+        inputs = [
+            (slot, Call._fields.index(name), it.itemsize, _reach(it) * it.itemsize)
+            for slot, name in enumerate(("q", "k", "v", "key_mask", "mask"))
+            if (it := getattr(call, name)) is not None
+        ]
+        if _addresses(call, inputs) is None:
+            return self.compute
+        out, lse = call.empty_out(), call.empty_lse() if call.return_lse else None
+        results = to_dlpack(out), None if lse is None else to_dlpack(lse)
+        repeat = self._native_repeat(
+            self.native, self._native_call(*_arguments(call)), *results
+        ).run
+        shape, strides, dtype = tuple(out.shape), out.stride(), out.dtype
+        empty, has_lse = _torch.empty_strided_cpu, call.return_lse
+
+        def compute(call: Call) -> Result:
+            if (addresses := _addresses(call, inputs)) is None:
+                return self.compute(call)
+            q, k, v, key_mask, mask = addresses
+            out = empty(shape, strides, dtype)
+            lse = call.empty_lse() if has_lse else None
+            lse_address = 0 if lse is None else lse.data_ptr()
+            repeat(q, k, v, key_mask, mask, out.data_ptr(), lse_address, torch.get_num_threads())
+            return out, lse
+
+        return compute
 
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
@@ -142,6 +176,22 @@ def _array(name: str, tensor: Tensor, is_rows: bool = False) -> object:
     if tensor.is_neg() or (is_rows and not is_contiguous and tensor.stride()[-1] != 1):
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     return to_dlpack(tensor)
+
+
+def _addresses(call: Call, inputs: Sequence[tuple[int, int, int, int]]) -> list[int] | None:
+    """Where a repeat's inputs start, or None if one of them needs `_array`'s care.
+
+    Each input is its slot among the addresses, its field, its element's bytes and all its bytes.
+    """
+    found = [0, 0, 0, 0, 0]
+    for slot, field, itemsize, span in inputs:
+        tensor = call[field]
+        found[slot] = address = tensor.data_ptr()
+        if not address or tensor.is_neg():
+            return None
+        if tensor.storage_offset() * itemsize + span > tensor.untyped_storage().nbytes():
+            return None
+    return found
 
 
 def _reach(tensor: Tensor) -> int:

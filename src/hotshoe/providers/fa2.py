@@ -36,6 +36,8 @@ DIALECT = Dialect(
     ),
     zeroes_empty_rows=True,
     traceable=True,
+    splits_with_fillers=False,
+    stops_at_the_end=True,
 )
 
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotshoe import _torch
 from hotshoe.core import modes
-from hotshoe.core.call import Call, Result
+from hotshoe.core.call import Call, Forward, Result
 from hotshoe.core.capabilities import unsupported
 from hotshoe.core.errors import UnsupportedError
+from hotshoe.core.padding import Spans
 from hotshoe.core.validation import accumulation_dtype
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel
@@ -21,20 +23,25 @@ FOR_EMPTY_CALLS = reference.PROVIDER.load()
 
 class ForeignKernel(Kernel):
     lse_gradient = False
-    guards_own_gradients = False  # whether `attend` refuses second and forward derivatives
+    guards_own_gradients = False  # whether `plan` refuses second and forward derivatives
 
     @abstractmethod
-    def attend(self, call: Call) -> Result:
-        """`forward` for a call that has queries and keys. An unwanted LSE is discarded."""
+    def plan(self, call: Call, spans: Spans | None) -> Forward:
+        """`prepare` for a call that has queries and keys, without the guards of its gradients."""
 
     def forward(self, call: Call) -> Result:
+        return self.prepare(call)(call)
+
+    def prepare(self, call: Call, spans: Spans | None = None) -> Forward:
         if is_empty(call):
-            return FOR_EMPTY_CALLS.forward(call)
-        compiling = torch.compiler.is_compiling()
-        out, lse = self.attend(call)
-        lse = lse if call.return_lse else None
+            return FOR_EMPTY_CALLS.forward
+        attend = self.plan(call, spans)
         if not call.needs_gradients():
-            return out, lse
+            return attend
+        return lambda call: self._guarded(call, *attend(call))
+
+    def _guarded(self, call: Call, out: Tensor, lse: Tensor | None) -> Result:
+        compiling = torch.compiler.is_compiling()
         if not modes.requires_grad(out):
             reason = unsupported("gradients", call.request())
             raise UnsupportedError(f"{self.build} has no backward pass", [reason])
@@ -53,14 +60,38 @@ def is_empty(call: Call) -> bool:
 
 def aligned(tensor: Tensor) -> Tensor:
     """Kernels read 16 bytes at a time along the last dimension, and few check that they may."""
+    # torch's own kernels return garbage for a tensor of zeros that has no memory.
+    starts_aligned = torch.compiler.is_compiling() or (
+        tensor.storage_offset() % 8 == 0 and not _torch.is_zero_tensor(tensor)
+    )
+    if starts_aligned and (has_aligned_rows(tensor) or _is_plainly_contiguous(tensor)):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
     fits = tensor.stride(-1) == 1
     for step in tensor.stride()[:-1]:
         fits = fits and step != 0 and step % 8 == 0
-    if not torch.compiler.is_compiling() and tensor.storage_offset() % 8:
-        return tensor.clone(memory_format=torch.contiguous_format)
-    if fits or (tensor.stride(-1) == 1 and tensor.is_contiguous()):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return fits
+
+
+def _is_plainly_contiguous(tensor: Tensor) -> bool:
+    return tensor.stride(-1) == 1 and tensor.is_contiguous()
+
+
+def without_hidden_nan(call: Call) -> Call:
+    """On a CPU, zero the keys that `key_mask` hides if any might not be finite.
+
+    A kernel that takes a mask gives them a weight of 0, and 0 times NaN is NaN. Elsewhere they stay
+    as they are, as in stock SDPA: a look would synchronise, and zeroing would copy K and V.
+    """
+    if call.key_mask is None or not call.k.is_cpu:
+        return call
+    if modes.can_read(call.k) and (call.k.detach().sum() + call.v.detach().sum()).isfinite():
+        return call
+    k, v = (torch.where(call.key_mask[:, :, None, None], it, 0.0) for it in (call.k, call.v))
+    return call._replace(k=k, v=v)
 
 
 def with_empty_rows(call: Call, lse: Tensor, empty: Tensor) -> Tensor:

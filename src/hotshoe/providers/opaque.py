@@ -7,13 +7,14 @@ from torch import Tensor
 
 from hotshoe import _torch
 from hotshoe.core import modes
-from hotshoe.core.call import Call, Result
+from hotshoe.core.call import Call, Forward, Result
 from hotshoe.core.layout import Packing
+from hotshoe.core.padding import Spans
 from hotshoe.providers import ops
 from hotshoe.providers.base import Kernel
 
 # A field of any other type, such as a fake tensor, sends the call through the op.
-_PLAIN_TYPES = {Tensor, Packing, type(None), bool, int, float, tuple}
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, Packing, type(None), bool, int, float, tuple}
 
 
 class OpaqueKernel(Kernel):
@@ -26,10 +27,20 @@ class OpaqueKernel(Kernel):
     def compute(self, call: Call) -> Result:
         """Run the kernel on real tensors, outside autograd."""
 
+    def repeater(self, call: Call) -> Forward:
+        """`compute` for calls with this one's signature."""
+        return self.compute
+
     def forward(self, call: Call) -> Result:
-        if not torch.compiler.is_compiling() and _can_skip_op(call):
-            return self.compute(call)
-        return ops.attention(call, self._provider)
+        if torch.compiler.is_compiling() or not _is_plain(call) or _is_observed():
+            return ops.attention(call, self._provider)
+        return self.compute(call)
+
+    def prepare(self, call: Call, spans: Spans | None = None) -> Forward:
+        if not _is_plain(call):
+            return self.forward
+        compute = self.repeater(call)
+        return lambda call: ops.attention(call, self._provider) if _is_observed() else compute(call)
 
     def needs_op(self, call: Call) -> bool:
         return False  # `forward` takes the op wherever it is needed
@@ -40,14 +51,16 @@ class OpaqueKernel(Kernel):
         return out, lse
 
 
-def _can_skip_op(call: Call) -> bool:
-    """Whether nothing in torch needs to see the op. The op takes longer than a small call."""
+def _is_plain(call: Call) -> bool:
+    """Whether torch can do without the op, which takes longer than a small call."""
     return (
         _PLAIN_TYPES.issuperset(map(type, call))
         and not modes.is_transformed()
         and not (torch.is_grad_enabled() and call.requires_grad())
         and not call.q.is_meta
-        and not _torch.is_profiling()
-        and not _torch.dispatch_mode_count()
         and not _torch.is_jit_tracing()
     )
+
+
+def _is_observed() -> bool:
+    return _torch.is_profiling() or _torch.dispatch_mode_count() > 0

@@ -69,7 +69,8 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Call, str]:
     provider = parts.pop("provider")
     # Programs of release 0.1.0 have no `return_lse`, and their `cpu` names an instruction set too.
     parts.setdefault("return_lse", provider != "torch-sdpa")
-    packing = None if offsets[0] is None else Packing(*map(Layout, offsets, longest))
+    q, k = map(Layout, offsets, longest)
+    packing = None if offsets[0] is None else Packing(q, k)
     return Call(*inputs, packing, **parts), "cpu" if provider.startswith("cpu-") else provider
 
 

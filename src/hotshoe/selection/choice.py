@@ -1,21 +1,24 @@
 """The cached step from a backend name and a request to the kernel that serves them."""
 
 import functools
+import itertools
 import logging
+import sys
+import traceback
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotshoe.conformance import first_use
-from hotshoe.core.call import Call, Result
+from hotshoe.core.call import Call, Forward, Result
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import FallbackWarning
 from hotshoe.core.host import detect_host
+from hotshoe.core.padding import Spans
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import NO_HINTS, Hints, Request
 from hotshoe.providers import loading, ops
 from hotshoe.providers.base import Kernel
-from hotshoe.selection import names
+from hotshoe.selection import names, signatures
 from hotshoe.selection.resolver import Check, resolve
 
 _logger = logging.getLogger("hotshoe")
@@ -25,18 +28,26 @@ _warned: set[str] = set()
 _UNREMARKABLE = frozenset({"not-installed", "not-faster", "gpu-arch-unsupported"})
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """The kernel that serves a request."""
 
     provider: str
     kernel: Kernel
     request: Request
+    forward: Forward
 
-    def forward(self, call: Call) -> Result:
+    def prepared(self, call: Call, spans: Spans | None) -> "Choice":
+        """The choice for calls with this one's signature. See `Kernel.prepare`."""
         if self.kernel.needs_op(call):
-            return ops.attention(call, self.provider)
-        return self.kernel.forward(call)
+            return self
+        return Choice(*self[:3], self.kernel.prepare(call, spans))
+
+    def uses_spans(self) -> bool:
+        return self.kernel.uses_spans(self.request)
+
+
+def _forward(provider: str, kernel: Kernel, call: Call) -> Result:
+    return ops.attention(call, provider) if kernel.needs_op(call) else kernel.forward(call)
 
 
 def plan_for(
@@ -62,7 +73,9 @@ def choose(
     _logger.info("%s -> %s (%s) for %s", backend, plan.provider, plan.build, request)
     if names.AUTO in names.parse(backend):
         _warn_of_fallbacks(plan)
-    return Choice(plan.provider, kernel, request)
+    return Choice(
+        plan.provider, kernel, request, functools.partial(_forward, plan.provider, kernel)
+    )
 
 
 def kernel_for(provider: str, request: Request) -> Kernel:
@@ -80,6 +93,7 @@ def _admitted(provider: str, request: Request, isa: str | None) -> Kernel:
 
 def forget() -> None:
     """Drop every cached choice, after the set of installed providers has changed."""
+    signatures.kept.clear()
     choose.cache_clear()
     _admitted.cache_clear()
     first_use.forget()
@@ -98,5 +112,13 @@ def _warn_of_fallbacks(plan: Plan) -> None:
 
 def _warn_once(subject: str, message: str) -> None:
     if subject not in _warned:
-        warnings.warn(f"hotshoe: {message}", FallbackWarning, stacklevel=7)
+        warnings.warn(f"hotshoe: {message}", FallbackWarning, stacklevel=_level_of_caller())
         _warned.add(subject)
+
+
+def _level_of_caller() -> int:
+    """The `stacklevel` of the nearest frame outside hotshoe."""
+    packages = (
+        it.f_globals.get("__package__") or "" for it, _ in traceback.walk_stack(sys._getframe(1))
+    )
+    return 1 + len(list(itertools.takewhile(lambda it: it.split(".")[0] == "hotshoe", packages)))

@@ -6,27 +6,75 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.core.call import Call, Gradients, Result
+from hotshoe.core.call import Call, Gradients, Result, checked_call
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.modes import is_capturing
+from hotshoe.core.offsets import RawPacking
+from hotshoe.core.padding import Padding
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import NO_HINTS, Hints
 from hotshoe.observe import receipts
-from hotshoe.selection import scope
+from hotshoe.selection import scope, signatures
 from hotshoe.selection.choice import Choice, choose, plan_for
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend
+from hotshoe.selection.repeats import Repeats, spans_of
+from hotshoe.selection.signatures import signature
 
 Note = Callable[..., None]  # takes the arguments of `receipts.note`
 
 
-def run(call: Call, backend: Backend | None, module: ModulePath | None = None) -> Result:
-    """Run a call. `module` is the caller's path in an attached model, for the receipt."""
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: RawPacking | None,
+    backend: Backend | None,
+    module: ModulePath | None = None,
+    padding: Padding | None = None,
+    /,
+    **options: Any,
+) -> Result:
+    """Check a caller's arguments and `run` them. The checks of a known signature are skipped."""
+    if torch.compiler.is_compiling() or not (backend is None or type(backend) is str):
+        return run(checked_call(q, k, v, offsets, **options), backend, module, padding)
+    backend = backend if backend is not None else scope.current_backend()
+    key = signature(q, k, v, options, backend, offsets is None)
+    repeats: Repeats | None = signatures.kept.get(key)
+    if repeats is not None:
+        call = repeats.call(q, k, v, offsets, options)
+    else:
+        call = checked_call(q, k, v, offsets, **options)
+        repeats = None if key is None else Repeats(call, backend)
+        if repeats is None or not repeats.takes_as_given(call, q, k, v, options):
+            return run(call, backend, module, padding)
+        signatures.keep(key, repeats)
+    return forward(repeats.choice(call, padding), call, module)
+
+
+def run(
+    call: Call,
+    backend: Backend | None,
+    module: ModulePath | None = None,
+    padding: Padding | None = None,
+) -> Result:
+    """Run a checked call.
+
+    `module` is the caller's path in an attached model, for the receipt. `padding` is what
+    `key_mask` shows, if the caller has read it.
+    """
     if torch.compiler.is_compiling():
         from hotshoe.selection import tracing  # it imports torch's compiler, which takes seconds
 
         return tracing.run(call, backend, module)
-    return forward(choice_for(backend, call.request_fields(), call.hints()), call, module)
+    backend = scope.current_backend(backend)
+    key = signature(
+        call.q, call.k, call.v, call.options(), backend, (call.packing is None, "checked")
+    )
+    if key is None:
+        return forward(choice_for(backend, call.request_fields(), call.hints()), call, module)
+    repeats = signatures.kept.get(key) or signatures.keep(key, Repeats(call, backend))
+    return forward(repeats.choice(call, padding), call, module)
 
 
 def run_backward(
@@ -53,7 +101,12 @@ def run_backward(
 
 
 def explain(call: Call, backend: Backend | None) -> Plan:
-    return plan_for(scope.current_backend(backend), call.request(), hints=Hints(*call.hints()))[0]
+    backend, request = scope.current_backend(backend), call.request()
+    if call.key_mask is not None:
+        plan, kernel = plan_for(backend, request, hints=Hints(*call.hints(is_padded=True)))
+        if kernel is not None and kernel.uses_spans(request) and spans_of(call) is not None:
+            return plan
+    return plan_for(backend, request, hints=Hints(*call.hints()))[0]
 
 
 def choice_for(
@@ -67,10 +120,20 @@ def forward(
 ) -> Result:
     """Run a chosen kernel. A distributed call comes here for each block, with its own `note`."""
     watcher = receipts.watcher.get()
-    if watcher is None:
-        return _forward(choice, call, module, note)
-    path = None if module is None else module.text
-    return watcher(call, path, lambda: _forward(choice, call, module, note))
+    if watcher is None and not receipts.are_wanted():
+        return choice.forward(call)
+
+    def noted() -> Result:
+        result = choice.forward(call)
+        if receipts.are_wanted():
+            _leave_receipt(choice, call, module, note)
+        return result
+
+    return (
+        noted()
+        if watcher is None
+        else watcher(call, None if module is None else module.text, noted)
+    )
 
 
 def backward(
@@ -82,13 +145,6 @@ def backward(
     if receipts.are_wanted():
         _leave_receipt(choice, call, None, note)
     return gradients
-
-
-def _forward(choice: Choice, call: Call, module: ModulePath | None, note: Note) -> Result:
-    result = choice.forward(call)
-    if receipts.are_wanted():
-        _leave_receipt(choice, call, module, note)
-    return result
 
 
 def _leave_receipt(choice: Choice, call: Call, module: ModulePath | None, note: Note) -> None:

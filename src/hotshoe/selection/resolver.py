@@ -37,7 +37,7 @@ def resolve(
     for provider in _with_reserve(providers, reserve):
         automatic = provider.name in left_to_auto
         try:
-            kernel = _admitted(provider, request, host, automatic)
+            kernel = _admitted(provider, request, host, automatic, hints)
             if automatic and provider not in reserve and not kernel.is_fast(request, host, hints):
                 reserve.append(provider)
                 raise _Rejection(_slower(provider, kernel))
@@ -66,7 +66,9 @@ class _Rejection(Exception):  # noqa: N818
         self.reasons = reasons
 
 
-def _admitted(provider: Provider, request: Request, host: Host, automatic: bool) -> Kernel:
+def _admitted(
+    provider: Provider, request: Request, host: Host, automatic: bool, hints: Hints
+) -> Kernel:
     if automatic and not provider.embedded:  # an import can take seconds: spare a useless one
         _reject_for(provider.capabilities.unsupported_reasons(request, host))
     try:
@@ -76,7 +78,7 @@ def _admitted(provider: Provider, request: Request, host: Host, automatic: bool)
         raise _Rejection(*error.reasons, *refusals) from error.__cause__
     _reject_for(kernel.capabilities.unsupported_reasons(request, host))
     if automatic:
-        _reject_for(kernel.value_dependent_reasons(request))
+        _reject_for(kernel.value_dependent_reasons(request, hints))
     return kernel
 
 

@@ -38,10 +38,11 @@ def flash_attn_varlen_func(
     causal: bool,
     window_size: Window = NO_WINDOW,
     deterministic: bool = False,
+    seqused_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     out, lse, *_ = _torch.flash_attention(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, causal, False,
-        scale=softmax_scale, **_sides(window_size),
+        scale=softmax_scale, seqused_k=seqused_k, **_sides(window_size),
     )  # fmt: skip
     return out, lse
 

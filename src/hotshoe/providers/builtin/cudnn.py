@@ -15,8 +15,8 @@ from hotshoe.core.options import ANOTHER_PROVIDER, features
 from hotshoe.core.request import Hints, Request
 from hotshoe.providers import loading
 from hotshoe.providers.base import Provider
-from hotshoe.providers.builtin import masked
-from hotshoe.providers.builtin.masked import Block
+from hotshoe.providers.builtin import blocks, masked
+from hotshoe.providers.builtin.blocks import Block
 from hotshoe.providers.flash.dialect import HALVES
 
 _LARGEST_BATCH = 65535
@@ -82,12 +82,16 @@ class CudnnKernel(masked.MaskedKernel):
         replans = hints.few_queries or request.packed
         # Stock SDPA passes over it too, if it is switched off or torch demands determinism.
         is_allowed = hints.allows_cudnn and not request.deterministic_algorithms
-        return is_allowed and not replans and not masked.reads_hidden_scores(request)
+        # Causality with padding or past keys is a full mask here, and FlashAttention needs none.
+        has_past_keys = hints.has_past_keys and request.mask is None and not request.key_mask
+        writes_causality = has_past_keys or (hints.is_padded and request.causal)
+        wastes = masked.reads_hidden_scores(request) or writes_causality
+        return is_allowed and not replans and not wastes
 
     def launch(self, block: Block, with_lse: bool) -> tuple[Tensor, Tensor | None]:
         if _needs_another_key(block):
             block = _with_a_hidden_key(block)
-        q, k, v, bias = *block[:3], masked.padded_bias(block)
+        q, k, v, bias = *block[:3], blocks.full_bias(block)
         if len(q) > _LARGEST_BATCH:
             return self._launch_in_halves(block._replace(bias=bias), with_lse)
         out, lse, *_ = _torch.cudnn_attention(
@@ -119,7 +123,7 @@ def _with_a_hidden_key(block: Block) -> Block:
     bias = block.q.new_zeros(1, 1, 1, 1) if block.bias is None else block.bias
     bias = pad(bias.expand(-1, -1, -1, block.k.shape[2]), (0, 1), value=-torch.inf)
     k, v = (pad(tensor, (0, 0, 0, 1)) for tensor in (block.k, block.v))
-    return block._replace(k=k, v=v, bias=bias, is_causal=False)
+    return block._replace(k=k, v=v, bias=blocks.aligned_bias(bias, k.shape[2]), is_causal=False)
 
 
 PROVIDER = Provider("torch-cudnn", CudnnKernel.capabilities, functools.cache(CudnnKernel))

@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.attention
 from torch import Tensor
 
 from hotshoe import _torch
-from hotshoe.core.call import Call, Gradients, Result
+from hotshoe.core.call import Call, Forward, Gradients, Result
 from hotshoe.core.capabilities import Capabilities, unsupported
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import Host
 from hotshoe.core.options import features
-from hotshoe.core.request import Request
+from hotshoe.core.padding import Spans
+from hotshoe.core.request import Hints, Request
 from hotshoe.providers import fa2
 from hotshoe.providers.base import Kernel, Provider
-from hotshoe.providers.builtin import cuda_flash, masked
-from hotshoe.providers.builtin.masked import Block
+from hotshoe.providers.builtin import blocks, cuda_flash, masked
+from hotshoe.providers.builtin.blocks import Block, Masking
 from hotshoe.providers.flash.kernel import FlashKernel
 
 _BUILD = f"torch {torch.__version__}, flash"
@@ -34,8 +36,13 @@ class _CpuKernel(masked.MaskedKernel):
         rules=(masked.exact_mask,),
     )
 
+    def fitted(self, masking: Masking, call: Call) -> Masking:
+        return blocks.keeping_nan(masking, call)
+
+    def zeroes_empty_rows(self, call: Call) -> bool:
+        return True
+
     def launch(self, block: Block, with_lse: bool) -> Result:
-        block = masked.keeping_nan(block)
         bias = None if block.bias is None else block.bias.detach()
         out, lse = _torch.cpu_flash_attention(
             *block[:3], 0.0, block.is_causal, attn_mask=bias, scale=block.scale
@@ -71,12 +78,17 @@ def _gpu_limits(request: Request, host: Host) -> Iterator[Reason]:
         yield unsupported("gradients", request, condition)
 
 
-_GPU = fa2.DIALECT.with_limits(
-    features=features(
-        "packed gqa causal window key_mask lse deterministic gradients external_backward"
-    ),
-    head_dim_step=8,
-).with_rules(_gpu_limits, masked.repeatable_backward)
+# ROCm's kernel behind the same op takes no `seqused_k`.
+_GPU = (
+    replace(fa2.DIALECT, takes_seqused=torch.version.hip is None)
+    .with_limits(
+        features=features(
+            "packed gqa causal window key_mask lse deterministic gradients external_backward"
+        ),
+        head_dim_step=8,
+    )
+    .with_rules(_gpu_limits, masked.repeatable_backward)
+)
 
 
 def _by_device(request: Request, host: Host) -> Iterator[Reason]:
@@ -103,6 +115,15 @@ class TorchFlashKernel(Kernel):
     def forward(self, call: Call) -> Result:
         return self._for(call).forward(call)
 
+    def prepare(self, call: Call, spans: Spans | None = None) -> Forward:
+        prepared = self._for(call).prepare(call, spans)
+
+        def forward(call: Call) -> Result:
+            self._for(call)
+            return prepared(call)
+
+        return forward
+
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
     ) -> Gradients:
@@ -111,11 +132,18 @@ class TorchFlashKernel(Kernel):
     def needs_op(self, call: Call) -> bool:
         return self._cpu.needs_op(call) if call.q.is_cpu else super().needs_op(call)
 
-    def bare_call(self, call: Call) -> Callable[[], object] | None:
-        return self._for(call).bare_call(call)
+    def bare_call(self, call: Call, spans: Spans | None = None) -> Callable[[], object] | None:
+        return self._for(call).bare_call(call, spans)
 
-    def value_dependent_reasons(self, request: Request) -> tuple[Reason, ...]:
-        return () if request.device_type == "cpu" else self._gpu.value_dependent_reasons(request)
+    def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
+        return request.device_type == "cpu" or self._gpu.is_fast(request, host, hints)
+
+    def uses_spans(self, request: Request) -> bool:
+        return request.device_type != "cpu"
+
+    def value_dependent_reasons(self, request: Request, hints: Hints) -> tuple[Reason, ...]:
+        is_cpu = request.device_type == "cpu"
+        return () if is_cpu else self._gpu.value_dependent_reasons(request, hints)
 
     def _for(self, call: Call) -> Kernel:
         if call.q.is_cpu:

@@ -14,16 +14,18 @@ from torch import Tensor
 
 from hotshoe import _torch
 from hotshoe.core import visibility
-from hotshoe.core.call import Call, Result
+from hotshoe.core.call import Call, Forward, Result
 from hotshoe.core.capabilities import Capabilities, not_with, unsupported
 from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
 from hotshoe.core.modes import without_autocast
 from hotshoe.core.options import ANOTHER_PROVIDER, features
-from hotshoe.core.request import Request
+from hotshoe.core.padding import Spans
+from hotshoe.core.request import Hints, Request
 from hotshoe.providers import foreign
 from hotshoe.providers.base import Provider
-from hotshoe.providers.builtin.masked import bfloat16_from_ampere
+from hotshoe.providers.builtin.masked import bfloat16_from_ampere, reads_hidden_scores
+from hotshoe.providers.builtin.sdpa import SdpaKernel
 from hotshoe.providers.flash.dialect import HALVES
 
 _RECOMPILATIONS = 64  # torch specialises on lengths of 1, on short queries and on whole blocks
@@ -73,30 +75,66 @@ class FlexKernel(foreign.ForeignKernel):
     lse_gradient = True
     routes_by_length = False
 
-    def attend(self, call: Call) -> Result:
+    def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
+        """It compiles for many seconds, so `auto` leaves to SDPA's kernels what they do well."""
+        suits_sdpa = request.features <= SdpaKernel.capabilities.features
+        return request.packed or not suits_sdpa or reads_hidden_scores(request)
+
+    def plan(self, call: Call, spans: Spans | None) -> Forward:
+        return self._attend
+
+    def _attend(self, call: Call) -> Result:
+        call = foreign.without_hidden_nan(call)
         q, k, v = (foreign.aligned(t if call.packing is None else t[None]) for t in call[:3])
-        if call.key_mask is not None:
-            k, v = (torch.where(call.key_mask[:, :, None, None], t, 0.0) for t in (k, v))
         mask = call.mask
-        if mask is not None:
-            mask = mask.expand(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
         if not call.needs_gradients():  # torch looks at requires_grad, even under no_grad
             q, k, v = q.detach(), k.detach(), v.detach()
             mask = None if mask is None else mask.detach()
         with_lse = call.return_lse or call.sinks is not None
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        first, last = _key_range(call)
+        first, last, key_mask, mask = _tables(call._replace(mask=mask))
         run = _flex if torch.compiler.is_dynamo_compiling() else _compiled_for(call.request())
         with without_autocast(q):
             out, lse = run(
-                q, k, v, first, last, call.key_mask, mask, call.scale(), call.softcap, with_lse
+                q, k, v, first, last, key_mask, mask, call.scale(), call.softcap, with_lse
             )
         if call.sinks is not None and lse is not None:
             out, lse = _with_sinks(out, lse, call.sinks)
-        out = out.transpose(1, 2).contiguous()
+        out, lse = out.transpose(1, 2).contiguous(), lse if call.return_lse else None
         if call.packing is None:
             return out, lse
         return out[0], None if lse is None else lse[0]
+
+
+def _tables(call: Call) -> list[Tensor | None]:
+    """What the mask functions look up: `_key_range`, `key_mask`, and `mask` at its full size."""
+    batch = call.q.shape[0] if call.packing is None else 1
+    queries, heads, keys = call.q.shape[-3], call.q.shape[-2], call.k.shape[-3]
+    tables = [*_key_range(call), call.key_mask, call.mask]
+    if not call.q.is_cpu or torch.compiler.is_dynamo_compiling():
+        mask = None if call.mask is None else call.mask.expand(batch, heads, queries, keys)
+        return [*tables[:3], mask]
+    # Inductor's CPU template can garble the name of a table's symbolic size, and then fails to
+    # compile. So these sizes are constants, and are rounded up to spare recompilations.
+    batch, queries, keys = _rounded(batch, 4), _rounded(queries, 256), _rounded(keys, 256)
+    shapes = (queries,), (queries,), (batch, keys), (batch, heads, queries, keys)
+    return [
+        it if it is None else _static(it, shape) for it, shape in zip(tables, shapes, strict=True)
+    ]
+
+
+def _rounded(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def _static(table: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The table padded to `shape`. A dimension of 1 is broadcast, and only the last one copied."""
+    *leading, last = table.shape
+    sizes = [1 if n == 1 else full for n, full in zip(leading, shape[:-1], strict=True)]
+    padded = table.new_zeros((*sizes, shape[-1]))
+    padded[(*map(slice, leading), slice(None if last == 1 else last))] = table
+    _torch.mark_static(padded := padded.expand(shape))
+    return padded
 
 
 def _key_range(call: Call) -> tuple[Tensor, Tensor] | tuple[None, None]:
@@ -105,7 +143,6 @@ def _key_range(call: Call) -> tuple[Tensor, Tensor] | tuple[None, None]:
     if first is None and last is None:
         return None, None
     queries, keys, device = call.q.shape[-3], call.k.shape[-3], call.q.device
-    # Both or neither: with one alone, Inductor's CPU template can garble the names of the sizes.
     first = torch.zeros(queries, device=device) if first is None else first.clamp(min=0)
     last = torch.full((queries,), keys, device=device) if last is None else last.clamp(max=keys)
     if call.q.is_cpu and torch.compiler.is_dynamo_compiling():

@@ -4,31 +4,25 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hotshoe.core import modes, visibility
-from hotshoe.core.call import Call, Result
+from hotshoe.core import modes
+from hotshoe.core.call import Call, Forward, Result
 from hotshoe.core.capabilities import unsupported
-from hotshoe.core.errors import Reason, UnsupportedError
+from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host
 from hotshoe.core.modes import without_autocast
 from hotshoe.core.options import ANOTHER_PROVIDER, NO_WINDOW
+from hotshoe.core.padding import Spans
 from hotshoe.core.request import Request
 from hotshoe.providers import foreign
-from hotshoe.providers.flash import packs
+from hotshoe.providers.builtin import blocks
+from hotshoe.providers.builtin.blocks import Block, Masking, Part
 from hotshoe.providers.gradients import refuse_second_order
 
-# A band that has to be written out as a mask covers this many queries at a time.
-_QUERIES_PER_BLOCK = 1024
-_WIDEST_VECTOR = 16  # float32 lanes
-_READS_OFFSETS = Reason(
-    "unsupported-capture",
-    "this kernel takes one sequence at a time, so it reads the offsets on the host",
-    "name a provider that takes packs: torch-flash, torch-flex, a FlashAttention",
-)
+_LARGEST_KEPT_MASK = 2**14  # elements
 
 
 def exact_mask(request: Request, host: Host) -> Iterator[Reason]:
@@ -57,20 +51,11 @@ def bfloat16_from_ampere(request: Request, host: Host) -> Iterator[Reason]:
 
 
 def reads_hidden_scores(request: Request) -> bool:
-    """Whether these kernels would compute hidden scores, where `torch-flex` skips them."""
-    return request.mask is not None or request.window_size != NO_WINDOW
+    """Whether these kernels would compute the scores outside a window, which `torch-flex` skips.
 
-
-class Block(NamedTuple):
-    """The arguments of one launch. Tensors are (B, H, L, D), and every row sees a key."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    bias: Tensor | None
-    is_causal: bool
-    scale: float
-    empty: Tensor | None  # the rows that in truth see none: (B, H, Lq), each full or 1
+    A call with `mask` stays with them, as in stock SDPA, since flex would have to compile for it.
+    """
+    return request.mask is None and request.window_size != NO_WINDOW
 
 
 class MaskedKernel(foreign.ForeignKernel):
@@ -80,40 +65,94 @@ class MaskedKernel(foreign.ForeignKernel):
     def launch(self, block: Block, with_lse: bool) -> Result:
         """Run the kernel once. Return `out` (B, H, Lq, Dv), and `lse` (B, H, Lq)."""
 
+    def fitted(self, masking: Masking, call: Call) -> Masking:
+        """The masking in the form that `launch` needs."""
+        if masking.bias is None:
+            return masking
+        return masking._replace(bias=blocks.aligned_bias(masking.bias, call.k.shape[1]))
+
+    def zeroes_empty_rows(self, call: Call) -> bool:
+        """Whether a row that the bias hides whole gets zeros, and zero gradients."""
+        return False
+
     def needs_op(self, call: Call) -> bool:
         """The loop over a pack's sequences reads its offsets, which cannot be traced."""
         return super().needs_op(call) or (call.packing is not None and not modes.has_values(call.q))
 
-    def bare_call(self, call: Call) -> Callable[[], object] | None:
+    def bare_call(self, call: Call, spans: Spans | None = None) -> Callable[[], object] | None:
         if call.packing is not None or foreign.is_empty(call):
             return None
-        part, *others = parts(call)
-        return None if others else functools.partial(self.launch, block_of(part), False)
+        part, *others = blocks.parts(call)
+        return None if others else functools.partial(self.launch, self.block_of(part), False)
 
-    def attend(self, call: Call) -> Result:
+    def block_of(self, part: Part) -> Block:
+        return blocks.block_of(part.call, self._masking(part, None))
+
+    def plan(self, call: Call, spans: Spans | None) -> Forward:
+        if not _keeps_masking(call, spans):
+            return functools.partial(self._attend, None)
+        parts = list(blocks.parts(call))
+        maskings = [self._masking(it, spans if len(parts) == 1 else None) for it in parts]
+        if len(parts) > 1 or call.key_mask is not None:
+            return functools.partial(self._attend, maskings)
+        return functools.partial(self._attend_part, maskings[0])
+
+    def _masking(self, part: Part, spans: Spans | None) -> Masking:
+        call = part.call
+        if foreign.is_empty(call):
+            return Masking(None, False)
+        bias, is_causal, empty = blocks.masking_of(part)
+        is_zeroed = self.zeroes_empty_rows(call) and not torch.compiler.is_compiling()
+        needs_mending = call.return_lse or not is_zeroed
+        if bias is not None and needs_mending and blocks.may_have_empty_rows(part, spans):
+            empty = bias.detach().amax(-1) == -torch.inf
+            if not is_zeroed and call.needs_gradients():  # or their NaN would reach dk and dv
+                bias = bias.masked_fill(empty.unsqueeze(-1), 0.0)
+        return self.fitted(Masking(bias, is_causal, empty), call)
+
+    def _attend(self, maskings: Sequence[Masking] | None, call: Call) -> Result:
+        call = foreign.without_hidden_nan(call)
         outs, lses = [], []
-        for part in parts(call):
-            out, lse = self._attend_part(part)
+        for n, part in enumerate(blocks.parts(call)):
+            masking = self._masking(part, None) if maskings is None else maskings[n]
+            out, lse = self._attend_part(masking, part.call)
             outs.append(out)
             lses.append(lse)
         out = outs[0] if len(outs) == 1 else torch.cat(outs, 1)
-        lse = torch.cat([it for it in lses if it is not None], -1) if call.return_lse else None
+        if call.return_lse and len(lses) > 1:
+            lse = torch.cat([it for it in lses if it is not None], -1)
         if call.packing is None:
             return out, lse
         return out[0], None if lse is None else lse[0]
 
-    def _attend_part(self, part: "Part") -> Result:
-        call = part.call
+    def _attend_part(self, masking: Masking, call: Call) -> Result:
         if foreign.is_empty(call):
             return foreign.FOR_EMPTY_CALLS.forward(call)
-        block = block_of(part)
+        block = blocks.block_of(call, masking)
         with without_autocast(call.q):
             out, lse = self.launch(block, call.return_lse or call.needs_gradients())
         guard_derivatives(out)
-        if block.empty is not None:
-            out = out.masked_fill(block.empty.unsqueeze(-1), 0.0)
-            lse = None if lse is None else foreign.with_empty_rows(call, lse, block.empty)
-        return out.transpose(1, 2).contiguous(), lse
+        rows = block.q.shape[:3]
+        if out.shape[1] != rows[1]:  # `ungrouped` has made heads into rows
+            out = out.reshape(*rows, out.shape[3])
+        lse = lse.reshape(rows) if call.return_lse and lse is not None else None
+        out = out.transpose(1, 2)
+        if masking.empty is not None:
+            out = out.masked_fill(masking.empty.transpose(1, 2).unsqueeze(-1), 0.0)
+            lse = None if lse is None else foreign.with_empty_rows(call, lse, masking.empty)
+        return out.contiguous(), None if lse is None else lse.contiguous()
+
+
+def _keeps_masking(call: Call, spans: Spans | None) -> bool:
+    """Whether later calls have the same masking. One with `spans` ends with its forward pass."""
+    if call.packing is not None or call.mask is not None or torch.compiler.is_compiling():
+        return False
+    if call.key_mask is not None:
+        return spans is not None
+    queries, keys = call.longest()
+    return queries * keys <= _LARGEST_KEPT_MASK or not blocks.writes_band(
+        Part(call, keys - queries)
+    )
 
 
 def guard_derivatives(out: Tensor) -> None:
@@ -124,109 +163,3 @@ def guard_derivatives(out: Tensor) -> None:
         node = node.next_functions[0][0] or node
     if "Attention" in node.name():
         refuse_second_order(node)
-
-
-class Part(NamedTuple):
-    """A dense call in which the first query stands at key `offset`."""
-
-    call: Call
-    offset: int
-
-
-def parts(call: Call) -> Iterator[Part]:
-    """Split a call into launches: by sequence, and under a band by runs of queries."""
-    if call.packing is None:
-        yield from _runs(call)
-        return
-    if modes.is_capturing(call.q):
-        raise UnsupportedError("this pack cannot go into a CUDA graph", [_READS_OFFSETS])
-    for sequence in call.sequences():
-        yield from _runs(sequence)
-
-
-def _runs(call: Call) -> Iterator[Part]:
-    call = packs.simplified(call)
-    queries, keys = call.q.shape[1], call.k.shape[1]
-    whole = Part(call, keys - queries)
-    if torch.compiler.is_compiling() or queries <= _QUERIES_PER_BLOCK or not _writes_band(whole):
-        yield whole
-        return
-    left, right = call.band()
-    q_runs, k_runs, v_runs = (tensor.split(_QUERIES_PER_BLOCK, 1) for tensor in call[:3])
-    for first, q in zip(range(0, queries, _QUERIES_PER_BLOCK), q_runs, strict=True):
-        rows = slice(first, first + q.shape[1])
-        start = 0 if left < 0 else max(0, whole.offset + first - left)
-        columns = slice(start, keys if right < 0 else max(0, whole.offset + rows.stop + right))
-        k, v = _tokens(call.k, k_runs, columns), _tokens(call.v, v_runs, columns)
-        run = call.sliced(rows, columns)._replace(q=q, k=k, v=v)
-        yield Part(run, whole.offset + first - start)
-
-
-def _tokens(whole: Tensor, runs: Sequence[Tensor], span: slice) -> Tensor:
-    """`whole[:, span]`. With gradients it is cut from `runs`, to keep the backward pass linear."""
-    if not (whole.requires_grad and torch.is_grad_enabled()) or span.start == 0:
-        return whole[:, span]
-    first, skipped = divmod(span.start, _QUERIES_PER_BLOCK)
-    covering = runs[first : span.stop // _QUERIES_PER_BLOCK + 1]
-    return torch.cat(tuple(covering), 1)[:, skipped : skipped + span.stop - span.start]
-
-
-def _writes_band(part: Part) -> bool:
-    """Whether the band has to go into the mask, since `is_causal` cannot express it."""
-    call = part.call
-    if call.window_size != NO_WINDOW:
-        return True
-    if not call.causal or part.offset >= call.k.shape[1] - 1:
-        return False
-    return part.offset != 0 or call.key_mask is not None or call.mask is not None
-
-
-def block_of(part: Part) -> Block:
-    call = part.call
-    k, v = call.k, call.v
-    if call.key_mask is not None:
-        k, v = (torch.where(call.key_mask[:, :, None, None], t, 0.0) for t in (k, v))
-    in_mask = call._replace(causal=False) if call.causal and not _writes_band(part) else call
-    visible = visibility.visible(in_mask, first=part.offset)
-    bias = (
-        None if call.mask is None or call.mask.dtype == torch.bool else call.mask.to(call.q.dtype)
-    )
-    empty = None
-    if visible is not None:
-        empty = ~visible.any(-1)
-        hidden = call.q.new_zeros(empty.shape).masked_fill(~empty, -torch.inf).unsqueeze(-1)
-        bias = torch.where(visible, 0.0 if bias is None else bias, hidden)
-    is_causal = False
-    if call.causal and bias is None and part.offset == 0:  # a branch settles a symbolic length
-        is_causal = True
-    q, k, v = (foreign.aligned(tensor).transpose(1, 2) for tensor in (call.q, k, v))
-    return Block(q, k, v, bias, is_causal, call.scale(), empty)
-
-
-def with_all_heads(block: Block) -> Block:
-    """Repeat K and V, for a kernel without grouped queries."""
-    group = block.q.shape[1] // block.k.shape[1]
-    if group == 1:
-        return block
-    k, v = (tensor.repeat_interleave(group, 1) for tensor in (block.k, block.v))
-    return block._replace(k=k, v=v)
-
-
-def keeping_nan(block: Block) -> Block:
-    """Add a mask if there are few keys. Without one, torch's CPU kernel turns NaN into zeros."""
-    queries, keys = block.q.shape[2], block.k.shape[2]
-    if block.bias is not None or not block.q.is_cpu or keys >= _WIDEST_VECTOR:
-        return block
-    bias = block.q.new_zeros(1, 1, 1, keys)
-    if block.is_causal:
-        bias = block.q.new_full((1, 1, queries, keys), -torch.inf).triu(1)  # SDPA's `is_causal`
-    return block._replace(bias=bias, is_causal=False)
-
-
-def padded_bias(block: Block) -> Tensor | None:
-    """The bias at full size, with its rows aligned as the GPU kernels demand."""
-    if block.bias is None:
-        return None
-    keys = block.k.shape[2]
-    rows = torch.nn.functional.pad(block.bias.expand(-1, -1, -1, keys), (0, 16 - keys % 16))
-    return rows[..., :keys].expand(*block.q.shape[:3], keys)

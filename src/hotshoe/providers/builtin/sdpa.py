@@ -10,15 +10,16 @@ from torch.nn.attention import SDPBackend
 
 from hotshoe import _torch
 from hotshoe.core import modes
-from hotshoe.core.call import Call, Result
+from hotshoe.core.call import Call, Forward, Result
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.modes import without_autocast
 from hotshoe.core.options import NO_WINDOW, features
+from hotshoe.core.padding import Spans
 from hotshoe.providers import foreign
 from hotshoe.providers.base import Provider
-from hotshoe.providers.builtin import masked
+from hotshoe.providers.builtin import blocks, masked
+from hotshoe.providers.builtin.blocks import Block, Masking
 from hotshoe.providers.builtin.flash import replacement
-from hotshoe.providers.builtin.masked import Block
 
 _USUAL_LENGTH = 128
 
@@ -40,8 +41,16 @@ class SdpaKernel(masked.MaskedKernel):
         with _torch.without_function_modes():  # or an attached module would take this call too
             return torch.ops.aten.scaled_dot_product_attention.default(*tensors, **options), None
 
-    def attend(self, call: Call) -> Result:
-        return _MATH.attend(call) if _transforms_math(call) else super().attend(call)
+    def fitted(self, masking: Masking, call: Call) -> Masking:
+        if call.q.is_cpu:
+            return blocks.keeping_nan(masking, call)
+        return super().fitted(masking, call) if call.q.is_cuda else masking
+
+    def zeroes_empty_rows(self, call: Call) -> bool:
+        return call.q.is_cpu
+
+    def plan(self, call: Call, spans: Spans | None) -> Forward:
+        return _MATH.plan(call, spans) if _transforms_math(call) else super().plan(call, spans)
 
     def needs_op(self, call: Call) -> bool:
         return not _transforms_math(call) and super().needs_op(call)
@@ -50,8 +59,8 @@ class SdpaKernel(masked.MaskedKernel):
         unread = call.packing is not None and not modes.has_values(call.q)
         if unread or torch.compiler.is_compiling() or modes.is_transformed():
             return f"{self.build}, {_likely_choice(call)}"
-        parts = (part for part in masked.parts(call) if not foreign.is_empty(part.call))
-        chosen = sorted({choice_for(masked.block_of(part)) for part in parts})
+        parts = (part for part in blocks.parts(call) if not foreign.is_empty(part.call))
+        chosen = sorted({choice_for(self.block_of(part)) for part in parts})
         return f"{self.build}, {' and '.join(chosen) or 'no kernel'}"
 
     def build_now(self, traced: str) -> str:
@@ -64,6 +73,9 @@ class _MathKernel(masked.MaskedKernel):
     def launch(self, block: Block, with_lse: bool) -> Result:
         tensors, options = _arguments(block)
         return _torch.math_attention(*tensors, **options)[0], None
+
+    def fitted(self, masking: Masking, call: Call) -> Masking:
+        return masking
 
 
 _MATH = _MathKernel()
@@ -100,7 +112,7 @@ def _choice_for_blanks(
     with _torch.without_transforms():
         q, k, v = (blank(sizes[n], sizes[n + 1], gradients) for n in (0, 2, 4))
         bias = blank(1, _USUAL_LENGTH, mask_gradients) if has_bias else None
-        return choice_for(Block(q, k, v, bias, False, 1.0, None))
+        return choice_for(Block(q, k, v, bias, False, 1.0))
 
 
 def _has_bias(call: Call) -> bool:
@@ -113,11 +125,10 @@ def _has_bias(call: Call) -> bool:
 
 
 def _arguments(block: Block) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    block = masked.keeping_nan(block)
     # Grouped heads send SDPA to its quadratic kernel, unless a flash kernel can take the call.
     is_half = block.q.dtype in (torch.bfloat16, torch.float16)
     if not (block.q.is_cpu or (block.q.is_cuda and is_half and block.bias is None)):
-        block = masked.with_all_heads(block)
+        block = blocks.ungrouped(block)
     grouped = bool(block.q.shape[1] != block.k.shape[1])
     options = dict(is_causal=block.is_causal, scale=block.scale, enable_gqa=grouped)
     return (block.q, block.k, block.v, block.bias), options

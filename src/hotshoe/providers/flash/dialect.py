@@ -25,6 +25,9 @@ class Dialect:
     traceable: bool = False  # whether its kernels are ops that torch.compile can follow
     splits_keys: Callable[[Host], bool] = lambda host: True  # where it can, as decoding needs
     splits_when_asked: bool = False  # whether it splits keys only if it is given `num_splits=0`
+    splits_with_fillers: bool = True  # if not, it splits only where each sequence has one query
+    takes_seqused: bool = False  # whether `seqused_k` can stand in for fillers, without gradients
+    stops_at_the_end: bool = False  # whether it is known to read no key past a sequence's last
 
     def without(self, *lacking: str) -> "Dialect":
         """The dialect of a build or a release that lacks some of its provider's features."""

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from hotshoe import _torch
 from hotshoe.core.call import Call
 from hotshoe.core.errors import Reason
@@ -108,12 +110,10 @@ class Function:
         )
 
     def keywords(self, call: Call, asks_for_splits: bool) -> dict[str, Any]:
-        """The keyword arguments for a call that this function `serves`."""
+        """The keyword arguments for a call that this function `serves`, but for its tensors."""
         keywords: dict[str, Any] = dict(self.fixed)
-        if call.packing is not None:
-            keywords.update(call.packing.arguments())
-            if not self.takes_lengths:
-                del keywords["max_seqlen_q"], keywords["max_seqlen_k"]
+        if call.packing is not None and self.takes_lengths:
+            keywords["max_seqlen_q"], keywords["max_seqlen_k"] = call.longest()
         if self.takes_scale:
             keywords["softmax_scale"] = call.scale()
         if self.takes_causal:
@@ -124,8 +124,6 @@ class Function:
             keywords["window_size"] = (left, right, *self.window_tail)
         if self.softcap is not None and (call.softcap > 0 or self.demands_softcap):
             keywords[self.softcap] = call.softcap
-        if self.sinks is not None and call.sinks is not None:
-            keywords[self.sinks] = call.sinks.contiguous()
         if self.takes_deterministic:
             keywords["deterministic"] = call.deterministic
         if self.takes_splits and (call.deterministic or asks_for_splits):
@@ -134,4 +132,19 @@ class Function:
         insists = self.lse == "return_lse" and call.needs_gradients()
         if self.lse is not None and (call.return_lse or insists):
             keywords[self.lse] = True
+        return keywords
+
+    def tensor_keywords(self, call: Call) -> dict[str, Tensor]:
+        keywords = {}
+        if call.packing is not None:
+            q, k, _ = call.packing
+            keywords["cu_seqlens_q"] = q.offsets.contiguous()
+            is_shared = k.offsets is q.offsets
+            keywords["cu_seqlens_k"] = (
+                keywords["cu_seqlens_q"] if is_shared else k.offsets.contiguous()
+            )
+            if k.used is not None:  # only where the dialect allows gaps
+                keywords["seqused_k"] = k.used
+        if self.sinks is not None and call.sinks is not None:
+            keywords[self.sinks] = call.sinks.contiguous()
         return keywords

@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hotshoe.core import modes, stand_in, visibility
-from hotshoe.core.call import Call, Gradients, Result
+from hotshoe.core.call import Call, Forward, Gradients, Result
 from hotshoe.core.capabilities import not_with, unsupported
-from hotshoe.core.errors import ConformanceError, Reason, UnsupportedError
+from hotshoe.core.errors import Reason
 from hotshoe.core.host import Host, detect_host
-from hotshoe.core.modes import without_autocast
 from hotshoe.core.options import ANOTHER_PROVIDER, NO_WINDOW, features
+from hotshoe.core.padding import Spans
 from hotshoe.core.request import Hints, Request
-from hotshoe.core.validation import accumulation_dtype, shown
 from hotshoe.providers import foreign
-from hotshoe.providers.flash import backward, key_masks, packs
+from hotshoe.providers.flash import backward, batches, packs
 from hotshoe.providers.flash.dialect import Dialect
 from hotshoe.providers.flash.functions import Function
+from hotshoe.providers.flash.launch import Launch
 from hotshoe.providers.gradients import dropped_lse_gradient, sink_gradient
 from hotshoe.providers.loading import DENSE, VARLEN, unavailable
 
@@ -63,27 +63,56 @@ class FlashKernel(foreign.ForeignKernel):
             rules=(*declared.rules, self._signature_rule, _masked_backward_rule),
         )
 
-    def attend(self, call: Call) -> Result:
-        if not torch.compiler.is_compiling() and modes.warns_of_nondeterminism():
-            self._warn_if_nondeterministic(call)
-        call = packs.simplified(call)
-        if call.key_mask is not None:
-            return key_masks.attend(call, self._run)
-        if call.packing is not None:
-            return self._run(call)
-        if self._stays_dense(call):
-            return self._run_dense(call)
-        return packs.unpacked(call, *self._run(packs.packed(call)))
+    def plan(self, call: Call, spans: Spans | None) -> Forward:
+        warns = not torch.compiler.is_compiling() and modes.warns_of_nondeterminism()
+        attend = self._plan(packs.simplified(call), spans)
+        if warns and call.needs_gradients() and not call.deterministic:
+            return functools.partial(self._warning_of_nondeterminism, attend)
+        return attend
 
-    def bare_call(self, call: Call) -> Callable[[], object] | None:
-        if call.key_mask is not None or foreign.is_empty(call):
-            return None
-        call = packs.simplified(call)
-        if call.packing is None and not self._stays_dense(call):
-            call = packs.packed(call)
-        call, function = self._prepared(call)
-        keywords = function.keywords(call, self._asks_for_splits(call))
-        return functools.partial(function.run, call.q, call.k, call.v, **keywords)
+    def _plan(self, call: Call, spans: Spans | None) -> Forward:
+        if call.packing is not None:
+            return self._launch(call)
+        hides_nothing = spans is not None and all(it == (0, call.k.shape[1]) for it in spans)
+        if call.key_mask is not None and not hides_nothing:
+            return batches.with_mask(call, spans, self.dialect, self._launch)
+        if not self._stays_dense(call):
+            return batches.without_mask(call, self.dialect, self._launch)
+        needs_mending = (
+            call.return_lse or call.needs_gradients() or not self.dialect.zeroes_empty_rows
+        )
+        if needs_mending and visibility.may_have_empty_rows(call):
+            return self._without_empty_rows(call)
+        return self._launch(call)
+
+    def _launch(self, call: Call) -> Launch:
+        function = self._dense
+        if call.packing is not None:
+            call, function = packs.with_safe_bounds(call), self._varlen
+        assert function is not None
+        asks_for_splits = self._asks_for_splits(call)
+        return Launch(function, call, self.build, self.dialect.zeroes_empty_rows, asks_for_splits)
+
+    def _without_empty_rows(self, call: Call) -> Forward:
+        """The queries of a dense call that see no key come first, and never reach the kernel."""
+        empty = call.q.shape[1] - call.k.shape[1] - call.band()[1]
+        launch = self._launch(call._replace(q=call.q[:, empty:]))
+
+        def forward(call: Call) -> Result:
+            out, lse = launch(call._replace(q=call.q[:, empty:]))
+            if lse is not None:
+                is_empty = torch.arange(call.q.shape[1], device=lse.device) < empty
+                lse = foreign.with_empty_rows(call, pad(lse, (empty, 0)), is_empty)
+            return pad(out, (0, 0, 0, 0, empty, 0)), lse
+
+        return forward
+
+    def bare_call(self, call: Call, spans: Spans | None = None) -> Callable[[], object] | None:
+        plan = None if foreign.is_empty(call) else self._plan(packs.simplified(call), spans)
+        return plan.bound(call) if isinstance(plan, (Launch, batches.AsPack)) else None
+
+    def uses_spans(self, request: Request) -> bool:
+        return True
 
     def needs_op(self, call: Call) -> bool:
         if super().needs_op(call):
@@ -101,17 +130,24 @@ class FlashKernel(foreign.ForeignKernel):
             repeats = hints.is_compiled and not self.dialect.traceable
             return not (repeats and request.features <= _NATIVE_TO_SDPA)
         # With few queries, a kernel that does not split the keys leaves most of a GPU idle.
-        return not hints.few_queries or self._splits_keys(request, host)
+        if not hints.few_queries:
+            return True
+        # And a mask that is not known to be padding would have the whole cache copied.
+        return self._splits_keys(request, host) and (hints.is_padded or not request.key_mask)
 
     def _splits_keys(self, request: Request, host: Host) -> bool:
         takes_splits = any(it is not None and it.takes_splits for it in (self._dense, self._varlen))
         if takes_splits and request.deterministic:
             return False
+        has_gaps = request.key_mask or (self._dense is None and not request.packed)
+        if has_gaps and not (self.dialect.splits_with_fillers or self.dialect.takes_seqused):
+            return False
         can_be_asked = takes_splits or not self.dialect.splits_when_asked
         return can_be_asked and self.dialect.splits_keys(host)
 
-    def value_dependent_reasons(self, request: Request) -> tuple[Reason, ...]:
-        return (key_masks.UNPACKABLE,) if _masked_under_a_band(request) else ()
+    def value_dependent_reasons(self, request: Request, hints: Hints) -> tuple[Reason, ...]:
+        may_refuse = _masked_under_a_band(request) and not hints.is_padded
+        return (batches.UNPACKABLE,) if may_refuse else ()
 
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
@@ -131,14 +167,13 @@ class FlashKernel(foreign.ForeignKernel):
                 d_sinks = sink_gradient(call.sinks, lse, delta)
             flat, order = packs.simplified(call), None
             if call.key_mask is not None:
-                flat, order = key_masks.hidden_first(flat)
-                flat = key_masks.pack(flat)
-            elif call.packing is None:
-                flat = packs.packed(flat)
+                flat, order = batches.hidden_first(flat)
             if call.packing is None:
-                lse = lse.transpose(0, 1).flatten(1)
+                flat, lse = batches.flattened(flat), lse.transpose(0, 1).flatten(1)
             out, d_out = (foreign.aligned(t.flatten(0, -3).to(call.q.dtype)) for t in (out, d_out))
-            found = self._backward(self._prepared(flat)[0], out, lse, d_out)
+            q, k, v = (foreign.aligned(tensor) for tensor in flat[:3])
+            flat = packs.with_safe_bounds(flat._replace(q=q, k=k, v=v))
+            found = self._backward(flat, out, lse, d_out)
             dq, dk, dv = (d.view(t.shape) for d, t in zip(found, call[:3], strict=True))
             if order is not None:
                 back = order.argsort(1)[:, :, None, None]
@@ -153,14 +188,14 @@ class FlashKernel(foreign.ForeignKernel):
             and self.dialect.splits_keys(detect_host(str(call.q.device)))
         )
 
-    def _warn_if_nondeterministic(self, call: Call) -> None:
+    def _warning_of_nondeterminism(self, attend: Forward, call: Call) -> Result:
         """Warn as torch's kernels do under `use_deterministic_algorithms(True, warn_only=True)`."""
-        if call.needs_gradients() and not call.deterministic:
-            message = (
-                f"hotshoe: the backward pass of {self.build} may not be deterministic. "
-                f"Pass deterministic=True, or warn_only=False to torch.use_deterministic_algorithms"
-            )
-            warnings.warn(message, stacklevel=1)
+        message = (
+            f"hotshoe: the backward pass of {self.build} may not be deterministic. "
+            f"Pass deterministic=True, or warn_only=False to torch.use_deterministic_algorithms"
+        )
+        warnings.warn(message, stacklevel=1)
+        return attend(call)
 
     def _stays_dense(self, call: Call) -> bool:
         if self._dense is None or not self._dense.serves(call):
@@ -170,71 +205,6 @@ class FlashKernel(foreign.ForeignKernel):
         no_backward = not self.dialect.dense_backward and call.needs_gradients()
         no_flag = call.return_lse and self._dense.lse is None and self._varlen.lse is not None
         return not (no_backward or no_flag or packs.outruns_keys(call))
-
-    def _prepared(self, call: Call) -> tuple[Call, Function]:
-        function = self._dense
-        if call.packing is not None:
-            call, function = packs.with_safe_bounds(call), self._varlen
-        assert function is not None
-        q, k, v = (foreign.aligned(tensor) for tensor in (call.q, call.k, call.v))
-        sinks = call.sinks
-        if not call.needs_gradients():  # providers look at requires_grad, even under no_grad
-            q, k, v = (t.detach() if t.requires_grad else t for t in (q, k, v))
-            sinks = None if sinks is None else sinks.detach()
-        return call._replace(q=q, k=k, v=v, sinks=sinks), function
-
-    def _run_dense(self, call: Call) -> Result:
-        """The queries that see no key come first, and never reach the kernel."""
-        right = call.band()[1]
-        empty = call.q.shape[1] - call.k.shape[1] - right
-        if right < 0 or empty <= 0:
-            return self._run(call)
-        out, lse = self._run(call._replace(q=call.q[:, empty:]))
-        if lse is not None:
-            is_empty = torch.arange(call.q.shape[1], device=lse.device) < empty
-            lse = foreign.with_empty_rows(call, pad(lse, (empty, 0)), is_empty)
-        return pad(out, (0, 0, 0, 0, empty, 0)), lse
-
-    def _run(self, call: Call) -> Result:
-        call, function = self._prepared(call)
-        keywords = function.keywords(call, self._asks_for_splits(call))
-        with without_autocast(call.q):
-            result = function.run(call.q, call.k, call.v, **keywords)
-        out, lse = self._read(call, result)
-        if lse is None and self.dialect.zeroes_empty_rows:
-            return out, None
-        empty = visibility.empty_rows(call)
-        if empty is not None and not self.dialect.zeroes_empty_rows:
-            out = out.masked_fill(empty[:, None, None], 0.0)
-        if empty is not None and lse is not None:
-            lse = foreign.with_empty_rows(call, lse, empty)
-        return out, lse
-
-    def _read(self, call: Call, result: object) -> Result:
-        """`out` and `lse` from what the function returned: a tensor, or a tuple that begins so."""
-        items = result if isinstance(result, (tuple, list)) and len(result) else (result,)
-        out, lse = items[0], items[1] if len(items) > 1 else None
-        *batch, length, heads, _ = call.q.shape
-        shape = (*batch, length, heads, call.v.shape[-1])
-        if not isinstance(out, Tensor) or out.shape != shape or out.dtype != call.q.dtype:
-            raise self._misshapen("output", out, f"{call.q.dtype} {shape}")
-        if not call.return_lse:
-            return out, None
-        if not isinstance(lse, Tensor) or lse.numel() == 0:
-            reason = unsupported("lse", call.request())
-            raise UnsupportedError(f"{self.build} returns no LSE", [reason])
-        if call.packing is not None and lse.ndim == 3:
-            offsets, longest, _ = call.packing.q
-            if lse.shape[:2] == (offsets.shape[0] - 1, heads) and lse.shape[2] >= longest:
-                lse = packs.unpadded_lse(call, lse)
-        if lse.shape != (*batch, heads, length):
-            raise self._misshapen("lse", lse, f"{(*batch, heads, length)}")
-        return out, lse.to(accumulation_dtype(out.dtype))
-
-    def _misshapen(self, name: str, found: object, expected: str) -> ConformanceError:
-        message = f"the provider's {name} is {shown(found)}, where {expected} is due"
-        reason = Reason(f"wrong-{name}", message, "name another provider")
-        return ConformanceError(f"{self.build} computed a wrong answer", [reason])
 
     def _signature_rule(self, request: Request, host: Host) -> Iterator[Reason]:
         """One of the two functions has to take all of the call's options."""

@@ -4,8 +4,11 @@ from torch import Tensor
 
 from hotshoe.core import layout
 from hotshoe.core.call import Call, Result
-from hotshoe.core.layout import Layout, Packing
+from hotshoe.core.layout import Packing
 from hotshoe.core.options import NO_WINDOW
+from hotshoe.providers import foreign
+
+_MOST_TOKENS = 2**31 - 1
 
 
 def simplified(call: Call) -> Call:
@@ -35,42 +38,50 @@ def outruns_keys(call: Call) -> bool:
 def with_safe_bounds(call: Call) -> Call:
     """Raise `max_seqlen`, which is only an upper bound, to avoid faults of FlashAttention 2."""
     assert call.packing is not None
-    (cu_seqlens_q, queries, _), (cu_seqlens_k, keys, _) = call.packing
-    if outruns_keys(call):
-        keys = queries
+    q, k, surplus = call.packing
+    queries, keys = q.longest, q.longest if outruns_keys(call) else k.longest
     # For a longest query of 1, FlashAttention 2 takes it that every sequence has exactly one.
     # It then splits long keys, and several builds store the LSE of a split in the wrong row.
     needs_lse = call.return_lse or call.needs_gradients()
-    if queries == 1 and (needs_lse or call.q.shape[0] != cu_seqlens_q.shape[0] - 1):
+    if queries == 1 and (needs_lse or call.queries() != q.offsets.shape[0] - 1):
         queries = 2
-    same = cu_seqlens_q is cu_seqlens_k
-    cu_seqlens_q = cu_seqlens_q.contiguous()
-    cu_seqlens_k = cu_seqlens_q if same else cu_seqlens_k.contiguous()
-    return call._replace(packing=Packing(Layout(cu_seqlens_q, queries), Layout(cu_seqlens_k, keys)))
+    packing = Packing(q._replace(longest=queries), k._replace(longest=keys), surplus)
+    return call._replace(packing=packing)
 
 
-def packed(call: Call, packing: Packing | None = None) -> Call:
-    """A dense call as a packed one. By default each item of the batch is one sequence."""
-    q, k, v = (tensor.flatten(0, 1) for tensor in call[:3])
-    return call._replace(
-        q=q,
-        k=k,
-        v=v,
-        packing=Packing(*layouts(call)) if packing is None else packing,
-        key_mask=None,
-    )
+def pitch_in_place(call: Call, stops_at_the_end: bool) -> int | None:
+    """How many tokens apart the items of k and v lie, if that lets a pack read them in place.
+
+    A cache has its heads first, so `flatten` would copy it. Yet its items are a whole number of
+    tokens apart, and a pack can skip what lies between them. A kernel that reads past the end of
+    a sequence may only get the tensor's own elements there, since others could be NaN.
+    """
+    (batch, keys), steps = call.k.shape[:2], call.k.stride()
+    if batch == 1 or keys == 1 or not all(map(foreign.has_aligned_rows, (call.k, call.v))):
+        return None
+    pitch = steps[0] // steps[1]
+    for tensor in (call.k, call.v):
+        is_safe = stops_at_the_end or tensor.transpose(1, 2).is_contiguous()
+        if not is_safe or tensor.stride(0) != pitch * tensor.stride(1):
+            return None
+    return pitch if keys < pitch <= _MOST_TOKENS // batch else None
 
 
-def layouts(call: Call) -> tuple[Layout, Layout]:
-    """The layouts of a dense call's q and k."""
-    batch, device = call.q.shape[0], call.q.device
-    return layout.dense(batch, call.q.shape[1], device), layout.dense(
-        batch, call.k.shape[1], device
-    )
+def packed(call: Call, packing: Packing, pitch: int | None = None) -> Call:
+    """A dense call as a packed one. `pitch` is from `pitch_in_place`."""
+    q, k, v = call.q.flatten(0, 1), _as_tokens(call.k, pitch), _as_tokens(call.v, pitch)
+    return call._replace(q=q, k=k, v=v, packing=packing, key_mask=None)
+
+
+def _as_tokens(tensor: Tensor, pitch: int | None) -> Tensor:
+    if pitch is None:
+        return tensor.flatten(0, 1)
+    batch, keys, heads, size = tensor.shape
+    return tensor.as_strided(((batch - 1) * pitch + keys, heads, size), tensor.stride()[1:])
 
 
 def unpacked(call: Call, out: Tensor, lse: Tensor | None) -> Result:
-    """The results of `packed(call)` in the shapes of `call`."""
+    """The results of a `packed` call in the shapes of the dense `call`."""
     rows = call.q.shape[:2]
     if lse is not None:
         lse = lse.reshape(lse.shape[0], *rows).transpose(0, 1).contiguous()
