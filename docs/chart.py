@@ -27,7 +27,7 @@ for shape, description in shapes.items():
     cells = " | ".join(cell(results[shape, dtype]) for dtype in dtypes)
     print(f"| `{shape}` | {description.replace(',', ', ')} | {cells} |")
 
-drawn = [shape for shape in shapes if shape != "tiny"]
+drawn = [shape for shape in shapes if shape not in ("tiny", "one-query")]
 figure, panels = plt.subplots(len(dtypes), sharex=True, figsize=(10, 7), layout="constrained")
 for panel, dtype in zip(panels, dtypes, strict=True):
     rows = [results[shape, dtype] for shape in drawn]

@@ -34,7 +34,7 @@ def stages(device: str) -> list[Stage]:
         Stage("compile", calls.compiled, list(calls.COMPILED)),
         Stage("capture", calls.captured, list(calls.CAPTURED), ("reference",), no_graphs),
         Stage("model", models.attached, list(models.MODELS), ("reference",)),
-        Stage(TIMINGS, timings.timed, list(timings.cases(device)), ("reference",)),
+        Stage(TIMINGS, timings.timed, timings.cases(device), ("reference",)),
     ]
 
 

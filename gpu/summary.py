@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from gpu.plan import TIMINGS
 from hotshoe.verify.results import Result
 
-# `auto` is called slower than stock beyond this much noise, and this cost of a Python call.
-_NOISE, _CALL_SECONDS = 1.1, 100e-6
+_GOAL = 1.02  # times what stock takes, for `auto`, and what the bare kernel takes, for all
 
 
 def summary(results: Sequence[Result]) -> Iterator[str]:
@@ -40,7 +39,7 @@ def _times(timed: Sequence[Result]) -> Iterator[str]:
         times = (f"{it * 1e3:.3f}" if it else "" for it in (seconds, data["bare_seconds"], stock))
         rates = (
             f"{stock / seconds:.2f}" if stock else "",
-            f"{data['operations'] / seconds / 1e12:.3g}",
+            f"{data['operations'] / seconds / 1e12:.3g}" if data["operations"] else "",
         )
         rows.append([str(result.case), name, *times, *rates])
     yield from _table(["shape", "backend", "ms", "bare", "stock SDPA", "x stock", "TFLOP/s"], rows)
@@ -48,9 +47,12 @@ def _times(timed: Sequence[Result]) -> Iterator[str]:
 
 def _slower(timed: Sequence[Result]) -> Iterator[str]:
     for result in timed:
-        seconds, stock = (result.finding.data[name] for name in ("seconds", "stock_seconds"))
-        if result.provider == "auto" and stock and seconds > _NOISE * stock + _CALL_SECONDS:
-            yield f"auto is slower than stock on {result.case}: {result.finding.detail}"
+        data = result.finding.data
+        stock = data["stock_seconds"] if result.provider == "auto" else None
+        for rival, seconds in {"stock": stock, "its bare kernel": data["bare_seconds"]}.items():
+            if seconds and data["seconds"] > _GOAL * seconds:
+                excess = f"{data['seconds'] / seconds - 1:.0%}"
+                yield f"{result.provider} is slower than {rival} on {result.case}, by {excess}"
 
 
 def _remarks(results: Sequence[Result]) -> Iterator[str]:

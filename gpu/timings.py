@@ -1,8 +1,12 @@
 """Times one backend beside stock SDPA and its own bare kernel, as `hotshoe bench` does."""
 
+import torch
+
+from gpu import models
 from hotshoe.bench.contest import Bench
+from hotshoe.bench.measuring import best_times
 from hotshoe.bench.peers import PEERS
-from hotshoe.bench.shapes import parse_shape
+from hotshoe.bench.shapes import SHORT_SHAPES, parse_shape
 from hotshoe.verify.results import Finding
 
 _ROUNDS = 3
@@ -18,22 +22,40 @@ _FOR_ACCELERATORS = (
     "1,16/8,4096,256,causal",
     "packed",
     "tiny",  # the cost of the call itself
+    *SHORT_SHAPES,
 )
 _BACKWARD_FOR_ACCELERATORS = ("1,24,4608,128", "1,32/8,8192,128,causal")
 # A rehearsal takes the same paths on shapes that a CPU can finish.
-_FOR_CPUS = ("1,4,256,128", "1,8/2,1x2048,128")
+_FOR_CPUS = ("1,4,256,128", "1,8/2,1x2048,128", "short-raw-pack", "short-padded")
 _BACKWARD_FOR_CPUS = ("1,4/2,256,128,causal",)
 
 
-def cases(device: str) -> dict[str, tuple[str, bool]]:
-    """Maps each case's name to its shape, and to whether its backward pass is timed too."""
+_STEPS = {f"Llama, padded {kind}": kind for kind in ("decoding", "prefill", "training")}
+_BACKWARD = ", backward"
+
+
+def cases(device: str) -> list[str]:
     forward = _FOR_CPUS if device == "cpu" else _FOR_ACCELERATORS
     backward = _BACKWARD_FOR_CPUS if device == "cpu" else _BACKWARD_FOR_ACCELERATORS
-    return {it: (it, False) for it in forward} | {f"{it}, backward": (it, True) for it in backward}
+    return [*forward, *(it + _BACKWARD for it in backward), *_STEPS]
 
 
 def timed(backend: str, device: str, case: str) -> Finding:
-    shape, backward = cases(device)[case]
-    bench = Bench([backend], device, backward, _ROUNDS, peers=PEERS[:1])
-    outcome = bench.contest(parse_shape(shape), "bfloat16")
+    if case in _STEPS:
+        return _timed_step(backend, device, _STEPS[case])
+    bench = Bench([backend], device, case.endswith(_BACKWARD), _ROUNDS, peers=PEERS[:1])
+    outcome = bench.contest(parse_shape(case.removesuffix(_BACKWARD)), "bfloat16")
     return outcome.finding(outcome.providers[0])
+
+
+@torch.no_grad()
+def _timed_step(backend: str, device: str, kind: str) -> Finding:
+    """An attached model beside the stock one."""
+    workload = models.padded_step(kind, *((2, 40) if device == "cpu" else (8, 2048)))
+    finding, pair = models.compared(backend, device, "transformers", workload)
+    if pair is None or finding.status != "passed":
+        return finding
+    times = best_times({"stock": pair.stock, "attached": pair.attached}, _ROUNDS, device)
+    detail = ", ".join(f"{name} {seconds * 1e3:.4g} ms" for name, seconds in times.items())
+    seconds = {"seconds": times["attached"], "stock_seconds": times["stock"], "bare_seconds": None}
+    return Finding("passed", detail, {**finding.data, **seconds, "operations": None})

@@ -75,6 +75,7 @@ REPORTS = {
     ),
     "bench --growth": growth,
     "bench --models": models,
+    "bench --overhead": lambda: command("bench", "--overhead", "--case", "lse", *QUICKLY),
     "compare": compare,
     "doctor": lambda: command("doctor"),
     "doctor --from": lambda: command("doctor", "--from", PASTE),

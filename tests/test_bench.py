@@ -10,9 +10,9 @@ import doubles
 import hotshoe.cli
 import oracle
 from cases import assert_close
-from hotshoe.bench import contest, growth, machine, measuring
+from hotshoe.bench import contest, growth, machine, measuring, stub
 from hotshoe.bench.peers import PEERS, Peer, arrangements
-from hotshoe.bench.shapes import Shape, parse_shape
+from hotshoe.bench.shapes import SHORT_SHAPES, Shape, parse_shape
 from hotshoe.selection import choice
 from hotshoe.verify.results import read_runs
 from machines import H100
@@ -25,6 +25,7 @@ SMALL = [
     Shape("window", 1, 4, 2, 13, 13, 8, window=4),
     Shape("hole", 2, 2, 2, 13, 13, 8, hole=(2, 6)),
     Shape("packed", 3, 2, 2, 0, 0, 8, packed=(3, 9, 1)),
+    Shape("padded", 2, 4, 2, 1, 13, 8, padding=5),
 ]
 
 
@@ -168,6 +169,7 @@ def test_a_provider_that_refuses_every_shape_fails_the_run(bench):
         (["--models", "--case", "huge"], "matches none of the cases: flux-4096"),
         (["--output", "no/such/folder/file"], "results cannot be written"),
         (["--growth", "--shape", "dit"], "--growth"),
+        (["--overhead", "--backend", "cpu"], "--overhead"),
     ],
 )
 def test_wrong_usage_exits_2_without_a_traceback(bench, arguments, message):
@@ -210,3 +212,21 @@ def test_growth_reports_time_and_memory(bench, monkeypatch):
     (found,) = json.loads(out)["growth"]
     assert (status, found["kv_bytes"]) == (0, [20 * 1024, 200 * 1024])
     assert found["time_over_work"] == pytest.approx(found["seconds"][1] / found["seconds"][0] / 100)
+
+
+@pytest.mark.parametrize("name", SHORT_SHAPES)
+def test_a_short_shape_agrees_with_stock(bench, monkeypatch, name):
+    monkeypatch.setattr(contest, "PEERS", PEERS[:1])
+    status, out, _ = bench("--shape", name, "--dtype", "fp32", "--json")
+    (result,) = json.loads(out)["results"]
+    assert status == 0
+    assert all(it["seconds"] > 0 for it in (*result["providers"], *result["peers"]))
+
+
+def test_overhead_is_timed_around_the_stub(bench):
+    with hotshoe.record() as log:
+        status, out, _ = bench("--overhead", "--dtype", "fp32", "--json")
+    found = json.loads(out)["overhead"]
+    assert (status, [it["shape"] for it in found]) == (0, ["short", "short-lse", "short-pack"])
+    assert "import:hotshoe.bench.stub" in {it.provider for it in log.receipts}
+    assert stub.answer is None

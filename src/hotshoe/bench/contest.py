@@ -18,6 +18,7 @@ from hotshoe.core.call import DTYPE_NAMES
 from hotshoe.core.causes import error_line
 from hotshoe.core.errors import ConformanceError, RefusalError
 from hotshoe.selection.dispatch import choice_for
+from hotshoe.selection.repeats import spans_of
 from hotshoe.verify.results import Finding, Status
 
 _TRAINING_WORK = 3.5  # five products in the backward pass, beside the forward's two
@@ -169,7 +170,9 @@ class Bench:
             if wrong := _mismatch(run(), expected):
                 return _untimed(backend, "wrong", wrong)
         entry = Entry(backend, setting=log.receipts[0].build, provider=log.receipts[0].provider)
-        bare = None if self.backward else choice_for(backend, call.request()).kernel.bare_call(call)
+        kernel = choice_for(log.receipts[0].provider, call.request()).kernel
+        spans = None if call.key_mask is None else spans_of(call)
+        bare = None if self.backward else kernel.bare_call(call, spans)
         return _Contestant(entry, self._timed(run, tensors), bare)
 
     def _peer(self, peer: Peer, arrangement: Arrangement, expected: Tensor) -> _Contestant:

@@ -7,7 +7,7 @@ forward pass does not depend on the values.
 import copy
 import importlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,15 +120,19 @@ def _prefill(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
     return _smollm2(dtype), lambda model: model(tokens, logits_to_keep=1).logits
 
 
-def _decode(context: int) -> Workload:
+def _decode(context: int, paddings: Sequence[int] = ()) -> Workload:
+    """One step. With `paddings` it is a batch, whose items are padded on the left by so much."""
+
     def workload(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
-        model, token = _smollm2(dtype), torch.randint(49152, (1, 1))
+        batch = len(paddings) or 1
+        model, token = _smollm2(dtype), torch.randint(49152, (batch, 1))
+        real = torch.arange(context + 1) >= torch.tensor(paddings)[:, None] if paddings else None
         cache = host_library("transformers").DynamicCache(config=model.config)
         for layer in range(model.config.num_hidden_layers):
-            cache.update(*torch.randn(2, 1, 3, context, 64, dtype=dtype), layer)
+            cache.update(*torch.randn(2, batch, 3, context, 64, dtype=dtype), layer)
 
         def step(model: Any) -> Tensor:
-            logits: Tensor = model(token, None, None, cache).logits  # the keyword varies by version
+            logits: Tensor = model(token, real, None, cache).logits  # the keyword varies by version
             cache.crop(-1)
             return logits
 
@@ -142,5 +146,6 @@ WORKLOADS: dict[str, Workload] = {
     "whisper-encoder": _whisper_encoder,
     "smollm2-prefill-4096": _prefill,
     "smollm2-decode-64": _decode(64),
+    "smollm2-decode-padded": _decode(64, (0, 8, 24, 48)),
     "smollm2-decode-4096": _decode(4096),
 }

@@ -49,9 +49,11 @@ def arrangements(inputs: Inputs) -> Iterator[Arrangement]:
     shape = inputs.shape
     q, k, v = (_heads_first(t) for t in (inputs.q, inputs.k, inputs.v))
     causal = shape.causal and not shape.window and shape.queries == shape.keys
-    sees_all = shape.queries == 1 and not (shape.window or shape.hole)  # even if it is causal
+    sees_all = shape.queries == 1 and not (
+        shape.window or shape.hidden_keys
+    )  # even if it is causal
     seen = None if causal or sees_all else visible(inputs.call())
-    mask = None if seen is None else _additive(seen, q)
+    mask = inputs.options["mask"] if shape.bias else None if seen is None else _additive(seen, q)
     plain = SdpaCall(q, k, v, mask, causal, inputs.options.get("sinks"))
     yield Arrangement("plain", [plain], lambda outs: outs[0].transpose(1, 2))
     group = shape.heads // shape.kv_heads

@@ -31,6 +31,10 @@ class Shape:
     sinks: bool = False
     hole: tuple[int, int] | None = None  # keys that the last sequence's key mask hides
     packed: tuple[int, ...] = ()  # lengths, in place of batch, queries and keys
+    padding: int = 0  # keys that the first sequence's key mask hides, from the left
+    bias: bool = False  # a float mask that the batch shares
+    lse: bool = False
+    raw_offsets: bool = False  # a tensor and `max_seqlen_q`, in place of `Offsets`
 
     def __str__(self) -> str:
         return self.name
@@ -46,9 +50,17 @@ class Shape:
             f"window={self.window}": self.window,
             "sinks": self.sinks,
             "hole": self.hole,
+            f"padding={self.padding}": self.padding,
+            "bias": self.bias,
+            "lse": self.lse,
+            "raw offsets": self.raw_offsets,
         }
         words = [f"{self.batch}", f"{self.heads}/{self.kv_heads}", lengths, f"{self.head_dim}"]
         return ",".join([*words, *(word for word, present in extras.items() if present)])
+
+    @property
+    def hidden_keys(self) -> int:
+        return self.padding + (self.hole[1] - self.hole[0] if self.hole else 0)
 
     @property
     def operations(self) -> int:
@@ -59,8 +71,7 @@ class Shape:
             reach = range(max(self.keys - self.queries, 0) + 1, self.keys + 1)
             pairs = self.batch * sum(min(keys, self.window or keys) for keys in reach)
         else:
-            hidden = self.hole[1] - self.hole[0] if self.hole else 0
-            pairs = self.queries * (self.batch * self.keys - hidden)
+            pairs = self.queries * (self.batch * self.keys - self.hidden_keys)
         return 4 * pairs * self.heads * self.head_dim
 
     @property
@@ -72,7 +83,7 @@ class Shape:
     @property
     def elements_touched(self) -> int:
         """`elements`, less the keys and values that no query sees."""
-        unseen = self.hole[1] - self.hole[0] if self.hole else 0
+        unseen = self.hidden_keys
         if self.window:
             unseen += self.batch * max(self.keys - self.queries - self.window + 1, 0)
         return self.elements - 2 * self.head_dim * self.kv_heads * unseen
@@ -94,11 +105,19 @@ class Shape:
             options["window_size"] = (self.window - 1, 0)
         if self.sinks:
             options["sinks"] = normal(self.heads)
-        if self.hole:
+        if self.hidden_keys:
             options["key_mask"] = torch.ones(self.batch, self.keys, dtype=torch.bool, device=device)
-            options["key_mask"][-1, slice(*self.hole)] = False
+            options["key_mask"][-1, slice(*self.hole or (0,))] = False
+            options["key_mask"][0, : self.padding] = False
+        if self.bias:
+            options["mask"] = normal(1, self.heads, self.queries, self.keys)
+        if self.lse:
+            options["return_lse"] = True
         if self.packed:
-            options["cu_seqlens_q"] = hotshoe.Offsets([0, *accumulate(self.packed)])
+            options["cu_seqlens_q"] = offsets = hotshoe.Offsets([0, *accumulate(self.packed)])
+            if self.raw_offsets:
+                options["cu_seqlens_q"] = offsets.cu_seqlens.to(device)
+                options["max_seqlen_q"] = offsets.max_seqlen
         q = tokens(self.queries, self.heads)
         k, v = (tokens(self.keys, self.kv_heads) for _ in "kv")
         return Inputs(self, q, k, v, options)
@@ -117,12 +136,14 @@ class Inputs:
     def bound(self, backend: str) -> Callable[[], Tensor]:
         """The public call, with all its arguments bound."""
         attend = hotshoe.varlen_attention if self.shape.packed else hotshoe.attention
-        return functools.partial(attend, self.q, self.k, self.v, backend=backend, **self.options)
+        run = functools.partial(attend, self.q, self.k, self.v, backend=backend, **self.options)
+        return (lambda: run()[0]) if self.shape.lse else run
 
     def call(self) -> Call:
         """The call in the form that providers receive."""
         options = dict(self.options)
-        offsets = (options.pop("cu_seqlens_q"), None, None, None) if self.shape.packed else None
+        starts, longest = options.pop("cu_seqlens_q", None), options.pop("max_seqlen_q", None)
+        offsets = None if starts is None else (starts, None, longest, None)
         return checked_call(self.q, self.k, self.v, offsets, **options)
 
     def without_sinks(self) -> "Inputs":
@@ -147,6 +168,20 @@ SHAPES = {
         Shape("holes", 2, 8, 8, 1152, 1152, 128, hole=(32, 128)),
         Shape("vae", 1, 1, 1, 4096, 4096, 512),
         Shape("tiny", 1, 1, 1, 16, 16, 64),
+        Shape("one-query", 1, 1, 1, 1, 64, 64),
+    )
+}
+
+# Short calls, in which the work around a kernel shows. They are timed only when named.
+SHORT_SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("short", 4, 8, 2, 128, 128, 64, causal=True),
+        Shape("short-lse", 4, 8, 2, 128, 128, 64, causal=True, lse=True),
+        Shape("short-bias", 4, 8, 8, 128, 128, 64, bias=True),
+        Shape("short-pack", 4, 8, 8, 0, 0, 64, packed=(16, 128, 40, 90)),
+        Shape("short-raw-pack", 4, 8, 8, 0, 0, 64, packed=(16, 128, 40, 90), raw_offsets=True),
+        Shape("short-padded", 4, 8, 2, 1, 2048, 64, padding=700),
     )
 }
 
@@ -162,12 +197,13 @@ _OWN_SHAPE = re.compile(
 def parse_shape(text: str) -> Shape:
     """Reads a name, or `batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]`."""
     text = "".join(text.lower().split())
-    if text in SHAPES:
-        return SHAPES[text]
+    named = SHAPES | SHORT_SHAPES
+    if text in named:
+        return named[text]
     match = _OWN_SHAPE.fullmatch(text)
     if match is None:
         raise InputError(
-            f"--shape {text[:80]!r} is neither one of {', '.join(SHAPES)}, nor of the form "
+            f"--shape {text[:80]!r} is neither one of {', '.join(named)}, nor of the form "
             f"batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]"
         )
     batch, heads, kv_heads, queries, keys, head_dim, causal, window = match.groups()

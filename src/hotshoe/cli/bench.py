@@ -1,4 +1,4 @@
-"""Parses the options of `hotshoe bench`, and prints its four kinds of report."""
+"""Parses the options of `hotshoe bench`, and prints its five kinds of report."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -50,6 +50,9 @@ def bench(
     models: Annotated[
         bool, typer.Option("--models", help="Whole models, stock against attached.")
     ] = False,
+    overhead: Annotated[
+        bool, typer.Option("--overhead", help="hotshoe's own time around a provider's function.")
+    ] = False,
     distributed: Annotated[
         bool, typer.Option("--distributed", help="Ring and Ulysses on processes of one thread.")
     ] = False,
@@ -82,6 +85,11 @@ def bench(
             "--models times forward passes on one backend: drop --shape, --growth, --backward"
         )
 
+    if overhead and (
+        shape or backend or device != "cpu" or backward or growth or models or distributed
+    ):
+        raise InputError("--overhead times its own calls: keep only --dtype, --rounds, --threads")
+
     import torch
 
     from hotshoe.core.devices import checked_device
@@ -93,6 +101,8 @@ def bench(
     run = _Run(dtypes, device, backward, rounds, case, record, as_json)
     if growth:
         holds = _growth(run)
+    elif overhead:
+        holds = _overhead(run)
     elif distributed:
         holds = _distributed(run, shape, backend, ranks)
     elif models:
@@ -103,7 +113,7 @@ def bench(
 
 
 class _Run(NamedTuple):
-    """The options that all four kinds of benchmark share."""
+    """The options that all kinds of benchmark share."""
 
     dtypes: list[str]
     device: str
@@ -227,6 +237,31 @@ def _growth(run: _Run) -> bool:
                 "time over work": f"{it.time_over_work:.2f}",
                 "extra MB": " -> ".join(map(_megabytes, it.extra_bytes)),
                 "K and V MB": " -> ".join(map(_megabytes, it.kv_bytes)),
+            }
+            for it in found
+        ]
+        run.print_rows(run.machine(), rows)
+    return True
+
+
+def _overhead(run: _Run) -> bool:
+    from hotshoe.bench.overhead import CALLS, measure_overhead
+
+    found = []
+    for name, dtype in run.each(selected(CALLS, run.cases), "timing"):
+        found.append(it := measure_overhead(name, dtype, run.rounds))
+        finding = Finding("passed", _shown(it.seconds), asdict(it))
+        run.record(Result("bench overhead", "stub", f"{name}, {dtype}", finding))
+    if run.as_json:
+        print_json(machine=run.machine(), overhead=list(map(asdict, found)))
+    else:
+        rows = [
+            {
+                "shape": it.shape,
+                "dtype": it.dtype,
+                "hotshoe adds": _milliseconds(it.seconds),
+                "tiny sdpa": _milliseconds(it.tiny_sdpa_seconds),
+                "share": f"{it.seconds / it.tiny_sdpa_seconds:.2f}",
             }
             for it in found
         ]
