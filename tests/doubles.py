@@ -64,6 +64,7 @@ class Habits:
     top_left: bool = False
     literal_minus_one: bool = False  # as a side of the window
     bounds_window_by_keys: bool = False
+    reads_every_key: bool = False  # even those of a sequence with no queries
     one_query_each: bool = False  # assumed under GQA where max_seqlen_q is 1
     overwrites_k: bool = False
 
@@ -288,6 +289,10 @@ def _compute(habits, packed, given, ignored):
     visible = _visible(habits, packed, given, q.shape[1], k.shape[1])
     if given.get("seqused_k") is not None:  # the keys between the sequences are never read
         k, v = (torch.where(visible.any(0)[:, None, None], it, 0.0) for it in (k, v))
+    elif packed and not habits.reads_every_key:  # nor are those of a sequence with no queries
+        sequence = (torch.arange(k.shape[1])[:, None] >= given["cu_seqlens_k"][1:]).sum(1)
+        is_read = given["cu_seqlens_q"].diff()[sequence] > 0
+        k, v = (torch.where(is_read[:, None, None], it, 0.0) for it in (k, v))
     out, lse = oracle.dense(
         *(q, k, v),
         mask=visible,

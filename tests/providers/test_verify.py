@@ -68,7 +68,7 @@ def test_the_whole_matrix_as_json():
         (dict(lse_layout="transposed"), "LSE", "wrong", "wrong"),
         (dict(backward=False), "plain", "passed", "refused"),
         ({}, "hidden NaN, key_mask", "passed", "passed"),
-        ({}, "hidden NaN, packed", "wrong", "wrong"),  # a double multiplies all of v by weights
+        (dict(reads_every_key=True), "hidden NaN, packed", "wrong", "wrong"),
     ],
 )
 def test_judgements(monkeypatch, habits, feature, forward, backward):
@@ -125,7 +125,8 @@ def test_torch_sdpa_passes_the_whole_matrix():
 
 @pytest.mark.parametrize("embedded", [False, True])
 def test_a_hidden_nan_counts_against_hotshoes_own_kernels(monkeypatch, embedded):
-    leaky = provider_named(doubles.install(monkeypatch, "vendor", doubles.build()))
+    module = doubles.build(reads_every_key=True)
+    leaky = provider_named(doubles.install(monkeypatch, "vendor", module))
     case = next(case for case in matrix.CASES if case.feature == "hidden NaN, packed")
     outcome = matrix.judge(replace(leaky, embedded=embedded), case, "cpu")
     assert (outcome.status, outcome.holds) == ("wrong", not embedded)
