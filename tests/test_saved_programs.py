@@ -178,9 +178,12 @@ def test_a_refused_call_is_not_exported():
         torch.export.export(module, (torch.randn(1, 3, 2, 8).double(),))
 
 
-tracing = pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
-)
+def tracing(test):
+    quiet = pytest.mark.filterwarnings(
+        "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
+    )
+    is_gone = not hasattr(torch.jit, "trace")
+    return quiet(pytest.mark.skipif(is_gone, reason="torch 2.16 has no torch.jit.trace")(test))
 
 
 @tracing

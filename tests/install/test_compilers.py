@@ -49,7 +49,7 @@ print(importlib.metadata.version("flash-attn"))
         [sys.executable, "-S", "-c", code], env=environment, capture_output=True, text=True
     )
     assert done.stdout.startswith("16.0 cpu -> no provider"), done.stderr
-    assert "it was not built" in done.stdout
+    assert "the kernel was not built" in done.stdout
     assert "install GCC" in done.stdout
     assert done.stdout.endswith("+hotshoe\n"), done.stderr  # the wheel holds the stand-in's files
 

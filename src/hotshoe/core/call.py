@@ -196,7 +196,10 @@ def checked_call(
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
         raise InputError(f"{problem}, got {shapes}")
     packing = None if offsets is None else checked_packing(*offsets, q.shape[0], k.shape[0], device)
-    checked = dict(zip(OPTIONS, _defaults(), strict=True)) if torch.compiler.is_compiling() else {}
+    checked = {}
+    if torch.compiler.is_compiling():
+        checked = dict(zip(OPTIONS, _defaults(), strict=True))
+        checked["window_size"] = (*checked["window_size"],)  # torch 2.9 can compare only a copy
     for name, value in options.items():
         if value is not NOT_GIVEN[name]:
             checked[name] = _CHECKS[name](name, value, q, k)
