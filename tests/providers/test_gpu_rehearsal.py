@@ -116,4 +116,4 @@ def test_torch_is_all_that_it_needs(python, tree):
     command = make_gpu(tree / "bare/bin/python", "--backend=auto")
     subprocess.run(command, cwd=tree, check=True)
     found = statuses(results_in(tree), "model").values()
-    assert sorted(found) == ["passed", "skipped", "skipped"]
+    assert sorted(found) == ["passed", "skipped", "skipped", "skipped"]

@@ -336,7 +336,7 @@ def test_cuda_backward_ops_on_meta_tensors(backend, options):
 @pytest.fixture
 def unfused_flex(monkeypatch):
     """FlexAttention's own definition, which on a CPU has the LSE and gradients of the GPU's."""
-    monkeypatch.setattr(flex, "_compiled_for", lambda request: flex._flex)
+    monkeypatch.setattr(flex, "_compiled_for", lambda *kind: flex._flex)
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
     return PROVIDERS["torch-flex"].load()
 

@@ -199,7 +199,7 @@ def checked_call(
     checked = {}
     if torch.compiler.is_compiling():
         checked = dict(zip(OPTIONS, _defaults(), strict=True))
-        checked["window_size"] = (*checked["window_size"],)  # torch 2.9 can compare only a copy
+        checked["window_size"] = (*checked["window_size"],)  # torch 2.11 compares only a copy
     for name, value in options.items():
         if value is not NOT_GIVEN[name]:
             checked[name] = _CHECKS[name](name, value, q, k)

@@ -93,7 +93,9 @@ class FlexKernel(foreign.ForeignKernel):
         with_lse = call.return_lse or call.sinks is not None
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         first, last, key_mask, mask = _tables(call._replace(mask=mask))
-        run = _flex if torch.compiler.is_dynamo_compiling() else _compiled_for(call.request())
+        run: Callable[..., Result] = _flex
+        if not torch.compiler.is_dynamo_compiling():
+            run = _compiled_for(call.request(), torch.get_num_threads())
         with without_autocast(q):
             out, lse = run(
                 q, k, v, first, last, key_mask, mask, call.scale(), call.softcap, with_lse
@@ -206,10 +208,13 @@ def _flex(
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled_for(request: Request) -> Callable[..., Result]:
+def _compiled_for(request: Request, threads: int) -> Callable[..., Result]:
     """torch counts recompilations by code object, so each kind of call gets its own copy."""
     code = _flex.__code__.replace(co_name=f"flex_{next(_serial_numbers)}")
-    compiled = torch.compile(types.FunctionType(code, globals()), fullgraph=True)
+    # A CPU kernel has scratch for so many threads. Unless that is a setting, torch 2.11's cache on
+    # disk can return a kernel for fewer, which then corrupts the heap.
+    options: dict[str, Any] = {"cpp.threads": threads} if request.device_type == "cpu" else {}
+    compiled = torch.compile(types.FunctionType(code, globals()), fullgraph=True, options=options)
 
     def run(*arguments: Any) -> Result:
         with _torch.patch_dynamo_config(recompile_limit=_RECOMPILATIONS):
