@@ -48,19 +48,26 @@ Index stride_of(const Array& array, size_t axis) {
   return array.shape(axis) == 1 ? 0 : array.stride(axis) * Index(array.itemsize());
 }
 
-// One call. A pack has no batch axis, and counts as a batch of one.
+// One call. A pack has no batch axis, and counts as a batch of one. With `seqlens_k`, q is a pack
+// and k and v are a paged cache.
 class Call {
  public:
   Call(const Array& q, const Array& k, const Array& v, const Optional& cu_seqlens_q,
        const Optional& cu_seqlens_k, const Optional& key_mask, const Optional& mask,
-       const Optional& sinks, double scale, Index left, Index right, double softcap)
-      : owned_{q, k, v, key_mask, mask}, packed_(cu_seqlens_q.has_value()) {
-    const size_t axes = packed_ ? 3 : 4;
-    expect(q.ndim() == axes && v.ndim() == axes, "q or v", "has the wrong number of dimensions");
+       const Optional& sinks, const Optional& alibi_slopes, const Optional& block_table,
+       const Optional& seqlens_k, double scale, Index left, Index right, double softcap,
+       double dropout_p, std::uint64_t seed)
+      : owned_{q, k, v, key_mask, mask},
+        packed_(cu_seqlens_q.has_value()),
+        paged_(seqlens_k.has_value()) {
+    const size_t q_axes = packed_ ? 3 : 4, v_axes = paged_ ? 4 : q_axes;
+    expect(q.ndim() == q_axes && v.ndim() == v_axes, "q or v",
+           "has the wrong number of dimensions");
     batch_ = packed_ ? 1 : q.shape(0);
-    queries_ = q.shape(axes - 3), keys_ = v.shape(axes - 3), heads_ = q.shape(axes - 2);
-    const Index kv_heads = v.shape(axes - 2);
-    const Index head_dim = q.shape(axes - 1), value_dim = v.shape(axes - 1);
+    queries_ = q.shape(q_axes - 3), keys_ = v.shape(v_axes - 3), heads_ = q.shape(q_axes - 2);
+    pages_in_cache_ = paged_ ? v.shape(0) : 0;
+    const Index kv_heads = v.shape(v_axes - 2);
+    const Index head_dim = q.shape(q_axes - 1), value_dim = v.shape(v_axes - 1);
     expect(queries_ <= kMaxLength && keys_ <= kMaxLength && heads_ <= kMaxLength, "q or k",
            "has more than 2**31 - 1 tokens or heads");
     expect(kv_heads > 0 && heads_ > 0 && heads_ % kv_heads == 0, "q", "has the wrong head count");
@@ -79,27 +86,47 @@ class Call {
     problem.left = left < 0 ? kUnlimited : lesser(left, kUnlimited);
     problem.right = right < 0 ? kUnlimited : lesser(right, kUnlimited);
     if (key_mask) read_key_mask(*key_mask);
-    if (mask) read_mask(*mask);
+    if (mask) problem.mask = broadcast_scores(*mask, "mask");
     if (sinks) read_sinks(*sinks);
-    expect(packed_ == cu_seqlens_k.has_value(), "cu_seqlens_k", "must come with cu_seqlens_q");
-    if (packed_) {
+    expect(dropout_p >= 0 && dropout_p < 1, "dropout_p", "must lie in [0, 1)");
+    problem.dropout_p = dropout_p, problem.seed = seed;
+    expect(int(packed_) == int(cu_seqlens_k.has_value()) + int(paged_), "cu_seqlens_q",
+           "must come with either cu_seqlens_k or seqlens_k");
+    if (paged_) {
+      read_pages(*cu_seqlens_q, block_table, *seqlens_k);
+    } else if (packed_) {
       read_offsets(*cu_seqlens_q, *cu_seqlens_k);
     } else if (queries_ > 0) {
-      for (Index n = 0; n < batch_; ++n) sequences.push_back({n, 0, 0, queries_, keys_});
+      for (Index n = 0; n < batch_; ++n) sequences.push_back({n, 0, 0, queries_, keys_, n});
     }
+    if (alibi_slopes) read_alibi_slopes(*alibi_slopes);
   }
 
   View query_rows(const Array& array, const char* name, Index size) const {
-    return rows(array, name, queries_, heads_, size, problem.dtype);
+    return rows(array, name, batch_axis(), {queries_, heads_, size}, problem.dtype);
   }
 
   View key_rows(const Array& array, const char* name, Index size, Dtype dtype) const {
-    return rows(array, name, keys_, problem.kv_heads, size, dtype);
+    const std::optional<Index> batch = paged_ ? pages_in_cache_ : batch_axis();
+    return rows(array, name, batch, {keys_, problem.kv_heads, size}, dtype);
   }
+
+  Mask broadcast_scores(const Array& array, const char* name) const {
+    expect(!packed_ && array.ndim() == 4, name, "must have four dimensions, in a dense call");
+    const Index full[] = {batch_, heads_, queries_, keys_};
+    for (size_t axis = 0; axis < 4; ++axis) {
+      expect(array.shape(axis) == 1 || Index(array.shape(axis)) == full[axis], name,
+             "does not broadcast");
+    }
+    return {data_of(array, name), dtype_of(array, name), stride_of(array, 0),
+            stride_of(array, 1),  stride_of(array, 2),   stride_of(array, 3)};
+  }
+
+  bool is_paged() const { return paged_; }
 
   // One float for each head and query, like LSE.
   View row_scalars(const Array& array, const char* name) const {
-    const size_t axis = check(array, name, {heads_, queries_}, Dtype::kFloat32);
+    const size_t axis = check(array, name, batch_axis(), {heads_, queries_}, Dtype::kFloat32);
     return {data_of(array, name), packed_ ? 0 : stride_of(array, 0), stride_of(array, axis + 1),
             stride_of(array, axis)};
   }
@@ -113,42 +140,49 @@ class Call {
   std::vector<Sequence> sequences;
 
  private:
+  using Shape = std::initializer_list<Index>;
+
+  std::optional<Index> batch_axis() const {
+    return packed_ ? std::nullopt : std::optional<Index>(batch_);
+  }
+
   // Returns the first axis after the batch.
-  size_t check(const Array& array, const char* name, std::initializer_list<Index> shape,
-               Dtype dtype) const {
-    const size_t first = packed_ ? 0 : 1;
-    expect(array.ndim() == first + shape.size() && (packed_ || Index(array.shape(0)) == batch_) &&
+  static size_t check(const Array& array, const char* name, std::optional<Index> batch, Shape shape,
+                      Dtype dtype) {
+    const size_t first = batch ? 1 : 0;
+    expect(array.ndim() == first + shape.size() && (!batch || Index(array.shape(0)) == *batch) &&
                std::equal(shape.begin(), shape.end(), array.shape_ptr() + first),
            name, "has the wrong shape");
     expect(dtype_of(array, name) == dtype, name, "has the wrong dtype");
     return first;
   }
 
-  View rows(const Array& array, const char* name, Index tokens, Index heads, Index size,
-            Dtype dtype) const {
-    const size_t axis = check(array, name, {tokens, heads, size}, dtype);
-    expect(size == 1 || array.size() == 0 || array.stride(axis + 2) == 1, name,
+  // `shape` is tokens, heads and head size.
+  static View rows(const Array& array, const char* name, std::optional<Index> batch, Shape shape,
+                   Dtype dtype) {
+    const size_t axis = check(array, name, batch, shape, dtype);
+    expect(array.shape(axis + 2) == 1 || array.size() == 0 || array.stride(axis + 2) == 1, name,
            "must be contiguous within a head");
-    return {data_of(array, name), packed_ ? 0 : stride_of(array, 0), stride_of(array, axis),
+    return {data_of(array, name), batch ? stride_of(array, 0) : 0, stride_of(array, axis),
             stride_of(array, axis + 1)};
   }
 
   void read_key_mask(const Array& array) {
     expect(!packed_, "key_mask", "belongs to dense calls");
-    check(array, "key_mask", {keys_}, Dtype::kBool);
+    check(array, "key_mask", batch_, {keys_}, Dtype::kBool);
     problem.key_mask = {data_of(array, "key_mask"), Dtype::kBool, stride_of(array, 0), 0, 0,
                         stride_of(array, 1)};
   }
 
-  void read_mask(const Array& array) {
-    expect(!packed_ && array.ndim() == 4, "mask", "must have four dimensions, in a dense call");
-    const Index full[] = {batch_, heads_, queries_, keys_};
-    for (size_t axis = 0; axis < 4; ++axis) {
-      expect(array.shape(axis) == 1 || Index(array.shape(axis)) == full[axis], "mask",
-             "does not broadcast");
+  void read_alibi_slopes(const Array& array) {
+    if (sequences.empty()) return;
+    const Index count = array.ndim() == 2 && array.shape(0) == 1 ? 1 : Index(sequences.size());
+    check(array, "alibi_slopes", count, {heads_}, Dtype::kFloat32);
+    const float* data = reinterpret_cast<const float*>(data_of(array, "alibi_slopes"));
+    for (Index n = 0; n < count * heads_; ++n) {
+      alibi_slopes_.push_back(data[n / heads_ * array.stride(0) + n % heads_ * array.stride(1)]);
     }
-    problem.mask = {data_of(array, "mask"), dtype_of(array, "mask"), stride_of(array, 0),
-                    stride_of(array, 1),    stride_of(array, 2),     stride_of(array, 3)};
+    problem.alibi_slopes = alibi_slopes_.data(), problem.alibi_step = count == 1 ? 0 : heads_;
   }
 
   void read_sinks(const Array& array) {
@@ -160,11 +194,16 @@ class Call {
     problem.sinks = sinks_.data();
   }
 
+  static const std::int32_t* integers(const Array& array, const char* name, size_t axes) {
+    expect(array.ndim() == axes && array.dtype() == nb::dtype<std::int32_t>(), name,
+           "must be int32, with the right number of dimensions");
+    return reinterpret_cast<const std::int32_t*>(data_of(array, name));
+  }
+
   // A copy, since another thread may overwrite the original while the kernel runs.
   static std::vector<Index> offsets(const Array& array, const char* name, Index tokens) {
-    expect(array.ndim() == 1 && array.size() > 0 && array.dtype() == nb::dtype<std::int32_t>(),
-           name, "must be a list of int32");
-    const auto* data = reinterpret_cast<const std::int32_t*>(data_of(array, name));
+    const std::int32_t* data = integers(array, name, 1);
+    expect(array.size() > 0, name, "is empty");
     std::vector<Index> copy(array.size());
     for (size_t n = 0; n < copy.size(); ++n) copy[n] = data[Index(n) * array.stride(0)];
     expect(copy.front() == 0 && copy.back() == tokens && std::is_sorted(copy.begin(), copy.end()),
@@ -177,14 +216,38 @@ class Call {
     const std::vector<Index> k = offsets(cu_seqlens_k, "cu_seqlens_k", keys_);
     expect(q.size() == k.size(), "cu_seqlens_k", "must be as long as cu_seqlens_q");
     for (size_t n = 0; n + 1 < q.size(); ++n) {
-      sequences.push_back({0, q[n], k[n], q[n + 1] - q[n], k[n + 1] - k[n]});
+      sequences.push_back({0, q[n], k[n], q[n + 1] - q[n], k[n + 1] - k[n], Index(n)});
+    }
+  }
+
+  // This copies the used entries of the table too. With no table, page n is sequence n's.
+  void read_pages(const Array& cu_seqlens_q, const Optional& table, const Array& seqlens_k) {
+    const std::vector<Index> q = offsets(cu_seqlens_q, "cu_seqlens_q", queries_);
+    const std::int32_t* lengths = integers(seqlens_k, "seqlens_k", 1);
+    const std::int32_t* entries = table ? integers(*table, "block_table", 2) : nullptr;
+    const Index count = q.size() - 1, room = table ? table->shape(1) : 1,
+                page_size = greater(keys_, 1);
+    expect(Index(seqlens_k.size()) == count && (!table || Index(table->shape(0)) == count),
+           "seqlens_k or block_table", "has the wrong number of sequences");
+    pages_.resize(count);
+    for (Index n = 0; n < count; ++n) {
+      const Index keys = lengths[n * seqlens_k.stride(0)];
+      expect(keys >= 0 && keys <= room * keys_, "seqlens_k", "has a length out of range");
+      for (Index used = 0; used < divide_up(keys, page_size); ++used) {
+        const Index page = table ? entries[n * table->stride(0) + used * table->stride(1)] : n;
+        expect(page >= 0 && page < pages_in_cache_, "block_table", "has a page out of range");
+        pages_[n].push_back(page);
+      }
+      sequences.push_back(
+          {0, q[n], 0, q[n + 1] - q[n], keys, n, pages_[n].data(), std::uint32_t(page_size)});
     }
   }
 
   Optional owned_[5];  // `problem` points into these
-  bool packed_;
-  Index batch_, queries_, keys_, heads_;
-  std::vector<float> sinks_;
+  bool packed_, paged_;
+  Index batch_, queries_, keys_, heads_, pages_in_cache_;  // `keys_` is a page's, in a cache
+  std::vector<float> sinks_, alibi_slopes_;
+  std::vector<std::vector<Index>> pages_;
 };
 
 void raise_pending_signal() {
@@ -216,7 +279,8 @@ struct Kernel {
 
   void backward(Call& call, const Array& out, const Array& lse, const Array& d_out,
                 const Array& delta, const Array& dq, const Array& dk, const Array& dv,
-                bool has_all_keys, int threads) const {
+                const Optional& d_mask, bool has_all_keys, int threads) const {
+    expect(!call.is_paged(), "a paged call", "has no backward pass");
     Problem& problem = call.problem;
     problem.has_all_keys = has_all_keys;
     problem.out = call.query_rows(out, "out", problem.value_dim);
@@ -226,6 +290,8 @@ struct Kernel {
     problem.dq = call.query_rows(dq, "dq", problem.head_dim);
     problem.dk = call.key_rows(dk, "dk", problem.head_dim, Dtype::kFloat32);
     problem.dv = call.key_rows(dv, "dv", problem.value_dim, Dtype::kFloat32);
+    if (d_mask) problem.d_mask = call.broadcast_scores(*d_mask, "d_mask");
+    expect(!d_mask || problem.d_mask.dtype == Dtype::kFloat32, "d_mask", "must be float32");
     nb::gil_scoped_release released;
     hotshoe::backward(*kernels, problem, call.sequences, std::max(threads, 1),
                       raise_pending_signal);
@@ -251,7 +317,9 @@ class Repeat {
 
   Repeat(const Kernel& kernel, Call& call, const Array& out, const Optional& lse)
       : kernel_(kernel), sequences_(call.sequences), out_bytes_(out.nbytes()) {
-    expect(!call.problem.sinks, "sinks", "cannot be part of a repeat");
+    const Problem& given = call.problem;
+    expect(!given.sinks && !given.alibi_slopes && given.dropout_p == 0 && !call.is_paged(),
+           "a repeat", "takes no sinks, slopes, dropout or pages");
     call.write_to(out, lse);
     problem_ = call.problem;
   }
@@ -288,15 +356,18 @@ NB_MODULE(_cpu, module) {
   });
   nb::class_<Call>(module, "Call")
       .def(nb::init<const Array&, const Array&, const Array&, const Optional&, const Optional&,
-                    const Optional&, const Optional&, const Optional&, double, Index, Index,
-                    double>(),
+                    const Optional&, const Optional&, const Optional&, const Optional&,
+                    const Optional&, const Optional&, double, Index, Index, double, double,
+                    std::uint64_t>(),
            "q"_a, "k"_a, "v"_a, "cu_seqlens_q"_a.none(), "cu_seqlens_k"_a.none(),
-           "key_mask"_a.none(), "mask"_a.none(), "sinks"_a.none(), "scale"_a, "left"_a, "right"_a,
-           "softcap"_a);
+           "key_mask"_a.none(), "mask"_a.none(), "sinks"_a.none(), "alibi_slopes"_a.none(),
+           "block_table"_a.none(), "seqlens_k"_a.none(), "scale"_a, "left"_a, "right"_a,
+           "softcap"_a, "dropout_p"_a, "seed"_a);
   nb::class_<Kernel>(module, "Kernel")
       .def(nb::init<const std::string&>())
       .def("forward", &Kernel::forward, "call"_a, "out"_a, "lse"_a.none(), "threads"_a)
-      .def("backward", &Kernel::backward)
+      .def("backward", &Kernel::backward, "call"_a, "out"_a, "lse"_a, "d_out"_a, "delta"_a, "dq"_a,
+           "dk"_a, "dv"_a, "d_mask"_a.none(), "has_all_keys"_a, "threads"_a)
       .def("multiply_add", &Kernel::multiply_add)
       .def("read", &Kernel::read);
   nb::class_<Repeat>(module, "Repeat")

@@ -27,7 +27,7 @@ constexpr Index kScratchBytes = 8 << 20;      // per thread; only touched pages 
 
 enum class Dtype { kBFloat16, kFloat16, kFloat32, kFloat64, kBool };
 
-// Strides are in bytes. The elements of one head are adjacent.
+// Strides are in bytes. The elements of one head are adjacent. A cache's batch is its pages.
 struct View {
   char* data;
   Index batch, token, head;
@@ -35,7 +35,7 @@ struct View {
 
 // Strides are in bytes, and zero where the mask broadcasts.
 struct Mask {
-  const char* data;
+  char* data;
   Dtype dtype;
   Index batch, head, query, key;
 };
@@ -47,18 +47,28 @@ struct Problem {
   View q, k, v, out, lse;
   Mask mask, key_mask;
   const float* sinks;
+  const float* alibi_slopes;  // [sequence][head]
+  Index alibi_step;           // from one sequence's slopes to the next one's, or 0
   float scale, softcap;
+  double dropout_p;
+  std::uint64_t seed;
   Index left, right;  // the window, with causality folded in
 
   // For the backward pass. `delta` arrives as -d_lse and gains sum(out * d_out).
-  // It, `dk` and `dv` are float32, and the last two arrive zeroed.
+  // It, `dk`, `dv` and `d_mask` are float32, and the last three arrive zeroed.
   View d_out, delta, dq, dk, dv;
+  Mask d_mask;
   bool has_all_keys;  // if not, `out` and `lse` also cover keys of other calls, as in a ring
 };
 
 struct Sequence {
   Index batch, first_query, first_key;  // where it lies in the tensors
   Index queries, keys;
+  Index number;  // among the call's sequences
+
+  // In a paged cache, these say where its keys lie.
+  const Index* pages = nullptr;
+  std::uint32_t page_size = 0;
 };
 
 struct Range {
@@ -73,9 +83,11 @@ struct Task {
   // The max is a stored score: see kernel/scoring.h.
   float* partial;
 
-  // Backward: how far through the keys this task is, and the one that adds to dk and dv first.
-  Index progress;
-  const Task* predecessor;
+  // Backward: how far through the keys this task is, and the ones that add to its part of dk and
+  // dv, and of d_mask, before it.
+  Index progress = 0;
+  const Task* predecessor = nullptr;
+  const Task* mask_predecessor = nullptr;
 };
 
 // The splits of one sequence and KV head, whose partial results lie `stride` floats apart.

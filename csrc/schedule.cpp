@@ -1,6 +1,8 @@
 #include "schedule.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 
 namespace hotshoe {
 namespace {
@@ -120,7 +122,7 @@ class ForwardPlanner {
         const Range reach = keys_in_reach(problem_, sequence, own_rows);
         const Range own_keys{clamped(reach.begin, keys.begin, keys.end),
                              clamped(reach.end, keys.begin, keys.end)};
-        schedule_.tasks.push_back({sequence, own_heads, own_rows, own_keys, partial, 0, nullptr});
+        schedule_.tasks.push_back({sequence, own_heads, own_rows, own_keys, partial});
       }
     }
   }
@@ -149,6 +151,22 @@ Index backward_chunk(const Problem& problem, const Kernels& kernels, Index rows)
   const Index limit = clamped(resident_bytes(kernels) / row_bytes, 128, most);
   const Index tile = kernels.tile_rows;
   return tile * even_step(divide_up(rows, tile), limit / tile);
+}
+
+// Tasks share a part of d_mask along every axis on which the mask broadcasts. See Note [Turns].
+void order_mask_gradient(const Problem& problem, std::vector<Task>& tasks) {
+  const Mask& mask = problem.d_mask;
+  // Two chunks can each hold some of one query's heads.
+  const bool chunks_share = mask.query == 0 || (mask.head == 0 && problem.group > 1);
+  std::map<std::array<Index, 3>, const Task*> latest;
+  for (Task& task : tasks) {
+    const Task*& before =
+        latest[{mask.batch == 0 ? 0 : task.sequence.batch, mask.head == 0 ? 0 : task.kv_heads.begin,
+                chunks_share ? 0 : task.rows.begin}];
+    task.mask_predecessor = before, before = &task;
+    // Each walks all the keys, so none passes a block before all of the earlier ones have.
+    task.keys = {0, task.sequence.keys}, task.progress = 0;
+  }
 }
 
 }  // namespace
@@ -186,7 +204,7 @@ Schedule schedule_backward(const Problem& problem, const std::vector<Sequence>& 
       const Range keys = keys_in_reach(problem, sequence, own_rows);
       const Index start = round_down(keys.begin, kKeyBlock);
       for (Index head = 0; head < problem.kv_heads; ++head) {
-        tasks.push_back({sequence, {head, head + 1}, own_rows, keys, nullptr, start, nullptr});
+        tasks.push_back({sequence, {head, head + 1}, own_rows, keys, nullptr, start});
       }
     }
   }
@@ -194,6 +212,7 @@ Schedule schedule_backward(const Problem& problem, const std::vector<Sequence>& 
     const bool is_first = task.rows.end == all_rows(problem, task.sequence).end;
     task.predecessor = is_first ? nullptr : &task - problem.kv_heads;
   }
+  if (problem.d_mask.data) order_mask_gradient(problem, tasks);
   return schedule;
 }
 

@@ -16,6 +16,7 @@ from hotshoe.core.call import Call
 from hotshoe.core.causes import error_line
 from hotshoe.core.devices import synchronize
 from hotshoe.core.errors import RefusalError
+from hotshoe.core.layout import Packing
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel, Provider
 from hotshoe.verify.results import Finding
@@ -26,9 +27,11 @@ Mode = Callable[[Attend, Tensor, Tensor, Tensor], Any]  # makes the call, and re
 
 _GQA = dict(heads=8, kv_heads=2, head_dim=128, value_dim=128)
 _PACK = dict(_GQA, packed=True, return_lse=True)
+_PAGED = dict(_GQA, paged=True, page_size=256, causal=True)
 _UNEQUAL = Lengths((700, 1, 333, 64), (1100, 257, 333, 40))
 _SQUARE = Lengths((300,), (300,))
 _DECODING = Lengths((1,), (2100,))
+_PAGED_DECODING = Lengths((1, 1, 1), (2100, 7, 256))
 
 
 def _cases(**cases: tuple[dict[str, Any], Lengths]) -> dict[str, Case]:
@@ -41,17 +44,22 @@ def _cases(**cases: tuple[dict[str, Any], Lengths]) -> dict[str, Case]:
 PACKED = _cases(
     GQA_with_LSE=(_PACK, _UNEQUAL),
     causal_GQA_with_LSE=(dict(_PACK, causal=True), _UNEQUAL),
+    pages=(_PAGED, _UNEQUAL),
 )
 COMPILED = _cases(
     causal=(dict(_GQA, causal=True), _SQUARE),
     packed_with_LSE=(dict(_PACK, causal=True), _UNEQUAL),
     gradients=(dict(_GQA, causal=True, gradients=True), _SQUARE),
+    dropout=(dict(_GQA, causal=True, gradients=True, dropout_p=0.125), _SQUARE),
+    ALiBi=(dict(_GQA, causal=True, alibi_slopes=True), _SQUARE),
+    pages=(_PAGED, _PAGED_DECODING),
 )
 CAPTURED = _cases(
     causal=(dict(_GQA, causal=True), _SQUARE),
     decoding=(dict(_GQA, causal=True), _DECODING),
     packed_with_LSE=(dict(_PACK, causal=True), _UNEQUAL),
     packed_float32=(dict(_PACK, dtype="float32"), _UNEQUAL),
+    pages=(_PAGED, _PAGED_DECODING),
 )
 
 
@@ -139,19 +147,16 @@ class _PublicCall(Kernel):
         given = call.request().options
         options = {name: value for name, value in call.options().items() if name in given}
         options["backend"] = self._backend
-        offsets: list[Any] = []
-        if call.packing is not None and self._mode is _capture:
-            offsets = [hotshoe.Offsets(side.offsets) for side in call.packing[:2]]
-        elif call.packing is not None:  # as most programs pass them: on the device, with bounds
-            offsets = [side.offsets for side in call.packing[:2]]
-            options["max_seqlen_q"], options["max_seqlen_k"] = call.longest()
-        function: Callable[..., Any] = hotshoe.varlen_attention if offsets else hotshoe.attention
-        plan = hotshoe.explain(call.q, call.k, call.v, *offsets, **options)
+        function: Callable[..., Any] = hotshoe.attention
+        if call.packing is not None:
+            function = hotshoe.paged_attention if call.is_paged() else hotshoe.varlen_attention
+            options |= self._layouts(call, call.packing)
+        plan = hotshoe.explain(call.q, call.k, call.v, **options)
         if plan.provider is None:
             raise plan.error()
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
-            return function(q, k, v, *offsets, **options)
+            return function(q, k, v, **options)
 
         try:
             result = self._mode(attend, call.q, call.k, call.v)
@@ -160,3 +165,17 @@ class _PublicCall(Kernel):
         except Exception as error:
             raise AdmittedCallError(error) from error
         return (result[0], result[1]) if call.return_lse else (result, None)
+
+    def _layouts(self, call: Call, packing: Packing) -> dict[str, Any]:
+        """As most programs pass them: on the device, with bounds. A capture takes `Offsets`."""
+        sides = {"q": packing.q} if call.is_paged() else {"q": packing.q, "k": packing.k}
+        found: dict[str, Any] = {}
+        for name, side in sides.items():
+            if self._mode is _capture:
+                found[f"cu_seqlens_{name}"] = hotshoe.Offsets(side.offsets)
+            else:
+                found |= {f"cu_seqlens_{name}": side.offsets, f"max_seqlen_{name}": side.longest}
+        if call.is_paged():
+            k = packing.k
+            found |= {"block_table": k.pages, "seqlens_k": k.used, "max_seqlen_k": k.longest}
+        return found

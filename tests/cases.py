@@ -4,7 +4,7 @@ import os
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from unittest import mock
 
 import torch
@@ -49,14 +49,30 @@ class Case:
     v: torch.Tensor
     offsets: tuple = ()
     options: dict = field(default_factory=dict)
+    kept: torch.Tensor = None  # dropout's mask, once `read_mask` has found it
 
     def run(self):
         call = hotshoe.varlen_attention if self.offsets else hotshoe.attention
-        return call(self.q, self.k, self.v, *self.offsets, return_lse=True, **self.options)
+        with torch.random.fork_rng():
+            torch.manual_seed(7)
+            return call(self.q, self.k, self.v, *self.offsets, return_lse=True, **self.options)
 
     def expected(self, dtype=torch.float64):
         call = oracle.packed if self.offsets else oracle.dense
-        return call(self.q, self.k, self.v, *self.offsets, dtype=dtype, **self.options)
+        options = dict(self.options, dtype=dtype, kept=self.kept)
+        return call(self.q, self.k, self.v, *self.offsets, **options)
+
+    def read_mask(self):
+        """Where V is an identity matrix, the output is the dropped weights."""
+        keys = self.v.shape[-3]
+        options = {name: it for name, it in self.options.items() if name != "alibi_slopes"}
+        columns = []
+        with torch.no_grad():
+            for part in torch.eye(keys, max(keys, 1), dtype=self.v.dtype).split(1024, 1):
+                v = part[:, None].expand(*self.v.shape[:-1], -1)
+                columns.append(Case(self.q * 0, self.k, v, self.offsets, options).run()[0] != 0)
+        kept = torch.cat(columns, -1)[..., :keys].transpose(-2, -3)
+        self.kept = kept[None] if self.offsets else kept
 
     def __str__(self):
         options = {name: getattr(value, "shape", value) for name, value in self.options.items()}
@@ -81,7 +97,44 @@ def random_case(seed, dtype, random_lengths=None):
     q = _strided(rng, torch.randn(*q_shape, kv_heads * group, head_dim).to(dtype))
     k = _strided(rng, torch.randn(*k_shape, kv_heads, head_dim).to(dtype))
     v = _strided(rng, torch.randn(*k_shape, kv_heads, value_dim).to(dtype))
+    if rng.random() < 0.25:
+        sequences = len(offsets[0]) - 1 if offsets else len(q)
+        options["alibi_slopes"] = 0.3 * torch.rand(rng.choice(((), (sequences,))) + q.shape[-2:-1])
     return Case(q, k, v, offsets, options)
+
+
+def with_dropout(case, seed):
+    """Half precision gets an exact gain, or the rounding of `out` would count against `dq`."""
+    rates = (0.1, 0.25, 0.6) if case.q.dtype == torch.float32 else (0.5,)
+    case.options["dropout_p"] = random.Random(seed).choice(rates)
+    return case
+
+
+def in_pages(case, seed):
+    """The arguments of `paged_attention` for a case without masks. All that is unused is poison."""
+    rng = random.Random(seed)
+    lengths = [case.k.shape[1]] * len(case.k)
+    if case.offsets:
+        lengths = [end - start for start, end in pairwise(case.offsets[1])]
+    size = rng.choice((1, 3, 16, 100, 256, None))
+    has_table, size = size is not None, size or max(lengths) + 2
+    width = max(lengths) // size + 1
+    pages = list(range(len(lengths) * width))
+    if has_table:
+        rng.shuffle(pages)
+    table = torch.tensor(pages).view(-1, width)
+    caches = []
+    for tensor in (case.k, case.v):
+        cache = tensor.new_full((len(pages), size, *tensor.shape[-2:]), torch.nan)
+        for row, tokens in zip(table, tensor.flatten(0, -3).split(lengths), strict=True):
+            j = torch.arange(len(tokens))
+            cache[row[j // size], j % size] = tokens
+        caches.append(_strided(rng, cache))
+    lengths = torch.tensor(lengths)
+    table[torch.arange(width) * size >= lengths[:, None]] = rng.choice((-1, 2**31 - 1))
+    options = {name: it for name, it in case.options.items() if "mask" not in name}
+    options["cu_seqlens_q"] = case.offsets[0] if case.offsets else None
+    return (case.q, *caches, table if has_table else None, lengths), options
 
 
 def with_large_scores(case, seed):
@@ -151,10 +204,15 @@ def _strided(rng, tensor):
     return tensor
 
 
+def differentiable(case):
+    inputs = dict(q=case.q, k=case.k, v=case.v)
+    inputs |= {name: case.options.get(name) for name in ("sinks", "mask")}
+    return {name: it for name, it in inputs.items() if it is not None and it.is_floating_point()}
+
+
 def gradients(case, compute):
-    """Of q, k, v and any sinks, from `out` and `lse`. What comes in is the same in any dtype."""
-    inputs = [case.q, case.k, case.v, case.options.get("sinks")]
-    inputs = [t.requires_grad_() for t in inputs if t is not None]
+    """Of all that is `differentiable`, from `out` and `lse`. The same comes in for any dtype."""
+    inputs = [tensor.requires_grad_() for tensor in differentiable(case).values()]
     result, generator = compute(), torch.Generator().manual_seed(0)
     incoming = [torch.randn(t.shape, generator=generator).bfloat16().to(t.dtype) for t in result]
     incoming[1].masked_fill_(result[1] == oracle.NEVER, 0)
@@ -202,9 +260,8 @@ def assert_accurate(case, engines=ENGINES):
 def widened(case):
     """A float64 twin, whose gradients are not rounded on their way back to the inputs."""
     options = dict(case.options)
-    if "sinks" in options:
-        options["sinks"] = options["sinks"].detach().double()
-    return Case(*(t.detach().double() for t in (case.q, case.k, case.v)), case.offsets, options)
+    wide = {name: it.detach().double() for name, it in differentiable(case).items()}
+    return Case(*map(wide.pop, "qkv"), case.offsets, options | wide, case.kept)
 
 
 def assert_accurate_gradients(case, engines=ENGINES):
@@ -214,15 +271,34 @@ def assert_accurate_gradients(case, engines=ENGINES):
     for name in engines:
         with engine(name):
             found = gradients(case, case.run)
-        for of, ours, wanted, theirs in zip(
-            ("q", "k", "v", "sinks"), found, exact, plain, strict=False
-        ):
+        for of, ours, wanted, theirs in zip(differentiable(case), found, exact, plain, strict=True):
             label = f"{name}, d{of}, {case}"
             if dtype == torch.float32:
                 scale = max(1.0, wanted.abs().max().item()) if wanted.numel() else 1.0
                 assert_close(ours / scale, wanted / scale, 2e-5, label)
             else:
                 assert_within_twice_plain(ours.to(dtype), wanted, theirs, label)
+
+
+def assert_accurate_with_dropout(case, engines=ENGINES):
+    for name in engines:
+        with engine(name):
+            case.read_mask()
+        assert_accurate(case, [name])
+        assert_accurate_gradients(case, [name])
+
+
+def assert_paged_as_dense(case, seed, engines=ENGINES):
+    """`cpu` must give the same bits as for the same keys laid out densely."""
+    case.options = {name: it for name, it in case.options.items() if "mask" not in name}
+    arguments, options = in_pages(case, seed)
+    for name in engines:
+        with engine(name):
+            found, dense = (
+                hotshoe.paged_attention(*arguments, return_lse=True, **options),
+                case.run(),
+            )
+        torch.testing.assert_close(found, dense, atol=0, rtol=0, msg=f"{name}, {case}")
 
 
 def assert_weights_sum_to_one(case, engines=ENGINES):

@@ -12,6 +12,7 @@ import math
 import sys
 import types
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -58,7 +59,7 @@ class Habits:
     backward: bool = True
     dense_backward: bool = True
     sink_gradient: bool = False
-    ignores: tuple = ()  # of "sinks", "softcap", "window_size", "causal", "softmax_scale"
+    ignores: tuple = ()  # "sinks", or parameters such as "softcap", "causal" and "block_table"
     backward_ignores: tuple = ()
     refuses: tuple = ()  # these raise NotImplementedError
     top_left: bool = False
@@ -67,12 +68,20 @@ class Habits:
     reads_every_key: bool = False  # even those of a sequence with no queries
     one_query_each: bool = False  # assumed under GQA where max_seqlen_q is 1
     overwrites_k: bool = False
+    causal_alibi_by_key: bool = False  # it adds `slope * j`, which shifts the LSE
+    dropout_mask: str = "independent"  # or "same for all heads", or items, or calls
 
 
-_FA2 = Habits(extra_items=1, empty_lse=math.inf, bounds_window_by_keys=True, one_query_each=True)
+_FA2 = Habits(
+    extra_items=1,
+    empty_lse=math.inf,
+    bounds_window_by_keys=True,
+    one_query_each=True,
+    causal_alibi_by_key=True,
+)
 _TUPLE = Habits(lse_flags=(), always_tuple=True)
 _FA4 = Habits(lse_flags=("return_lse",), always_tuple=True, lse_gradient=True, sink_gradient=True)
-_VLLM = Habits(lse_flags=("return_softmax_lse",), backward=False)
+_VLLM = Habits(lse_flags=("return_softmax_lse",), backward=False, ignores=("dropout_p",))
 _AITER = Habits(lse_flags=("return_lse",), backward_ignores=("softcap",))
 _EARLY_FA4 = replace(
     _FA4, literal_minus_one=True, sink_gradient=False, backward_ignores=("softcap",)
@@ -188,7 +197,7 @@ def pretend(monkeypatch, host):
 
 def compute(release, q, k, v, *packing, **given):
     """`(out, lse)` from that release's kernel. `packing` is as in its varlen function, or None."""
-    given |= dict(zip(PACK_ARGUMENTS, packing, strict=False), q=q, k=k, v=v)
+    given = _unpaged(given | dict(zip(PACK_ARGUMENTS, packing, strict=False), q=q, k=k, v=v), ())
     packed = given.get("cu_seqlens_q") is not None
     _check_arguments(HABITS[release], packed, given)
     out, lse = _compute(HABITS[release], packed, given, ())
@@ -224,10 +233,12 @@ def differentiate(release, d_out, q, k, v, out, lse, targets, *packing, **given)
 
 
 def _attend(habits, calls, function, given):
-    q, k, v = given["q"], given["k"], given["v"]
     packed = function == VARLEN
     if not torch.compiler.is_compiling():
         calls.append({"function": function, **given})
+    given = _unpaged(given, habits.ignores)
+    q, k, v = given["q"], given["k"], given["v"]
+    if not torch.compiler.is_compiling():
         _check_arguments(habits, packed, given)
     out, lse = _compute(habits, packed, given, habits.ignores)
     if out.requires_grad and habits.backward_ignores:
@@ -251,6 +262,22 @@ def _attend(habits, calls, function, given):
         starts = given["cu_seqlens_q"][:-1, None] + torch.arange(given["max_seqlen_q"])
         lse = lse[:, starts.clamp(max=len(q) - 1)].transpose(0, 1)
     return (out.to(q.dtype), lse, *[v.new_empty(0)] * habits.extra_items)
+
+
+def _unpaged(given, ignored):
+    """A paged call as a pack."""
+    name = "page_table" if "page_table" in given else "block_table"
+    if (table := given.get(name)) is None:
+        return given
+    assert (table.dtype, table.is_contiguous()) == (torch.int32, True)
+    if name in ignored:
+        table = torch.arange(table.numel()).view(table.shape)
+    lengths = given.get("seqused_k")
+    lengths = (given["cu_seqlens_k"].diff() if lengths is None else lengths).tolist()
+    k, v = (oracle.unpaged(given[it], table.tolist(), lengths) for it in "kv")
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+    longest = given.get("max_seqlen_k") or max(lengths)
+    return given | dict(k=k, v=v, cu_seqlens_k=offsets, seqused_k=None, max_seqlen_k=longest)
 
 
 def _check_arguments(habits, packed, given):
@@ -293,9 +320,21 @@ def _compute(habits, packed, given, ignored):
         sequence = (torch.arange(k.shape[1])[:, None] >= given["cu_seqlens_k"][1:]).sum(1)
         is_read = given["cu_seqlens_q"].diff()[sequence] > 0
         k, v = (torch.where(is_read[:, None, None], it, 0.0) for it in (k, v))
+    mask, kept = visible, None
+    if (slopes := given.get("alibi_slopes")) is not None:
+        bias = _alibi(habits, packed, given, slopes, q.shape[1], k.shape[1])
+        mask = bias.masked_fill(~visible, -math.inf)
+    if dropout_p := given.get("dropout_p", 0.0):
+        batch = 1 if habits.dropout_mask == "same for all items" else len(q)
+        heads = 1 if habits.dropout_mask == "same for all heads" else q.shape[2]
+        is_fixed = habits.dropout_mask == "same for all calls"
+        generator = dict(generator=torch.Generator().manual_seed(0)) if is_fixed else {}
+        kept = torch.rand(batch, heads, *visible.shape, **generator) >= dropout_p
     out, lse = oracle.dense(
         *(q, k, v),
-        mask=visible,
+        mask=mask,
+        dropout_p=dropout_p,
+        kept=kept,
         softmax_scale=given.get("softmax_scale"),
         softcap=None
         if "softcap" in ignored
@@ -308,16 +347,35 @@ def _compute(habits, packed, given, ignored):
     return (out[0], lse[0]) if packed else (out, lse)
 
 
-def _visible(habits, packed, given, queries, keys):
-    """(queries, keys). For a pack, one mask over all tokens, which torch.compile can trace."""
+def _alibi(habits, packed, given, slopes, queries, keys):
+    assert (slopes.dtype, slopes.is_contiguous()) == (torch.float32, True)
+    sequence, start, _, p = _places(habits, packed, given, queries, keys)
+    if slopes.ndim == 2:
+        assert len(slopes) == (len(given["cu_seqlens_q"]) - 1 if packed else len(given["q"]))
+    by_query = slopes.ndim == 2 and packed
+    slopes = slopes[sequence].T[..., None] if by_query else slopes[..., None, None]
+    j = torch.arange(keys)
+    if habits.causal_alibi_by_key and given.get("causal"):
+        return slopes.double() * (j - start[:, None])
+    return -slopes.double() * (p[:, None] - j).abs()
+
+
+def _places(habits, packed, given, queries, keys):
+    """For each query: its sequence, that one's first key and end, and the key that it meets."""
     cu_q = given["cu_seqlens_q"].long() if packed else torch.arange(2) * queries
     cu_k = given["cu_seqlens_k"].long() if packed else torch.arange(2) * keys
-    i, j = torch.arange(queries), torch.arange(keys)
+    i = torch.arange(queries)
     sequence = (i[:, None] >= cu_q[1:]).sum(1)
     start, end = cu_k[sequence], cu_k[sequence + 1]
     if given.get("seqused_k") is not None:
         end = start + given["seqused_k"][sequence]
     p = i - cu_q[sequence] + start if habits.top_left else i - cu_q[sequence + 1] + end
+    return sequence, start, end, p
+
+
+def _visible(habits, packed, given, queries, keys):
+    """(queries, keys). For a pack, one mask over all tokens, which torch.compile can trace."""
+    (_, start, end, p), j = _places(habits, packed, given, queries, keys), torch.arange(keys)
     left, right = (given.get("window_size") or (None, None))[:2]
     if not habits.literal_minus_one or (left, right) == (-1, -1):
         left, right = (None if side == -1 else side for side in (left, right))

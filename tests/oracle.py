@@ -19,9 +19,15 @@ def dense(
     window_size=None,
     softcap=None,
     sinks=None,
+    alibi_slopes=None,
+    dropout_p=0.0,
+    kept=None,
     dtype=torch.float64,
 ):
-    """`(out, lse)`. With a narrower `dtype` it is plain torch arithmetic in that dtype."""
+    """`(out, lse)`. With a narrower `dtype` it is plain torch arithmetic in that dtype.
+
+    `kept` is dropout's mask, as (B, H, Lq, Lk).
+    """
     batch, queries, heads, head_dim = q.shape
     keys = k.shape[1]
     kv_head = torch.arange(heads) // (heads // k.shape[2])
@@ -45,6 +51,8 @@ def dense(
     s = torch.einsum("bihd,bjhd->bhij", q, k) * scale
     if softcap is not None and softcap > 0:
         s = softcap * torch.tanh(s / softcap)
+    if alibi_slopes is not None:
+        s = s - (alibi_slopes.double()[..., None, None] * (p - j).abs()).to(dtype)
     if mask is not None and mask.dtype == torch.bool:
         visible = visible & mask
     elif mask is not None:
@@ -59,14 +67,30 @@ def dense(
     s = torch.where(empty, 0, s)
     weights = torch.where(empty, 0, s.softmax(-1))[..., :keys]
     lse = torch.where(empty[..., 0], NEVER, s.logsumexp(-1))
+    if dropout_p:
+        weights = torch.where(kept, weights / (1 - dropout_p), 0)
     return torch.einsum("bhij,bjhd->bihd", weights, v), lse
 
 
-def packed(q, k, v, cu_seqlens_q, cu_seqlens_k=None, **options):
+def packed(q, k, v, cu_seqlens_q, cu_seqlens_k=None, alibi_slopes=None, kept=None, **options):
+    """`kept` is (1, H, Tq, Tk)."""
     cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
     spans = (pairwise([0, *map(int, offsets)]) for offsets in (cu_seqlens_q, cu_seqlens_k))
-    parts = [
-        dense(q[None, a:b], k[None, c:d], v[None, c:d], **options)
-        for (a, b), (c, d) in zip(*spans, strict=True)
-    ]
+    parts = []
+    for n, ((a, b), (c, d)) in enumerate(zip(*spans, strict=True)):
+        is_shared = alibi_slopes is None or alibi_slopes.numel() == q.shape[1]
+        options["alibi_slopes"] = alibi_slopes if is_shared else alibi_slopes[max(n - 1, 0)]
+        options["kept"] = None if kept is None else kept[:, :, a:b, c:d]
+        parts.append(dense(q[None, a:b], k[None, c:d], v[None, c:d], **options))
     return torch.cat([out[0] for out, _ in parts]), torch.cat([lse[0] for _, lse in parts], -1)
+
+
+def unpaged(cache, table, lengths):
+    """The tokens of all sequences, end to end."""
+    size = cache.shape[1]
+    tokens = [
+        cache[b if table is None else table[b][j // size], j % size]
+        for b, length in enumerate(lengths)
+        for j in range(length)
+    ]
+    return torch.stack(tokens) if tokens else cache.new_empty(0, *cache.shape[2:])

@@ -336,6 +336,9 @@ def test_a_zero_tensor_has_no_memory_and_reads_as_zeros():
         dict(cu_seqlens_k=torch.tensor([0, 10])),
         dict(sinks=torch.zeros(1)),
         dict(mask=torch.zeros(1, 1, 1, 1)),
+        dict(alibi_slopes=torch.zeros(1, 1)),
+        dict(alibi_slopes=torch.zeros(2, 2)),
+        dict(seqlens_k=torch.tensor([10], dtype=torch.int32)),
     ],
     ids=lambda changed: next(iter(changed)),
 )
@@ -345,6 +348,9 @@ def test_the_extension_checks_its_arrays_itself(changed):
         dict(q=tokens, k=tokens, v=tokens, cu_seqlens_q=offsets, cu_seqlens_k=offsets) | changed
     )
     capsules = {name: to_dlpack(tensor) for name, tensor in arrays.items()}
-    absent = dict(key_mask=None, mask=None, sinks=None)
+    absent = dict.fromkeys(
+        ["key_mask", "mask", "sinks", "alibi_slopes", "block_table", "seqlens_k"]
+    )
+    numbers = dict(scale=1.0, left=-1, right=-1, softcap=0.0, dropout_p=0.0, seed=0)
     with pytest.raises(hotshoe.InputError):
-        cpu._extension().Call(**absent | capsules, scale=1.0, left=-1, right=-1, softcap=0.0)
+        cpu._extension().Call(**absent | capsules, **numbers)

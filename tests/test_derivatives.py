@@ -190,13 +190,13 @@ def test_a_mapped_input_that_needs_a_gradient_gets_it(name):
         found = vmap(lambda it: hotshoe.attention(*inputs, **{name: it}))(values)
     expected = torch.stack([oracle.dense(*inputs, **{name: it})[0] for it in values])
     assert_close(*(torch.autograd.grad(out.square().sum(), values) for out in (found, expected)))
-    assert [it.provider for it in log.receipts] == ["torch-sdpa" if name == "mask" else "cpu"]
+    assert [it.provider for it in log.receipts] == ["cpu"]
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
 def test_or_is_refused_by_a_provider_without_one(wrap):
     inputs, masks = tensors(), torch.zeros(3, 5, 9, requires_grad=True)
-    mapped = wrap(vmap(lambda mask: hotshoe.attention(*inputs, mask=mask, backend="cpu")))
+    mapped = wrap(vmap(lambda mask: hotshoe.attention(*inputs, mask=mask, backend="torch-flash")))
     with pytest.raises(hotshoe.UnsupportedError) as caught:
         mapped(masks).sum().backward()
     assert codes(caught) == {"unsupported-mask-gradients"}

@@ -50,17 +50,13 @@ def test_hidden_keys_and_empty_rows_get_zero_gradients_even_beside_nan(name):
     assert not any(gradient[1, :30].any() for gradient in found)
 
 
-@pytest.mark.parametrize("shape", [(9, 11), (2, 1, 1, 11), (1, 4, 9, 11)])
-def test_a_float_mask_gets_its_gradient_or_is_refused(shape):
-    q, k, v = (torch.randn(2, length, heads, 8) for length, heads in ((9, 4), (11, 2), (11, 2)))
-    options = dict(mask=torch.randn(shape, requires_grad=True), causal=True, softcap=2.0)
-    found = hotshoe.attention(q, k, v, backend="reference", **options)
-    expected, _ = oracle.dense(q, k, v, **options)
-    assert_close(
-        *(torch.autograd.grad(t.square().sum(), options["mask"]) for t in (found, expected))
-    )
-    with pytest.raises(hotshoe.UnsupportedError, match=r"mask\.requires_grad"):
-        hotshoe.attention(q, k, v, backend="cpu", **options)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("sinks", [None, torch.tensor([-1.0, 0.0, 1.0, 3.0])])
+@pytest.mark.parametrize("shape", [(13, 11), (2, 1, 1, 11), (1, 4, 13, 11), (2, 4, 13, 1), (1, 1)])
+def test_a_float_mask_gets_its_gradient_however_it_broadcasts(shape, sinks, dtype):
+    q, k, v = (torch.randn(2, *it, 64).to(dtype) for it in ((13, 4), (11, 2), (11, 2)))
+    options = dict(mask=torch.randn(shape).to(dtype), sinks=sinks, causal=True, softcap=2.0)
+    assert_accurate_gradients(Case(q, k, v, options=options))
 
 
 @pytest.mark.parametrize("provider", ["cpu", "reference"])
@@ -106,6 +102,8 @@ def test_random_calls_with_large_scores_that_float32_holds_exactly():
         case.options |= dict(softmax_scale=0.25)
         if "mask" in case.options and case.options["mask"].is_floating_point():
             case.options["mask"] = case.options["mask"].round()
+        if "alibi_slopes" in case.options:
+            case.options["alibi_slopes"] = case.options["alibi_slopes"].mul(8).round() / 8
         case.q, case.k = case.q.round(), case.k.round()
         case.q[..., 0] = case.k[..., 0] = 1024
         twin = widened(case)

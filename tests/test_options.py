@@ -28,7 +28,9 @@ def keywords(function):
 def test_the_public_calls_offer_the_tables_options_and_no_others():
     lengths = {"max_seqlen_q", "max_seqlen_k"}
     assert keywords(hotshoe.attention) == {*OPTIONS, "backend"}
-    assert keywords(hotshoe.explain) == {*OPTIONS, *lengths, "backend"}
+    assert keywords(hotshoe.explain) == {*OPTIONS, *lengths, "block_table", "seqlens_k", "backend"}
+    for_pages = {*OPTIONS, *lengths, "cu_seqlens_q", "backend"} - {*DENSE_ONLY, "dropout_p"}
+    assert keywords(hotshoe.paged_attention) == for_pages
     assert keywords(hotshoe.varlen_attention) == {*OPTIONS, *lengths, "backend"} - DENSE_ONLY
 
 
@@ -37,6 +39,7 @@ def test_the_public_calls_offer_the_tables_options_and_no_others():
     [
         (hotshoe.attention, "hotshoe.api", "dispatch.attend"),
         (hotshoe.varlen_attention, "hotshoe.api", "dispatch.attend"),
+        (hotshoe.paged_attention, "hotshoe.api", "checked_call"),
         (hotshoe.explain, "hotshoe.api", "checked_call"),
         (hotshoe.distributed.ring_attention, "hotshoe.distributed.api", "functools.partial"),
         (hotshoe.distributed.ulysses_attention, "hotshoe.distributed.api", "functools.partial"),
@@ -44,7 +47,7 @@ def test_the_public_calls_offer_the_tables_options_and_no_others():
 )
 def test_a_public_call_passes_on_every_option_under_its_own_name(function, module, receiver):
     given = {name: object() for name in keywords(function) & OPTIONS.keys()}
-    inputs = [None] * (4 if function is hotshoe.varlen_attention else 3)
+    inputs = [None] * {hotshoe.varlen_attention: 4, hotshoe.paged_attention: 5}.get(function, 3)
     with (
         mock.patch(f"{module}.{receiver}", side_effect=InterruptedError) as received,
         pytest.raises(InterruptedError),
@@ -87,7 +90,7 @@ NEW_OPTION = [
     (
         "core/options.py",
         ")\n\n# What a call asks for",
-        '    Option("gain", 1.0, "checked_number", 18, "float gain=1.0",\n'
+        '    Option("gain", 1.0, "checked_number", 23, "float gain=1.0",\n'
         '           (Feature("gain", "gain={r.gain}"),), sample=2.0),\n',
     ),
     ("api.py", "    causal: bool = False,\n", "    gain: float = 1.0,\n"),

@@ -153,7 +153,7 @@ def test_explain_runs_nothing_and_gives_each_rejection():
 
 
 def test_auto_warns_once_when_only_reference_is_left(forgotten):
-    options = dict(mask=torch.zeros(4, 4, requires_grad=True), softcap=3.0)
+    options = dict(q=Q.double(), softcap=3.0, sinks=torch.zeros(Q.shape[2]))
     with pytest.warns(hotshoe.FallbackWarning, match="only the slow reference") as seen:
         assert [ran(**options), ran(causal=True, **options)] == ["reference"] * 2
     assert len(seen) == 1

@@ -2,7 +2,8 @@
 //
 //   dS = P * (d_out . v - delta)    dq = scale * dS k    dk = scale * dS' q    dv = P' d_out
 //
-// A task owns its rows' dq. Its share of dk and dv is added in turn: see Note [Turns].
+// Dropout multiplies d_out . v there, and P in dv, by 0 or by its gain. dS is also the gradient of
+// a float mask. A task owns its rows' dq. Its other shares are added in turn: see Note [Turns].
 //
 // Note [Same weights]. P has to be what the forward pass used: exp turns one rounding step of a
 // large score into a large factor. So q . k is summed in the forward pass's order, which differs
@@ -39,6 +40,7 @@ class Backward {
         task_(task),
         tiles_(problem, task, arena),
         scorer_(problem, task, tiles_, arena),
+        dropout_(problem, task, tiles_, arena),
         value_words_(words_in<T>(problem.value_dim)),
         q_chunks_(int(divide_up(problem.head_dim, kChunk))),
         decoded_q_(suits_decode(task.sequence.queries * problem.group, task.sequence.keys)
@@ -52,6 +54,7 @@ class Backward {
         dq_(arena.take(tiles_.buffer_size(problem.head_dim))),
         d_weights_(arena.take((kKeyBlock + 1) * kTileRows)),
         slopes_(scorer_.scoring.is_capped ? arena.take(kKeyBlock * kTileRows) : nullptr),
+        gains_(dropout_.is_on ? arena.take(kKeyBlock * kTileRows) : nullptr),
         q_(arena, words_in<T>(tiles_.padded_rows), problem.head_dim),
         d_out_(arena, words_in<T>(tiles_.padded_rows), problem.value_dim),
         k_(arena, words_in<T>(kKeyBlock), problem.head_dim),
@@ -66,6 +69,9 @@ class Backward {
     problem_.has_all_keys&& has_large_lse() ? repeat_softmax() : weigh_by_lse();
     const Range keys = task_.keys;
     for (Index start = round_down(keys.begin, kKeyBlock); start < keys.end; start += kKeyBlock) {
+      if (task_.mask_predecessor) {  // where the mask is one number for all keys, for all of them
+        wait_for(*task_.mask_predecessor, problem_.d_mask.key ? start + kKeyBlock : keys.end);
+      }
       const bool has_gradients = visit_block(start);
       if (task_.predecessor) wait_for(*task_.predecessor, start + kKeyBlock);
       if (has_gradients) {
@@ -253,18 +259,32 @@ class Backward {
     const Vectors d_out{d_out_in_lanes_ + Tiles::lane_of(tile.first, value_words_), kTileRows};
     multiply<kPaired<T>, Width>({v_.row(slots.begin), v_.stride, 1}, slots.count(), d_out,
                                 value_words_, Store{d_weights_, kTileRows}, prefetcher_);
+    if (gains_) find_gains<Width>(tile, slots);
     differentiate_softmax<Width>(tile, slots);
+    if (problem_.d_mask.data) add_to_mask_gradient(tile, slots);
     multiply<kPaired<T>, Width>(
         {k_.row(slots.begin / kPerWord<T>), 1, k_.stride}, problem_.head_dim,
         {scorer_.scores, kTileRows}, words_in<T>(slots.count()),
         Add{dq_ + Tiles::lane_of(tile.first, problem_.head_dim)}, prefetcher_);
   }
 
+  template <int Width>
+  __attribute__((noinline)) void find_gains(const Tile& tile, Slots slots) {
+    float* const gains = gains_;
+    const Ints gain = Ints(splat(dropout_.gain));
+    dropout_.for_each<1, Width>(tile, scorer_.block, slots, [=](int place, Ints keeps) {
+      at(gains + place) = Floats(gain & keeps);
+    });
+  }
+
   // Leaves P and dS as [slot][row] for dv and dk, and words of dS in place of the scores for dq.
+  // For a mask, dS from before the cap replaces `d_weights_`.
   template <int Width>
   void differentiate_softmax(const Tile& tile, Slots slots) {
     float* const scores = scorer_.scores;
-    const float* const d_weights = d_weights_;
+    float* const d_weights = d_weights_;
+    const float* const gains = gains_;
+    const bool is_for_mask = problem_.d_mask.data;
     const float* const slopes = slopes_;
     const float unit = unit_, to_exp2 = to_exp2_;
     const Index stride = weights_.stride * kPerWord<T>;
@@ -280,8 +300,12 @@ class Backward {
       const int place = slot * kTileRows + v * kLanes;
       // Rounded as the forward pass rounded its maximum, or a huge score would miss its own LSE.
       const Floats score = rounded(at(scores + place) * unit);
-      const Floats weight = exp2_for<T>((score - shift[v]) * to_exp2) * factor[v];
-      Floats found = weight * (at(d_weights + place) - delta[v]);
+      Floats weight = exp2_for<T>((score - shift[v]) * to_exp2) * factor[v];
+      Floats d_weight = at(d_weights + place);
+      if (gains) d_weight *= at(gains + place);
+      Floats found = weight * (d_weight - delta[v]);
+      if (gains) weight *= at(gains + place);
+      if (is_for_mask) at(d_weights + place) = found;
       if (slopes) found *= at(slopes + place);
       store(weights + slot * stride + v * kLanes, weight);
       store(d_scores + slot * stride + v * kLanes, found);
@@ -296,6 +320,29 @@ class Backward {
           word = Isa::pack_pairs(word, slot + 1 < count ? d_score(slot + 1, v) : Floats{});
         }
         at(scores + slot / kPerWord<T> * kTileRows + v * kLanes) = word;
+      }
+    }
+  }
+
+  __attribute__((noinline)) void add_to_mask_gradient(const Tile& tile, Slots slots) const {
+    const Mask& d_mask = problem_.d_mask;
+    const KeyBlock& block = scorer_.block;
+    for (int first = 0; first < tile.rows; first += kLanes) {
+      for (int done = 0; done < slots.count(); done += kLanes) {
+        const int slot = slots.begin + done, count = int(lesser(kLanes, slots.end - slot));
+        const bool is_run = d_mask.key == sizeof(float) && block.is_unbroken(slot, count);
+        Floats square[kLanes];
+        for (int n = 0; n < kLanes; ++n)
+          square[n] = at(d_weights_ + (done + n) * kTileRows + first);
+        transpose(square);
+        for (int lane = 0; lane < lesser(kLanes, tile.rows - first); ++lane) {
+          char* const row = mask_row(d_mask, task_.sequence, tiles_.row(tile.first + first + lane));
+          const auto total = [&](int n) {
+            return reinterpret_cast<float*>(row + block.key(slot + n) * d_mask.key);
+          };
+          if (is_run) store(total(0), load(total(0), count) + square[lane], count);
+          for (int n = 0; !is_run && n < count; ++n) *total(n) += square[lane][n];
+        }
       }
     }
   }
@@ -328,6 +375,7 @@ class Backward {
   Task& task_;
   const Tiles tiles_;
   TileScores<T> scorer_;
+  const TileDropout dropout_;
   const int value_words_, q_chunks_;
   Chunk* const decoded_q_;  // [row][chunk], or null if the forward pass ran in tiles
   float* const lse_;
@@ -340,6 +388,7 @@ class Backward {
   float* const dq_;                  // [tile][element][row]
   float* const d_weights_;           // [slot][row of a tile]
   float* const slopes_;              // likewise
+  float* const gains_;               // likewise: what dropout multiplies each weight by
   const Matrix q_, d_out_;           // [word of rows][element]
   const Matrix k_;                   // [word of slots][element]
   const Matrix v_;                   // [slot][word]

@@ -33,6 +33,7 @@ class Decode {
       : problem_(problem),
         task_(task),
         scoring_(problem),
+        dropout_(problem, task.sequence),
         batches_(int(divide_up(task.rows.end, kFewRows))),
         rows_(int(divide_up(task.rows.end, batches_))),
         states_(int(size_of(task.kv_heads)) * batches_ * rows_),
@@ -52,6 +53,7 @@ class Decode {
       if (!select_block({done, lesser(done + kKeyBlock, keys)})) continue;
       with_count<kFewRows>(rows_, [&](auto rows) { score_block<decltype(rows)::value>(); });
       for (int state = 0; state < states_; ++state) update_softmax(state);
+      for (int state = 0; dropout_.is_on && state < states_; ++state) drop_weights(state);
       with_count<kFewRows>(rows_, [&](auto rows) { add_block<decltype(rows)::value>(); });
     }
     for (int state = 0; state < states_; ++state) write(state);
@@ -92,14 +94,16 @@ class Decode {
   // Slots past the last repeat it. The rows of the next visit lie `ahead` bytes on.
   template <int Rows, int AtOnce, class Visit>
   HOTSHOE_INLINE void visit_rows(const View view, Visit visit) const {
-    const char* const first = key_row<char>(view, task_.sequence, task_.kv_heads.begin, 0);
+    const Sequence sequence = task_.sequence;
+    const Index first_head = task_.kv_heads.begin;
     const Index tokens_on = problem_.mask.data ? AtOnce : AtOnce / kStrands;
     const int count = block_.count(), heads = int(size_of(task_.kv_heads));
     for (int slot = 0; slot < count; slot += AtOnce) {
       const char* rows[AtOnce];
       HOTSHOE_UNROLL
       for (int n = 0; n < AtOnce; ++n) {
-        rows[n] = first + block_.key(int(lesser(slot + n, count - 1))) * view.token;
+        rows[n] =
+            key_row<char>(view, sequence, first_head, block_.key(int(lesser(slot + n, count - 1))));
       }
       for (int head = 0; head < heads; ++head) {
         const T* own[AtOnce];
@@ -139,13 +143,14 @@ class Decode {
   HOTSHOE_INLINE void update_softmax(int state) {
     float* const scores = scores_ + state * kKeyBlock;
     const int count = block_.count();
-    const Index own = diagonal(task_.sequence, row_of(state).query);
+    const Row row = row_of(state);
+    const Index own = diagonal(task_.sequence, row.query);
+    if (scoring_.is_adjusted) adjust(scores, row);
     const Range reach{own - problem_.left, own + problem_.right + 1};
     const Floats previous = splat(max_[state]);
     Floats max = previous;
     for (int slot = 0; slot < count; slot += kLanes) {
       Floats score = at(scores + slot);
-      if (scoring_.is_adjusted) score = adjusted(score, state, slot);
       const Ints is_visible = (lane_numbers() < count - slot) & block_.holds(slot, reach);
       score = is_visible ? score : splat(-kInfinity);
       at(scores + slot) = score;
@@ -167,22 +172,38 @@ class Decode {
     sums_[state] = sums_[state] * kept + sum;
   }
 
-  __attribute__((noinline)) Floats adjusted(Floats dots, int state, int slot) const {
-    const Floats score = scoring_.adjusted(dots);
-    return problem_.mask.data ? Scoring::biased(score, bias(state, slot)) : score;
+  __attribute__((noinline)) void adjust(float* scores, Row row) const {
+    const Scoring rule = scoring_;  // a local cannot alias the scores
+    const bool has_alibi = problem_.alibi_slopes;
+    const Floats slope = splat(has_alibi ? alibi_slope_of(problem_, task_.sequence, row) : 0);
+    const std::uint32_t aligned = std::uint32_t(diagonal(task_.sequence, row.query));
+    for (int slot = 0; slot < block_.count(); slot += kLanes) {
+      Floats score = rule.adjusted(at(scores + slot));
+      if (has_alibi) score = Scoring::penalised(score, slope, block_.keys(slot) - aligned);
+      at(scores + slot) = problem_.mask.data ? Scoring::biased(score, bias(row, slot)) : score;
+    }
   }
 
-  Floats bias(int state, int slot) const {
-    const char* const row[] = {mask_row(problem_.mask, task_.sequence, row_of(state))};
+  __attribute__((noinline)) void drop_weights(int state) {
+    const std::uint64_t bits = dropout_.bits_of(row_of(state));
+    const std::uint32_t low = std::uint32_t(bits), high = std::uint32_t(bits >> 32);
+    for (int slot = 0; slot < block_.count(); slot += kLanes) {
+      Floats& weights = at(scores_ + state * kKeyBlock + slot);
+      weights = Floats(Ints(weights) & dropout_.keeps(low, high, block_.keys(slot)));
+    }
+  }
+
+  Floats bias(Row row, int slot) const {
+    const char* const rows[] = {mask_row(problem_.mask, task_.sequence, row)};
     Floats found[1];
-    block_.biases(problem_.mask, row, slot, block_.count() - slot, found);
+    block_.biases(problem_.mask, rows, slot, block_.count() - slot, found);
     return found[0];
   }
 
   bool is_masked_out() const {
     for (int state = 0; state < states_; ++state) {
       for (int slot = 0; slot < block_.count(); slot += kLanes) {
-        if (Isa::any(bias(state, slot) != -kInfinity)) return false;
+        if (Isa::any(bias(row_of(state), slot) != -kInfinity)) return false;
       }
     }
     return true;
@@ -205,6 +226,7 @@ class Decode {
   const Problem& problem_;
   const Task& task_;
   const Scoring scoring_;
+  const Dropout dropout_;
   const int batches_, rows_, states_, q_chunks_, v_chunks_;
   Chunk* const q_;       // [batch][chunk][row]
   Chunk* const values_;  // weighted sums, likewise

@@ -21,6 +21,7 @@ class Forward {
         task_(task),
         tiles_(problem, task, arena),
         scorer_(problem, task, tiles_, arena),
+        dropout_(problem, task, tiles_, arena),
         v_stride_(stride_for(problem.value_dim)),
         v_(arena.take(words_in<T>(kKeyBlock) * v_stride_)),
         values_(arena.take(tiles_.buffer_size(problem.value_dim))),
@@ -119,12 +120,14 @@ class Forward {
     const bool had_sums = tile.has_sums;
     tile.has_sums = true;
     if (weigh_in_one_pass(tile, slots, softmax, had_sums)) {
+      if (dropout_.is_on) drop_weights<Width>(tile, slots);
       had_sums ? add_values<Width>(slots, Add{values}) : add_values<Width>(slots, Store{values});
       return;
     }
     scorer_.template compute<Width>(tile, slots, prefetcher_);
     Floats kept[Width];
     softmax.update(slots.count(), kept);
+    if (dropout_.is_on) drop_weights<Width>(tile, slots);
     had_sums ? add_values<Width>(slots, RescaleAndAdd{values, kTileRows, {kept}})
              : add_values<Width>(slots, Store{values});
   }
@@ -145,6 +148,15 @@ class Forward {
         [&](auto weigh) { scorer_.template dots<Width>(tile, slots, weigh, prefetcher_); });
   }
 
+  // The kept ones get their gain with the output.
+  template <int Width>
+  __attribute__((noinline)) void drop_weights(const Tile& tile, Slots slots) {
+    float* const weights = scorer_.scores;
+    dropout_.for_each<kPerWord<T>, Width>(tile, scorer_.block, slots, [=](int place, Ints keeps) {
+      at(weights + place) = Floats(Ints(at(weights + place)) & keeps);
+    });
+  }
+
   template <int Width, class Finish>
   void add_values(Slots slots, Finish finish) {
     multiply<kPaired<T>, Width>({v_ + slots.begin / kPerWord<T> * v_stride_, 1, v_stride_},
@@ -161,7 +173,8 @@ class Forward {
 
   void write_output(int first) const {
     const Floats sinks = sinks_of(problem_, [&](int lane) { return tiles_.row(first + lane); });
-    const Normaliser normalise(at(shift_ + first) * scorer_.scoring.unit, at(sum_ + first), sinks);
+    const Normaliser normalise(at(shift_ + first) * scorer_.scoring.unit, at(sum_ + first), sinks,
+                               dropout_.gain);
     const Sequence& sequence = task_.sequence;
     tiles_.unpack<T>(
         values_, first, problem_.value_dim, [&](int n) { return row_of(problem_.out, n); },
@@ -188,6 +201,7 @@ class Forward {
   const Task& task_;
   const Tiles tiles_;
   TileScores<T> scorer_;
+  const TileDropout dropout_;
   const int v_stride_;
   float* const v_;       // the block's values: [word of slots][element]
   float* const values_;  // their weighted sums: [tile][element][row]

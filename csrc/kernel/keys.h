@@ -41,6 +41,16 @@ class KeyBlock {
            (found < int(clamped(keys.end - start_, 0, kMaxLength)));
   }
 
+  // The vector of keys from `slot` on.
+  HOTSHOE_INLINE Bits keys(int slot) const {
+    return Bits(*reinterpret_cast<const Ints*>(offsets_ + slot)) + std::uint32_t(start_);
+  }
+
+  // Whether the keys of these slots are neighbours.
+  bool is_unbroken(int slot, int count) const {
+    return offsets_[slot + count - 1] - offsets_[slot] == count - 1;
+  }
+
   int count() const { return count_; }
   Index key(int slot) const { return start_ + offsets_[slot]; }
 
@@ -70,9 +80,9 @@ class KeyBlock {
         return load(reinterpret_cast<const Element*>(row + offset), count);
       });
     };
-    const bool is_unbroken = offsets_[slot + count - 1] - offsets_[slot] == count - 1;
+    const bool is_run = is_unbroken(slot, count);
     const auto is_run_of = [&](Dtype dtype, int bytes) {
-      return is_unbroken && mask.dtype == dtype && mask.key == bytes;
+      return is_run && mask.dtype == dtype && mask.key == bytes;
     };
     if (is_run_of(Dtype::kBool, 1)) {
       fill([&](const char* row) {
@@ -138,7 +148,7 @@ class KeyBlock {
   alignas(64) std::int32_t offsets_[kKeyBlock];
 };
 
-HOTSHOE_INLINE const char* mask_row(const Mask& mask, const Sequence& sequence, Row row) {
+HOTSHOE_INLINE char* mask_row(const Mask& mask, const Sequence& sequence, Row row) {
   return mask.data + sequence.batch * mask.batch + row.head * mask.head + row.query * mask.query;
 }
 

@@ -56,15 +56,15 @@ HOTSHOE_INLINE Floats shift_for(Floats max) { return max == -kInfinity ? Floats{
 // A finished softmax, with one row in each lane.
 class Normaliser {
  public:
-  // `sum` is that of exp(score - max). An absent sink is -inf.
-  HOTSHOE_INLINE Normaliser(Floats max, Floats sum, Floats sink) {
+  // `sum` is that of exp(score - max). An absent sink is -inf. `gain` is dropout's.
+  HOTSHOE_INLINE Normaliser(Floats max, Floats sum, Floats sink, float gain = 1) {
     max = rounded(max);
     max_ = Isa::max(max, sink);
     const Floats shift = shift_for(max_);
     const Floats kept = exp2((max - shift) * kLog2e);
     const Floats sunk = sink == kInfinity ? splat(1) : exp2((sink - shift) * kLog2e);
     total_ = sum * kept + sunk;
-    factor_ = kept / total_;
+    factor_ = kept / total_ * gain;
     is_blind_ = sum == 0;
   }
 

@@ -50,8 +50,12 @@ HOTSHOE_INLINE T* query_row(const View& view, const Sequence& sequence, Row row)
 
 template <class T>
 HOTSHOE_INLINE T* key_row(const View& view, const Sequence& sequence, Index kv_head, Index key) {
-  const Index token = sequence.first_key + key;
-  return reinterpret_cast<T*>(view.data + sequence.batch * view.batch + token * view.token +
+  Index batch = sequence.batch, token = sequence.first_key + key;
+  if (sequence.pages) {
+    batch = sequence.pages[std::uint32_t(key) / sequence.page_size];
+    token = std::uint32_t(key) % sequence.page_size;
+  }
+  return reinterpret_cast<T*>(view.data + batch * view.batch + token * view.token +
                               kv_head * view.head);
 }
 

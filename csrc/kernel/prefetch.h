@@ -24,6 +24,7 @@ class RowFetcher {
   void aim(const View& view, const Sequence& sequence, Index kv_head, Range keys, Index bytes,
            int steps) {
     if (size_of(keys) <= 0) return;
+    if (sequence.pages) keys.end = lesser(keys.end, round_up(keys.begin + 1, sequence.page_size));
     aim(view, key_row<char>(view, sequence, kv_head, keys.begin), size_of(keys), 1, bytes, steps);
   }
 

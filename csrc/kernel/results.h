@@ -1,7 +1,7 @@
 // Writing finished rows one at a time, and joining the results of split keys.
 #pragma once
 
-#include "operands.h"
+#include "dropout.h"
 #include "scoring.h"
 
 namespace hotshoe {
@@ -29,7 +29,8 @@ inline float* partial_row(const Problem& problem, const Task& task, Index kv_hea
 template <class T>
 void write_row(const Problem& problem, const Sequence& sequence, Row row, const float* values,
                float max, float sum) {
-  const Normaliser normalise(splat(max), splat(sum), splat(sink_of(problem, row)));
+  const Normaliser normalise(splat(max), splat(sum), splat(sink_of(problem, row)),
+                             Dropout::gain_of(problem));
   T* out = query_row<T>(problem.out, sequence, row);
   for (int n = 0; n < problem.value_dim; n += kLanes) {
     store(out + n, normalise(at(values + n)), problem.value_dim - n);

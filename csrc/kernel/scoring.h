@@ -2,9 +2,14 @@
 #pragma once
 
 #include "maths.h"
+#include "operands.h"
 
 namespace hotshoe {
 namespace {
+
+inline float alibi_slope_of(const Problem& problem, const Sequence& sequence, Row row) {
+  return problem.alibi_slopes[sequence.number * problem.alibi_step + row.head];
+}
 
 // Plain scores stay as q . k, and their scale is folded into the exponential. The others are
 // `adjusted` first. Either way a stored score times `unit` is the contract's score.
@@ -12,7 +17,7 @@ class Scoring {
  public:
   explicit Scoring(const Problem& problem)
       : is_capped(problem.softcap > 0),
-        is_adjusted(is_capped || problem.mask.data ||
+        is_adjusted(is_capped || problem.mask.data || problem.alibi_slopes ||
                     !(problem.scale > 1e-20f && problem.scale < 1e20f)),
         unit(is_adjusted ? 1 : problem.scale),
         to_exp2(unit * kLog2e),
@@ -28,6 +33,13 @@ class Scoring {
   HOTSHOE_INLINE Floats slope(Floats capped) const {
     const Floats squashed = capped / cap_;
     return 1.0f - squashed * squashed;
+  }
+
+  // ALiBi. `offset` is a key's index less that of the key with which its query is aligned.
+  static HOTSHOE_INLINE Floats penalised(Floats score, Floats alibi_slope, Bits offset) {
+    const Floats distance =
+        Floats(Bits(__builtin_convertvector(Ints(offset), Floats)) & 0x7FFFFFFF);
+    return score - rounded(alibi_slope * distance);
   }
 
   // A hidden key stays hidden even if its score is NaN.

@@ -5,6 +5,7 @@
 // lane-wise operations, and K and V are only ever broadcast.
 #pragma once
 
+#include "dropout.h"
 #include "keys.h"
 #include "product.h"
 #include "scoring.h"
@@ -59,6 +60,14 @@ class Tiles {
     return *reinterpret_cast<const Ints*>(queries_ + n) - queries_[origin];
   }
 
+  // A table of `value_of(row)`, which can be read in vectors.
+  template <class Value, class ValueOf>
+  const Value* tabulate(Arena& arena, ValueOf value_of) const {
+    Value* const table = arena.take<Value>(padded_rows);
+    for (int n = 0; n < padded_rows; ++n) table[n] = value_of(row(n));
+    return table;
+  }
+
   // Where row `n` lies in a buffer of [tile][element][row] with `size` elements.
   static Index lane_of(int n, int size) {
     return round_down(n, kTileRows) * round_up(size, kLanes) + n % kTileRows;
@@ -108,7 +117,11 @@ class TileScores {
         stride_(stride_for(words_)),
         q_(arena.take(tiles.buffer_size(words_))),
         k_(arena.take(kKeyBlock * stride_)),
-        bias_(problem.mask.data ? arena.take(kKeyBlock * kTileRows) : nullptr) {}
+        bias_(problem.mask.data ? arena.take(kKeyBlock * kTileRows) : nullptr) {
+    if (!problem.alibi_slopes) return;
+    alibi_slopes_ = tiles.tabulate<float>(
+        arena, [&](Row row) { return alibi_slope_of(problem, task.sequence, row); });
+  }
 
   template <class RowAt>
   void pack_queries(const Tile& tile, RowAt row_at) {
@@ -161,7 +174,7 @@ class TileScores {
   // The rest of `compute`, for dots that are in `scores` already.
   template <int Width>
   void finish(const Tile& tile, Slots slots, float* slopes) {
-    if (scoring.is_adjusted) adjust(slots, Width, slopes);
+    if (scoring.is_adjusted) adjust<Width>(tile, slots, slopes);
     hide_beyond_window<Width>(tile, slots);
     for (int v = 0; v < Width; ++v) {
       at(scores + slots.count() * kTileRows + v * kLanes) = splat(-kInfinity);
@@ -196,14 +209,29 @@ class TileScores {
     return Isa::any(any_visible);
   }
 
-  void adjust(Slots slots, int width, float* slopes) {
-    const Scoring rule = scoring;  // a local cannot alias the scores
+  template <int Width>
+  void adjust(const Tile& tile, Slots slots, float* slopes) {
+    // Locals cannot alias the scores.
+    const Scoring rule = scoring;
+    float* const all = scores;
+    const float* const bias = bias_;
+    const bool has_alibi = alibi_slopes_;
+    const std::uint32_t first = std::uint32_t(diagonal_of(tile.first));
+    Floats alibi_slopes[Width] = {};
+    Bits aligned[Width] = {};
+    for (int v = 0; has_alibi && v < Width; ++v) {
+      alibi_slopes[v] = at(alibi_slopes_ + tile.first + v * kLanes);
+      aligned[v] = Bits(tiles_.queries_past(tile.first, tile.first + v * kLanes)) + first;
+    }
     for (int slot = 0; slot < slots.count(); ++slot) {
-      for (int v = 0; v < width; ++v) {
+      const std::uint32_t key = std::uint32_t(block.key(slots.begin + slot));
+      HOTSHOE_UNROLL
+      for (int v = 0; v < Width; ++v) {
         const int place = slot * kTileRows + v * kLanes;
-        const Floats score = rule.adjusted(at(scores + place));
+        Floats score = rule.adjusted(at(all + place));
         if (slopes) at(slopes + place) = rule.slope(score);
-        at(scores + place) = bias_ ? Scoring::biased(score, at(bias_ + place)) : score;
+        if (has_alibi) score = Scoring::penalised(score, alibi_slopes[v], key - aligned[v]);
+        at(all + place) = bias ? Scoring::biased(score, at(bias + place)) : score;
       }
     }
   }
@@ -242,6 +270,44 @@ class TileScores {
   float* const q_;
   float* const k_;
   float* const bias_;
+  const float* alibi_slopes_ = nullptr;  // [row]
+};
+
+// Dropout for a task's tiles.
+class TileDropout : public Dropout {
+ public:
+  TileDropout(const Problem& problem, const Task& task, const Tiles& tiles, Arena& arena)
+      : Dropout(problem, task.sequence) {
+    if (!is_on) return;
+    low_ = tiles.tabulate<std::int32_t>(arena, [&](Row row) { return bits_of(row); });
+    high_ = tiles.tabulate<std::int32_t>(arena, [&](Row row) { return bits_of(row) >> 32; });
+  }
+
+  // Calls `take(place, keeps)` for each vector of [word][row], with `PerWord` slots in a word.
+  template <int PerWord, int Width, class Take>
+  HOTSHOE_INLINE void for_each(const Tile& tile, const KeyBlock& block, Slots slots,
+                               Take take) const {
+    const Dropout rule = *this;  // locals cannot alias what `take` writes
+    Bits low[Width], high[Width];
+    for (int v = 0; v < Width; ++v) {
+      low[v] = Bits(*reinterpret_cast<const Ints*>(low_ + tile.first + v * kLanes));
+      high[v] = Bits(*reinterpret_cast<const Ints*>(high_ + tile.first + v * kLanes));
+    }
+    for (int slot = slots.begin; slot < slots.end; slot += PerWord) {
+      const std::uint32_t key = std::uint32_t(block.key(slot));
+      const std::uint32_t next = std::uint32_t(block.key(int(lesser(slot + 1, slots.end - 1))));
+      HOTSHOE_UNROLL
+      for (int v = 0; v < Width; ++v) {
+        Ints keeps = rule.keeps(low[v], high[v], key);
+        if (PerWord == 2) keeps = (keeps & 0xFFFF) | (rule.keeps(low[v], high[v], next) & ~0xFFFF);
+        take((slot - slots.begin) / PerWord * kTileRows + v * kLanes, keeps);
+      }
+    }
+  }
+
+ private:
+  const std::int32_t* low_ = nullptr;  // [row]
+  const std::int32_t* high_ = nullptr;
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ from hotshoe.core.plan import Plan
 from hotshoe.observe.receipts import Log, Receipt, record
 
 if _TYPE_CHECKING:
-    from hotshoe.api import attention, explain, varlen_attention
+    from hotshoe.api import attention, explain, paged_attention, varlen_attention
     from hotshoe.core.offsets import Offsets
     from hotshoe.integrations.attachment import Attachment, attach
     from hotshoe.integrations.sdpa import scaled_dot_product_attention
@@ -44,6 +44,7 @@ __all__ = [
     "attention",
     "explain",
     "merge",
+    "paged_attention",
     "record",
     "require",
     "scaled_dot_product_attention",
@@ -60,6 +61,7 @@ _HOMES = {
     "attention": "api",
     "explain": "api",
     "merge": "partials",
+    "paged_attention": "api",
     "require": "selection.scope",
     "scaled_dot_product_attention": "integrations.sdpa",
     "use": "selection.scope",

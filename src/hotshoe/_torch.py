@@ -190,6 +190,10 @@ def node_number(node: object) -> int:
     return int(_attribute(node, "_sequence_nr", _CHECKPOINTS)())
 
 
+def schema_of(op: object) -> str:
+    return str(_attribute(getattr(op, "default", op), "_schema", "a block table on torch-flash"))
+
+
 def children(module: object) -> dict[str, Any]:
     """An `nn.Module`'s own table of its children, with repeated and empty entries."""
     found: dict[str, Any] = _attribute(module, "_modules", _ATTACH)

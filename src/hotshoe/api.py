@@ -1,12 +1,16 @@
 """The attention calls. docs/contract.md defines what they compute."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from hotshoe.core import layout
 from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError
-from hotshoe.core.offsets import Boundaries
+from hotshoe.core.offsets import Boundaries, RawPacking
+from hotshoe.core.options import NO_DROPOUT
+from hotshoe.core.pages import RawPages
 from hotshoe.core.plan import Plan
 from hotshoe.core.validation import Window
 from hotshoe.selection import dispatch
@@ -29,6 +33,8 @@ def attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    dropout_p: float = NO_DROPOUT,
+    alibi_slopes: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
     """Attention over a batch: q (B, Lq, H, D), k (B, Lk, Hkv, D), v (B, Lk, Hkv, Dv).
@@ -42,6 +48,7 @@ def attention(
         q, k, v, None, backend, key_mask=key_mask, mask=mask,
         causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         sinks=sinks, return_lse=return_lse, deterministic=deterministic,
+        dropout_p=dropout_p, alibi_slopes=alibi_slopes,
     )  # fmt: skip
     return (out, lse) if return_lse else out
 
@@ -62,6 +69,8 @@ def varlen_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    dropout_p: float = NO_DROPOUT,
+    alibi_slopes: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
     """Attention over sequences laid end to end: q (Tq, H, D), k (Tk, Hkv, D), v (Tk, Hkv, Dv).
@@ -74,7 +83,46 @@ def varlen_attention(
         q, k, v, offsets, backend,
         causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         sinks=sinks, return_lse=return_lse, deterministic=deterministic,
+        dropout_p=dropout_p, alibi_slopes=alibi_slopes,
     )  # fmt: skip
+    return (out, lse) if return_lse else out
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor | None,
+    seqlens_k: Tensor | Sequence[int],
+    *,
+    cu_seqlens_q: Boundaries | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window_size: Window | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    alibi_slopes: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Result:
+    """Attention over a cache of (pages, page size, Hkv, D), which it reads in place.
+
+    Sequence b has `seqlens_k[b]` keys, in the pages that `block_table[b]` lists. With no table,
+    they are in page b. q and the results are as in `attention`, or with `cu_seqlens_q` as in
+    `varlen_attention`. There is no backward pass.
+    """
+    pages = RawPages(block_table, seqlens_k, cu_seqlens_q, max_seqlen_q, max_seqlen_k)
+    call = checked_call(
+        q, k_cache, v_cache, pages,
+        causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
+        sinks=sinks, return_lse=return_lse, deterministic=deterministic, alibi_slopes=alibi_slopes,
+    )  # fmt: skip
+    out, lse = dispatch.run(call, backend)
+    if cu_seqlens_q is None:
+        out, lse = layout.as_batch(out, lse, q.shape[:2])
     return (out, lse) if return_lse else out
 
 
@@ -87,6 +135,8 @@ def explain(
     *,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    block_table: Tensor | None = None,
+    seqlens_k: Tensor | Sequence[int] | None = None,
     key_mask: Tensor | None = None,
     mask: Tensor | None = None,
     causal: bool = False,
@@ -96,16 +146,25 @@ def explain(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    dropout_p: float = NO_DROPOUT,
+    alibi_slopes: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Plan:
-    """Which provider either call would use with these arguments, and why not the others.
+    """Which provider a call would use with these arguments, and why not the others.
 
-    Nothing runs. Where the call would be refused, the plan's `provider` is None.
+    With `seqlens_k` it is a paged call, and k and v are its cache. Nothing runs. Where the call
+    would be refused, the plan's `provider` is None.
     """
-    offsets = None
-    if cu_seqlens_q is not None:
-        if key_mask is not None or mask is not None:
-            raise InputError("key_mask and mask belong to dense calls, yet cu_seqlens_q is given")
+    offsets: RawPacking | RawPages | None = None
+    is_paged = seqlens_k is not None or block_table is not None
+    if (is_paged or cu_seqlens_q is not None) and (key_mask is not None or mask is not None):
+        given = "seqlens_k" if is_paged else "cu_seqlens_q"
+        raise InputError(f"key_mask and mask belong to dense calls, yet {given} is given")
+    if is_paged:
+        if seqlens_k is None or cu_seqlens_k is not None or dropout_p:
+            raise InputError("a paged call needs seqlens_k, and has no cu_seqlens_k or dropout_p")
+        offsets = RawPages(block_table, seqlens_k, cu_seqlens_q, max_seqlen_q, max_seqlen_k)
+    elif cu_seqlens_q is not None:
         offsets = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     elif any(given is not None for given in (cu_seqlens_k, max_seqlen_q, max_seqlen_k)):
         raise InputError("cu_seqlens_k and max_seqlen belong to packed calls: give cu_seqlens_q")
@@ -113,5 +172,6 @@ def explain(
         q, k, v, offsets, key_mask=key_mask, mask=mask,
         causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         sinks=sinks, return_lse=return_lse, deterministic=deterministic,
+        dropout_p=dropout_p, alibi_slopes=alibi_slopes,
     )  # fmt: skip
     return dispatch.explain(call, backend)

@@ -12,6 +12,7 @@ import flash_oracle
 import hotshoe
 import oracle
 from comparing import tensors
+from counting import Counts
 from flash_oracle import as_fa2, assert_close, assert_same_gradients, int32, tables, turned
 from hotshoe.compat import flash_attn as fa2
 from hotshoe.compat import flash_attn_interface as fa3
@@ -250,3 +251,17 @@ def test_varlen_over_pages_has_gradients():
     expected, _ = flash_oracle.spans(q, k, v, [(0, 2), (2, 5)], [(0, 7), (8, 11)], causal=True)
     assert_close(out, expected)
     assert_same_gradients(out, expected, inputs)
+
+
+@pytest.mark.parametrize("module", [fa2, fa3])
+@pytest.mark.parametrize(("backend", "is_paged"), [("cpu", True), ("torch-sdpa", False)])
+def test_pages_are_read_in_place_where_the_provider_takes_them(module, backend, is_paged):
+    q, caches, table = torch.randn(2, 1, 4, 16), torch.randn(2, 6, 4, 2, 16), [[5, 0], [3, 1]]
+    counts, given = Counts(), {TABLE[module]: torch.tensor(table).int()}
+    counts.watch(*caches)
+    with hotshoe.use(backend), hotshoe.record() as log, counts.counting():
+        out = module.flash_attn_with_kvcache(q, *caches, cache_seqlens=int32(7, 3), **given)
+    k, v = (oracle.unpaged(it, table, [7, 3]) for it in caches)
+    assert_close(out[:, 0], oracle.packed(q[:, 0], k, v, [0, 1, 2], [0, 7, 10])[0])
+    assert {(it.provider, "paged" in it.options) for it in log.receipts} == {(backend, is_paged)}
+    assert (counts.copies == 0) == is_paged

@@ -10,6 +10,7 @@ import torch
 import doubles
 import flash_oracle
 import hotshoe
+import oracle
 from comparing import codes, tensors
 from flash_oracle import as_fa2, assert_close, assert_same_gradients, int32
 from hotshoe.compat import _calls
@@ -76,8 +77,10 @@ def test_every_option_of_the_table_in_a_signature_is_passed_on(function):
     x, qkv = torch.ones(*tokens, 2, 8), torch.ones(*tokens, 3, 2, 8)
     options = dict(
         causal=True, softmax_scale=0.3, window_size=(2, 1), softcap=1.5,
-        deterministic=True, return_lse=True,
+        deterministic=True, return_lse=True, dropout_p=0.25, alibi_slopes=torch.ones(2),
     )  # fmt: skip
+    if function.__name__.endswith(("_forward", "_backward")):
+        del options["dropout_p"]  # these refuse it
     spellings = dict(
         is_causal="causal", window_size_left="window_size",
         return_attn_probs="return_lse", return_softmax_lse="return_lse",
@@ -92,10 +95,13 @@ def test_every_option_of_the_table_in_a_signature_is_passed_on(function):
     }
     with (
         mock.patch.object(_calls, "checked_call", side_effect=InterruptedError) as received,
+        mock.patch.object(_calls, "unmasked_call", wraps=_calls.unmasked_call) as unmasked,
         pytest.raises(InterruptedError),
     ):
         function(**given)
+    assert unmasked.call_args.args[3].alibi_slopes is given.get("alibi_slopes")
     expected = {spellings.get(name, name) for name in parameters} & OPTIONS.keys()
+    expected -= {"alibi_slopes", *{"dropout_p"} - options.keys()}
     expected |= {"return_lse"} if function.__name__.endswith("_forward") else set()
     assert received.call_args.kwargs == {name: options[name] for name in expected}
 
@@ -301,10 +307,7 @@ def test_empty_inputs():
 
 def test_what_cannot_be_honoured_raises():
     q, k, v = tensors()
-    flat = [it[0] for it in (q, k, v)]
     for code, call in [
-        ("dropout", lambda: fa2.flash_attn_func(q, k, v, 0.1)),
-        ("dropout", lambda: fa2.flash_attn_varlen_func(*flat, int32(0, 5), int32(0, 9), 5, 9, 0.1)),
         (
             "dropout",
             lambda: fa2._flash_attn_forward(q, k, v, 0.1, 1, False, -1, -1, 0, None, False),
@@ -312,7 +315,9 @@ def test_what_cannot_be_honoured_raises():
         ("fp8", lambda: fa3.flash_attn_func(q, k, v, k_descale=torch.ones(2, 2))),
         ("fp8", lambda: fa3.flash_attn_with_kvcache(q, k, v, q_descale=torch.ones(2, 2))),
     ]:
-        with pytest.raises(hotshoe.UnsupportedError, match=f"has no {code}") as caught:
+        with pytest.raises(
+            hotshoe.UnsupportedError, match=f"has no {code}|{code}_p is 0.1"
+        ) as caught:
             call()
         assert codes(caught) == {f"unsupported-{code}"}
 
@@ -371,3 +376,40 @@ def test_unpad_and_pad():
         bert_padding.unpad_input_for_concatenated_sequences(states, lengths * 2)
     with pytest.raises(hotshoe.InputError, match=r"attention_mask must have shape .* \(3, 4\)"):
         bert_padding.unpad_input(states, mask[:, :3])
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_dropout_gives_its_mask_in_the_signs_of_the_weights(is_packed):
+    q, k, v = leaves((2, 30), (2, 40))
+    options = dict(dropout_p=0.25, causal=True, return_attn_probs=True)
+    state = torch.get_rng_state()
+    with hotshoe.use("cpu"), hotshoe.record() as log:
+        if is_packed:
+            flat, offsets = (it.flatten(0, 1) for it in (q, k, v)), int32(0, 1, 2)
+            sides = offsets * 30, offsets * 40, 30, 40
+            out, _, signed = fa2.flash_attn_varlen_func(*flat, *sides, **options)
+        else:
+            out, _, signed = fa2.flash_attn_func(q, k, v, **options)
+    assert signed.shape == (2, 4, 128, 128)
+    torch.set_rng_state(state)
+    with hotshoe.use("cpu"):  # asking for the weights changes nothing
+        assert_close(out.view(q.shape), fa2.flash_attn_func(q, k, v, 0.25, causal=True).double())
+    kept = signed[..., :30, :40] > 0
+    assert 0.2 < (signed < 0).sum() / (signed != 0).sum() < 0.3
+    expected = oracle.dense(q, k, v, causal=True, dropout_p=0.25, kept=kept)[0]
+    assert_close(out.view(q.shape), expected)
+    assert_same_gradients(out.view(q.shape), expected, [q, k, v])
+    assert {it.provider for it in log.receipts} == {"cpu"}
+
+
+@pytest.mark.parametrize(("backend", "option"), [("cpu", "alibi_slopes"), ("torch-sdpa", "mask")])
+def test_alibi_becomes_a_mask_only_where_the_provider_lacks_it(backend, option):
+    q, k, v = tensors()
+    with hotshoe.use(backend), hotshoe.record() as log:
+        out = fa2.flash_attn_func(q, k, v, alibi_slopes=SLOPES[0])
+    assert_close(out, flash_oracle.batch(q, k, v, alibi_slopes=SLOPES[0])[0])
+    (receipt,) = log.receipts
+    assert (receipt.provider, receipt.options.keys() & {"alibi_slopes", "mask"}) == (
+        backend,
+        {option},
+    )

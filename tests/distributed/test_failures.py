@@ -249,3 +249,16 @@ def test_a_rank_of_a_mesh_that_is_killed_in_backward_is_an_error_on_all_others()
         *others, killed = ranks.start(*groups.task(4, lose_a_rank_of_a_mesh))
         assert isinstance(killed.exception(timeout=60), ChildDiedError)
         assert_all((pickle.loads(it.result(timeout=60)) for it in others), GroupError, "lost touch")
+
+
+@pytest.mark.parametrize("method", [ring_attention, ulysses_attention])
+@pytest.mark.parametrize(
+    ("option", "code"),
+    [
+        (dict(dropout_p=0.1), "unsupported-dropout"),
+        (dict(alibi_slopes=torch.ones(4)), "unsupported-alibi"),
+    ],
+)
+def test_dropout_and_alibi_are_refused_on_every_rank(processes, method, option, code):
+    errors = processes.run(4, one_differs, dict(option, method=method), {})
+    assert_all(errors, UnsupportedError, code)

@@ -44,7 +44,8 @@ def assert_random_calls_match(processes, group, method, seeds):
             (torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.half)
         )
         call = random_case(seed, dtype)
-        call.options.pop("mask", None)
+        for refused in ("mask", "alibi_slopes"):
+            call.options.pop(refused, None)
         if dtype == torch.float64 and "sinks" in call.options:
             call.options["sinks"] = call.options["sinks"].double()
         extra = dict(

@@ -372,12 +372,6 @@ def test_torchs_transformer_does_not_slip_onto_its_fused_path(training):
         torch.testing.assert_close(*(torch.autograd.grad(y, weight, d_out) for y in (out, stock)))
 
 
-def test_multi_head_attentions_dropout_is_refused_in_training():
-    model = nn.MultiheadAttention(16, 2, dropout=0.1)
-    with hotshoe.attach(model, "cpu"), pytest.raises(hotshoe.UnsupportedError, match="dropout"):
-        model(X, X, X)
-
-
 def test_attaching_a_plain_model_imports_no_host():
     script = (
         "import sys, torch, hotshoe; hotshoe.attach(torch.nn.MultiheadAttention(8, 2), 'cpu');"

@@ -194,7 +194,6 @@ def test_lse_comes_in_diffusers_layout():
 @pytest.mark.parametrize(
     ("options", "code"),
     [
-        (dict(dropout_p=0.1), "unsupported-dropout"),
         (dict(attention_kwargs={"window_size": (2, 2)}), "unsupported-argument"),
     ],
 )

@@ -142,8 +142,3 @@ def test_bad_input_is_named(changes, message):
     arguments = dict.fromkeys(["query", "key", "value"], torch.zeros(2, 4, 5, 8)) | changes
     with pytest.raises(hotshoe.InputError, match=message):
         hotshoe.scaled_dot_product_attention(**arguments)
-
-
-def test_dropout_is_refused():
-    with pytest.raises(hotshoe.UnsupportedError, match=r"dropout of 0\.5"):
-        hotshoe.scaled_dot_product_attention(*torch.zeros(3, 2, 4, 5, 8), dropout_p=0.5)

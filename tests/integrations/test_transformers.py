@@ -352,15 +352,6 @@ def test_an_argument_that_cannot_be_honoured_is_refused(arguments, code, named):
     assert codes(caught) == {code}
 
 
-def test_dropout_is_refused_in_training_only():
-    fixture = models.decoder(attention_dropout=0.1)
-    with models.attached(fixture.model):
-        fixture.run()
-        fixture.model.train()
-        with pytest.raises(hotshoe.UnsupportedError, match=r"dropout of 0\.1"):
-            fixture.run()
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_registered_name_follows_the_backend_in_force(family):
     stock = models.decoder(family).run()

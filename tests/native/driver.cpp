@@ -52,20 +52,32 @@ void serve(const std::vector<InstructionSet>& sets) {
   }
   problem.has_all_keys = receive<Index>();
   std::vector<Sequence> sequences(receive<Index>());
-  for (Sequence& sequence : sequences) sequence = receive<Sequence>();
+  std::vector<std::vector<Index>> pages;
+  for (Sequence& it : sequences) {
+    for (Index* field :
+         {&it.batch, &it.first_query, &it.first_key, &it.queries, &it.keys, &it.number}) {
+      *field = receive<Index>();
+    }
+    it.page_size = std::uint32_t(receive<Index>());
+    for (Index& page : pages.emplace_back(receive<Index>())) page = receive<Index>();
+    it.pages = pages.back().data();
+  }
+  problem.seed = receive<Index>(), problem.dropout_p = receive<double>();
   problem.scale = receive<float>(), problem.softcap = receive<float>();
 
-  Array q, k, v, key_mask, mask, sinks, out, lse, d_out, delta, dq, dk, dv;
+  Array q, k, v, key_mask, mask, sinks, slopes, out, lse, d_out, delta, dq, dk, dv, d_mask;
   problem.dtype = q.dtype;
   problem.q = q.rows(), problem.k = k.rows(), problem.v = v.rows();
   problem.key_mask = key_mask.mask(), problem.mask = mask.mask();
   problem.sinks = reinterpret_cast<const float*>(sinks.data());
+  problem.alibi_slopes = reinterpret_cast<const float*>(slopes.data());
+  problem.alibi_step = slopes.strides[0] / sizeof(float), problem.d_mask = d_mask.mask();
   problem.out = out.rows(), problem.lse = lse.scalars();
   problem.d_out = d_out.rows(), problem.delta = delta.scalars();
   problem.dq = dq.rows(), problem.dk = dk.rows(), problem.dv = dv.rows();
   (is_backward ? backward : forward)(kernels, problem, sequences, threads, nullptr);
 
-  for (Array* array : {&out, &lse, &d_out, &delta, &dq, &dk, &dv}) {
+  for (Array* array : {&out, &lse, &d_out, &delta, &dq, &dk, &dv, &d_mask}) {
     if (array->data()) std::fwrite(array->data(), array->bytes.size(), 1, stdout);
   }
 }

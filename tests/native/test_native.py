@@ -21,9 +21,12 @@ from cases import (
     Case,
     assert_accurate,
     assert_accurate_gradients,
+    assert_accurate_with_dropout,
+    assert_paged_as_dense,
     assert_weights_sum_to_one,
     random_case,
     threads,
+    with_dropout,
     with_large_scores,
 )
 from hotshoe.providers import cpu
@@ -97,24 +100,40 @@ class Driver:
 
     def exchange(self, isa, is_backward, has_all_keys, call, *rest):
         *capsules, thread_count = rest
-        q, k, v, cu_q, cu_k, key_mask, mask, sinks, *results = (
+        q, k, v, cu_q, cu_k, key_mask, mask, sinks, slopes, table, lengths, *results = (
             None if capsule is None else torch.from_dlpack(capsule)
-            for capsule in (*call[:8], *capsules)
+            for capsule in (*call[:11], *capsules)
         )
-        scale, left, right, softcap = call[8:]
+        scale, left, right, softcap, dropout_p, seed = call[11:]
         if cu_q is None:
-            sequences = [(n, 0, 0, q.shape[1], k.shape[1]) for n in range(len(q))]
-        else:
+            sequences = [(n, 0, 0, q.shape[1], k.shape[1], n, 0, 0) for n in range(len(q))]
+        elif lengths is None:
             q, k, v, *results = (None if t is None else t[None] for t in (q, k, v, *results))
-            spans = zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
-            sequences = [(0, a, c, b - a, d - c) for (a, b), (c, d) in spans]
+            spans = enumerate(zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True))
+            sequences = [(0, a, c, b - a, d - c, n, 0, 0) for n, ((a, b), (c, d)) in spans]
+        else:
+            q, *results = (None if t is None else t[None] for t in (q, *results))
+            sequences, size = [], k.shape[1]
+            for n, (a, b) in enumerate(pairwise(cu_q.tolist())):
+                pages = [n] if table is None else table[n, : -(-lengths[n] // size)].tolist()
+                sequences.append((0, a, 0, b - a, int(lengths[n]), n, size, len(pages), *pages))
         sizes = (k.shape[2], q.shape[2] // k.shape[2], q.shape[3], v.shape[3])
         self.send(self.sets.index(isa), is_backward, thread_count, *sizes, left, right)
         self.send(has_all_keys)
         self.send(len(sequences), *(number for sequence in sequences for number in sequence))
-        self.process.stdin.write(struct.pack("2f", scale, softcap))
+        self.process.stdin.write(struct.pack("qd2f", seed, dropout_p, scale, softcap))
         key_mask = None if key_mask is None else key_mask[:, None, None]
-        for tensor in (q, k, v, key_mask, mask, sinks, *results, *[None] * (7 - len(results))):
+        for tensor in (
+            q,
+            k,
+            v,
+            key_mask,
+            mask,
+            sinks,
+            slopes,
+            *results,
+            *[None] * (8 - len(results)),
+        ):
             self.send_array(torch.empty(0) if tensor is None else tensor)
         self.process.stdin.flush()
         for tensor in results:
@@ -162,6 +181,9 @@ def assert_all_accurate(cases, sets):
             assert_accurate(random_case(seed, dtype), sets)
             assert_accurate_gradients(random_case(seed, dtype), sets)
             assert_weights_sum_to_one(with_large_scores(random_case(seed, dtype), seed), sets)
+            assert_paged_as_dense(random_case(seed, dtype), seed, sets)
+            if seed % 2:
+                assert_accurate_with_dropout(with_dropout(random_case(seed, dtype), seed), sets)
         # Decoding has its own code for each number of rows.
         for rows, size in zip(range(1, 18), cycle((17, 31, 64, 72, 33)), strict=False):
             inputs = (torch.randn(1, length, 2, size).to(dtype) for length in (rows, 211, 211))

@@ -28,13 +28,19 @@ def calls():
     yield dense._replace(mask=empty(1, 1, 40, 24))
     yield packed._replace(causal=True, deterministic=True)
     yield packed
+    yield dense._replace(dropout_p=0.125)
+    yield packed._replace(dropout_p=0.125)
+    table, lengths = empty(3, 2, dtype=torch.int32), empty(3, dtype=torch.int32)
+    pages = Layout(empty(4, dtype=torch.int64), 300, lengths, table)
+    k, v = empty(5, 256, 2, 64), empty(5, 256, 2, 64)
+    yield packed._replace(k=k, v=v, packing=packed.packing._replace(k=pages), causal=True)
 
 
 for name, expected in {
-    "fa4-standalone": 6,
-    "torch-flash": 5,
-    "torch-cudnn": 4,
-    "torch-efficient": 6,
+    "fa4-standalone": 7,
+    "torch-flash": 8,
+    "torch-cudnn": 5,
+    "torch-efficient": 8,
 }.items():
     kernel = PROVIDERS[name].load()
     served = 0

@@ -150,7 +150,7 @@ def test_the_filter_sees_stages_and_cases():
     kept = {stage.name: stage.cases for stage in stages if stage.cases}
     assert kept == {"compile": list(calls.COMPILED), "model": ["Flux"]}
     with pytest.raises(hotshoe.InputError, match="matches none"):
-        plan.filtered(stages, ["dropout"])
+        plan.filtered(stages, ["fp8"])
 
 
 def test_the_shapes_for_accelerators_can_be_read():

@@ -17,6 +17,7 @@ import real_packages
 from comparing import assert_backward_from_lse, assert_matches, codes, tensors
 from counting import Counts
 from hotshoe.conformance import matrix
+from hotshoe.core import modes
 from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.providers.registry import PROVIDERS
 from machines import H100, plan_on
@@ -46,21 +47,43 @@ def options_of(scale, causal, left, right, softcap):
 def fa2_extension():
     """`flash_attn_2_cuda`, with its arguments in the order of its C++."""
 
-    def forward(q, k, v, packing, options):
-        out, lse = doubles.compute(doubles.FA2, q, k, v, *packing, **options_of(*options))
-        return out.contiguous(), lse.contiguous(), q.new_empty(0), torch.zeros(2, dtype=torch.int64)
+    def compute(inputs, packing, options, seed, **more):
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            return doubles.compute(doubles.FA2, *inputs, *packing, **options_of(*options), **more)
 
-    def backward(given, packing, options):
-        doubles.differentiate(doubles.FA2, *given[:6], given[6:], *packing, **options_of(*options))
+    def forward(inputs, packing, options, **more):
+        state = torch.randint(2**62, (2,)) if more["dropout_p"] else torch.zeros(2).long()
+        out, lse = compute(inputs, packing, options, state[0], **more)
+        return out.contiguous(), lse.contiguous(), out.new_empty(0), state
+
+    def backward(given, packing, options, state, **more):
+        if more["dropout_p"] or more["alibi_slopes"] is not None:
+            with modes.with_autograd():
+                inputs = [it.detach().requires_grad_() for it in given[1:4]]
+                out = compute(inputs, packing, options, state[0], **more)[0]
+                found = torch.autograd.grad(out, inputs, given[0])
+            for target, gradient in zip(given[6:], found, strict=True):
+                target.copy_(gradient)
+        else:
+            named = options_of(*options)
+            doubles.differentiate(doubles.FA2, *given[:6], given[6:], *packing, **named)
         *batch, heads, length = given[5].shape
         padded = length + 128 * (len(packing[0]) - 1) if packing else -(-length // 128) * 128
         return *given[6:], given[5].new_empty(*batch, heads, padded)
 
     extension = types.ModuleType("flash_attn_2_cuda")
-    extension.fwd = lambda *a: forward(*a[:3], (), a[6:11])
-    extension.varlen_fwd = lambda *a: forward(*a[:3], a[4:6] + a[10:12], (a[13], *a[15:19]))
-    extension.bwd = lambda *a: backward(a[:9], (), a[11:16])
-    extension.varlen_bwd = lambda *a: backward(a[:9], a[9:11] + a[12:14], (a[15], *a[17:21]))
+    extension.fwd = lambda *a: forward(a[:3], (), a[6:11], alibi_slopes=a[4], dropout_p=a[5])
+    extension.varlen_fwd = lambda *a: forward(
+        a[:3], a[4:6] + a[10:12], (a[13], *a[15:19]),
+        block_table=a[8], alibi_slopes=a[9], dropout_p=a[12],
+    )  # fmt: skip
+    extension.bwd = lambda *a: backward(
+        a[:9], (), a[11:16], a[-1], alibi_slopes=a[9], dropout_p=a[10]
+    )
+    extension.varlen_bwd = lambda *a: backward(
+        a[:9], a[9:11] + a[12:14], (a[15], *a[17:21]), a[-1], alibi_slopes=a[11], dropout_p=a[14]
+    )
     return extension
 
 
@@ -68,7 +91,7 @@ def fa3_ops():
     """`torch.ops.flash_attn_3`, likewise."""
 
     def forward(*a):
-        options = options_of(*a[23:27], a[28])
+        options = dict(options_of(*a[23:27], a[28]), seqused_k=a[11], block_table=a[14])
         out, lse = doubles.compute(doubles.FA3, *a[:3], *a[7:9], *a[12:14], **options)
         return out.contiguous(), lse.contiguous(), None, None
 
@@ -101,12 +124,14 @@ NO_FLASH_ATTENTION_HAS = {
     *("float32", "negative softmax_scale", "bool mask", "float mask", "gradient of mask"),
     *("sinks", "LSE with sinks", "gradient of sinks"),
 }
+DROPOUT = {"dropout", "dropout, causal key_mask", "packed dropout"}
+ALIBI = {"ALiBi, LSE", "packed causal ALiBi", "pages of 256, ALiBi"}
 
 
 def test_fa2s_python_layer_passes_the_matrix(fa2):
     assert refused_in_the_matrix("fa2-standalone") == {
         *NO_FLASH_ATTENTION_HAS,
-        "head sizes 192 and 128",
+        *("head sizes 192 and 128", "pages of 1", "pages of 16, LSE"),
     }
     inputs = tensors(size=20, dtype=torch.bfloat16)  # it pads the head size itself
     receipt = assert_matches("fa2", *inputs, causal=True, gradients=True)
@@ -213,7 +238,7 @@ def test_fa3_fwds_python_layer_and_build_flags(fa3_fwd, monkeypatch):
     config = doubles.module_of(CONFIG={"build_flags": {"FLASHATTENTION_DISABLE_SPLIT": False}})
     doubles.install(monkeypatch, "fa3_fwd_config", config)
     monkeypatch.setattr(matrix, "detect_host", lambda device: H100)
-    assert refused_in_the_matrix("fa3-standalone") == NO_FLASH_ATTENTION_HAS
+    assert refused_in_the_matrix("fa3-standalone") == NO_FLASH_ATTENTION_HAS | DROPOUT | ALIBI
 
     # Its fake kernel rejects the `num_splits=0` that decoding needs.
     splits = []
@@ -230,22 +255,25 @@ def vllm(monkeypatch):
     """Its real Python layer. Returns the generations whose kernels were launched."""
     launched = set()
 
-    def launch(generation, tensors, packing, options, sinks=None):
+    def launch(generation, tensors, packing, options, **more):
         launched.add(generation)
         release = {2: doubles.FA2, 3: doubles.FA3, 4: doubles.FA4}[generation]
-        return doubles.compute(release, *tensors, *packing, s_aux=sinks, **options_of(*options))
+        return doubles.compute(release, *tensors, *packing, **more, **options_of(*options))
 
     def fa2(*a):
-        return launch(2, a[:3], a[4:6] + a[10:12], (a[13], *a[15:19]))
+        more = dict(seqused_k=a[6], block_table=a[8], alibi_slopes=a[9])
+        return launch(2, a[:3], a[4:6] + a[10:12], (a[13], *a[15:19]), **more)
 
     def fa3(*a):
-        return *launch(3, a[:3], a[7:9] + a[12:14], a[23:28], a[33]), None, None
+        more = dict(seqused_k=a[11], block_table=a[14], s_aux=a[33])
+        return *launch(3, a[:3], a[7:9] + a[12:14], a[23:28], **more), None, None
 
     def fa4(*tensors, **given):
         packing = [given[name] for name in PACK_ARGUMENTS]
         names = ("softmax_scale", "causal", "window_size_left", "window_size_right", "softcap")
         options = [given[name] for name in names]
-        return *launch(4, tensors, packing, options, given["learnable_sink"]), None, None, None
+        more = {name: given[name] for name in ("learnable_sink", "seqused_k", "page_table")}
+        return *launch(4, tensors, packing, options, **more), None, None, None
 
     hopper = types.SimpleNamespace(
         has_device_capability=lambda least: least <= 90,
@@ -273,8 +301,8 @@ def vllm(monkeypatch):
 def test_vllms_python_layer_passes_the_matrix(vllm, generation):
     refused = refused_in_the_matrix(f"fa{generation}-vllm", directions=["forward"])
     lacks = {"float32", "negative softmax_scale", "bool mask", "float mask"}
-    if generation == 2:
-        lacks |= {"sinks", "LSE with sinks", "head sizes 192 and 128"}
+    lacks |= {*DROPOUT, "pages of 1"}
+    lacks |= {"sinks", "LSE with sinks", "head sizes 192 and 128"} if generation == 2 else ALIBI
     assert (refused, vllm) == (lacks, {generation})
 
 

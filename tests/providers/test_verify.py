@@ -200,7 +200,7 @@ def test_a_file_that_holds_something_else_is_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", [("--device", "gpu"), ("--backend", "fa5"), ("--case", "dropout")]
+    "arguments", [("--device", "gpu"), ("--backend", "fa5"), ("--case", "fp8")]
 )
 def test_wrong_usage(arguments):
     assert isinstance(run(*arguments).exception, hotshoe.InputError)

@@ -8,7 +8,18 @@ import pytest
 import torch
 
 import hotshoe
-from cases import DTYPES, INSTRUCTION_SETS, LENGTHS, assert_accurate, engine, random_case
+from cases import (
+    DTYPES,
+    INSTRUCTION_SETS,
+    LENGTHS,
+    assert_accurate,
+    assert_accurate_with_dropout,
+    assert_paged_as_dense,
+    engine,
+    in_pages,
+    random_case,
+    with_dropout,
+)
 
 ODD_VALUES = [
     *(None, True, "", "cpu", b"1", (), [], {}, object(), 1j, ..., range(3), slice(2)),
@@ -21,7 +32,11 @@ ODD_DTYPES = (
     *(*DTYPES, torch.float64, torch.bool, torch.int8, torch.int32, torch.int64),
     *(torch.uint16, torch.complex64, torch.float8_e4m3fn),
 )
-OPTIONS = ("causal", "softmax_scale", "window_size", "softcap", "sinks", "deterministic")
+OPTIONS = (
+    *("causal", "softmax_scale", "window_size", "softcap", "sinks", "deterministic"),
+    "alibi_slopes",
+)
+PAGED = ("q", "k_cache", "v_cache", "block_table", "seqlens_k")
 
 
 def short_lengths(rng):
@@ -55,11 +70,18 @@ def spoiled(rng, case):
     arguments = dict(q=case.q, k=case.k, v=case.v, **case.options)
     if case.offsets:
         arguments["cu_seqlens_q"], arguments["cu_seqlens_k"] = map(torch.tensor, case.offsets)
+    function = hotshoe.varlen_attention if case.offsets else hotshoe.attention
     more = ("max_seqlen_q", "max_seqlen_k") if case.offsets else ("key_mask", "mask")
+    if rng.random() < 0.25:
+        tensors, options = in_pages(case, rng.random())
+        arguments = dict(zip(PAGED, tensors, strict=True), **options)
+        function, more = hotshoe.paged_attention, ("max_seqlen_q", "max_seqlen_k")
+    else:
+        more += ("dropout_p",)
     for name in rng.sample(list(dict.fromkeys([*arguments, *OPTIONS, *more])), rng.randint(1, 2)):
         is_bent = isinstance(arguments.get(name), torch.Tensor) and rng.random() < 0.8
         arguments[name] = bent(rng, arguments[name]) if is_bent else rng.choice(ODD_VALUES)
-    return hotshoe.varlen_attention if case.offsets else hotshoe.attention, arguments
+    return function, arguments
 
 
 def outcome(name, call, arguments):
@@ -87,9 +109,20 @@ def test_every_call_is_right_or_refused_with_our_own_error(calls):
             found = outcome(isa, call, arguments)
             if is_refused:
                 assert found is expected, f"seed {seed}"
+            elif arguments.get("dropout_p"):  # each provider has its own masks
+                assert found.shape == expected.shape, f"seed {seed}"
             else:
                 close = dict(rtol=2e-2, atol=2e-2, equal_nan=True)  # a negated mask holds +inf
                 torch.testing.assert_close(
                     found, expected, **close, msg=lambda text, s=seed: f"{s}: {text}"
                 )
     assert min(seen["refused"], seen["accepted"]) > calls / 100
+
+
+@pytest.mark.parametrize("calls", [20, pytest.param(1_500, marks=pytest.mark.slow)])
+def test_so_is_every_call_with_dropout_or_pages(calls):
+    for seed in range(1000, 1000 + calls):
+        dtype = random.Random(seed).choice(DTYPES)
+        assert_paged_as_dense(random_case(seed, dtype, short_lengths), seed, INSTRUCTION_SETS)
+        case = with_dropout(random_case(seed, torch.float32, short_lengths), seed)
+        assert_accurate_with_dropout(case, INSTRUCTION_SETS)

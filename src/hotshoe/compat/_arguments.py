@@ -13,9 +13,10 @@ from hotshoe.core.validation import check_tensor, checked_integer, shown
 
 
 def refuse_dropout(dropout_p: float) -> None:
+    """For the passes that stand alone, whose `rng_state` no provider would understand."""
     if dropout_p:
-        fix = "pass dropout_p=0.0; in most models, call eval() or set the attention dropout to 0"
-        _refuse("unsupported-dropout", f"dropout_p is {dropout_p}, and hotshoe has no dropout", fix)
+        message = f"dropout_p is {dropout_p}, in a forward or backward pass that stands alone"
+        _refuse("unsupported-dropout", message, "call flash_attn_func or flash_attn_varlen_func")
 
 
 def refuse_descales(*descales: Tensor | None) -> None:

@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 
 from hotshoe.compat._arguments import Pack, check_shape, refuse_tracing
-from hotshoe.core import stand_in, visibility
+from hotshoe.core import layout, stand_in, visibility
 from hotshoe.core.call import Call, Result, checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.modes import without_autocast
-from hotshoe.core.validation import accumulation_dtype, check_tensor, checked_integer, shown
+from hotshoe.core.validation import (
+    accumulation_dtype,
+    check_tensor,
+    checked_integer,
+    checked_slopes,
+    shown,
+)
 from hotshoe.selection import dispatch
 
 _FLAGS = ("causal", "return_lse", "deterministic")  # FlashAttention takes any truthy value.
@@ -32,7 +38,7 @@ class Options:
         self.native = {name: bool(it) if name in _FLAGS else it for name, it in native.items()}
 
     def needs_mask(self) -> bool:
-        """Say whether an option has to be built as a mask, which packed calls do not take."""
+        """Say whether an option may have to be built as a mask, which packed calls do not take."""
         return self.alibi_slopes is not None or self.attention_chunk != 0
 
     def for_sequence(self, number: int | None) -> "Options":
@@ -48,7 +54,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, pack: Pack | None 
     """Run a call, which is dense if there is no `pack`. The result is laid out like q."""
     if not torch.compiler.is_compiling():
         stand_in.refuse_if_forbidden()
-    call = unmasked_call(q, k, v, options, pack)
+    call, options = with_slopes(unmasked_call(q, k, v, options, pack), options, pack)
     if pack is None or not options.needs_mask() or pack.sequences == 0:
         out, lse = dispatch.run(_with_mask(call, options), None)
     else:
@@ -70,7 +76,7 @@ def backward(
     `out` and `lse` may cover more keys than this call has, as in ring attention.
     """
     q, k, v = inputs
-    call = unmasked_call(q, k, v, options, pack)
+    call, options = with_slopes(unmasked_call(q, k, v, options, pack), options, pack, True)
     *batch, length, heads, _ = q.shape
     check_shape("out", out, (*batch, length, heads, v.shape[-1]), q.device)
     check_shape("dout", d_out, out.shape, q.device)
@@ -124,6 +130,22 @@ def unmasked_call(
     return call
 
 
+def with_slopes(
+    call: Call, options: Options, pack: Pack | None = None, is_backward: bool = False
+) -> tuple[Call, Options]:
+    """Move ALiBi into the call, if the provider takes it. Otherwise it stays to become a mask."""
+    if (slopes := options.alibi_slopes) is None or slopes.numel() == 0:
+        return call, options
+    slopes = checked_slopes("alibi_slopes", slopes.detach(), call.q)
+    if pack is not None and call.packing is not None and len(slopes) > 1:  # fillers need some too
+        filled = torch.arange(len(call.packing.q.offsets) - 1, device=slopes.device)
+        slopes = slopes[(filled // pack.stride).clamp(max=pack.sequences - 1)]
+    native = call._replace(alibi_slopes=slopes)
+    if not dispatch.is_served_well(native, is_backward):
+        return call, options
+    return native, options.for_sequence(None)
+
+
 def concatenated(results: Sequence[Result]) -> Result:
     """Join the results of dense calls on one sequence each into a packed result."""
     lses = [lse[0] for _, lse in results if lse is not None]
@@ -134,22 +156,19 @@ def shaped_like(q: Tensor, out: Tensor, lse: Tensor | None) -> Result:
     """Give a packed result its batch dimension back, if q has one."""
     if q.ndim == 3:
         return out, lse
-    if lse is not None:
-        lse = lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
-    return out.unflatten(0, q.shape[:2]), lse
+    return layout.as_batch(out, lse, q.shape[:2])
 
 
 def _with_mask(call: Call, options: Options) -> Call:
     """Add ALiBi or chunked attention to a dense call. No FlashAttention function takes both."""
     if not options.needs_mask() or call.packing is not None:
         return call
-    position = visibility.positions(call)[:, None]
-    key = torch.arange(call.k.shape[1], device=call.q.device)
     if options.alibi_slopes is None:
-        chunk = options.attention_chunk
+        position, chunk = visibility.positions(call)[:, None], options.attention_chunk
+        key = torch.arange(call.k.shape[1], device=call.q.device)
         return call._replace(mask=(position // chunk == key // chunk)[None, None])
     slopes = torch.atleast_2d(options.alibi_slopes.detach()).to(accumulation_dtype(call.q.dtype))
-    return call._replace(mask=-slopes[:, :, None, None] * (position - key).abs())
+    return call._replace(mask=visibility.alibi_bias(call._replace(alibi_slopes=slopes)))
 
 
 def _unpacked(call: Call, options: Options, pack: Pack) -> list[Call]:

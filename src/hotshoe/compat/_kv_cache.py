@@ -14,13 +14,16 @@ from hotshoe.compat import _arguments, _calls
 from hotshoe.compat._arguments import Pack, check_shape, checked_integers
 from hotshoe.compat._calls import Options
 from hotshoe.compat._rotary import rotated, token_positions
-from hotshoe.core import layout
-from hotshoe.core.call import Call, Result
+from hotshoe.core import layout, stand_in
+from hotshoe.core.call import Call, Result, checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.layout import Layout
+from hotshoe.core.modes import without_autocast
 from hotshoe.core.offsets import Offsets
 from hotshoe.core.options import NO_WINDOW
-from hotshoe.core.validation import check_tensor, checked_integer
+from hotshoe.core.pages import RawPages
+from hotshoe.core.validation import check_tensor, checked_integer, checked_slopes
+from hotshoe.selection import dispatch
 
 
 class Entry(NamedTuple):
@@ -167,6 +170,8 @@ def attend(
     q_layout = _arguments.used_layout("q", padded, tokens, seqused_q)
     lengths = q_layout.lengths().tolist()
     band = cache.check(q, options, len(lengths)).band()
+    if options.alibi_slopes is not None:  # before anything is written
+        checked_slopes("alibi_slopes", options.alibi_slopes.detach(), q)
     added = _checked_counts(new, cache, len(lengths))
     entries = cache.entries(added)
     if cache.table is not None and not options.attention_chunk and band[0] >= 0:
@@ -190,6 +195,9 @@ def attend(
             positions = token_positions(k, firsts, new.cu_seqlens)
             k = rotated(k, new.cos, new.sin, positions, new.interleaved)
         cache.append(entries, added, k.flatten(0, -3), new.v.flatten(0, -3))
+    is_whole = seqused_q is None and int(padded.offsets[-1]) == tokens
+    if is_whole and (call := _paged_call(q, cu_seqlens_q, cache, entries, options)) is not None:
+        return _calls.shaped_like(q, *dispatch.run(call, None))
     k, v, entries = cache.unpaged(entries)
     is_one_block = all(b == a._replace(row=a.row + 1) for a, b in pairwise(entries))
     if q.ndim == 4 and seqused_q is None and is_one_block:
@@ -197,6 +205,34 @@ def attend(
         block = slice(row, row + len(entries)), slice(start, end)
         return _calls.attend(q, k[block], v[block], options)
     return _calls.shaped_like(q, *_ragged(q.flatten(0, -3), q_layout, k, v, entries, options))
+
+
+def _paged_call(
+    q: Tensor, cu_seqlens_q: Tensor | None, cache: Cache, entries: list[Entry], options: Options
+) -> Call | None:
+    """The call on the pages where they lie. None if it needs more, or the provider takes none."""
+    size = cache.k.shape[1]
+    if cache.table is None or options.has_qv or options.attention_chunk or not entries or not size:
+        return None
+    leftpad = _per_sequence("cache_leftpad", cache.leftpad, len(entries))
+    firsts = [it.start // size for it in entries]  # a window hides the keys before `start`
+    if any(pad > first * size for pad, first in zip(leftpad, firsts, strict=False)):
+        return None
+    stand_in.refuse_if_forbidden()
+    table, device = cache.table.to(q.device), q.device
+    columns = _tensor(firsts)[:, None] + torch.arange(table.shape[1], device="cpu")
+    rows = _tensor([it.row for it in entries])[:, None]
+    table = table[rows.to(device), columns.clamp(max=table.shape[1] - 1).to(device)]
+    lengths = [
+        0 if it.start == it.end else it.end - first * size
+        for it, first in zip(entries, firsts, strict=True)
+    ]
+    offsets = None if cu_seqlens_q is None else Offsets(cu_seqlens_q)
+    pages = RawPages(table, lengths, offsets, max_seqlen_k=max(lengths))
+    with without_autocast(q):
+        call = checked_call(q, cache.k, cache.v, pages, **options.native)
+    call, left = _calls.with_slopes(call, options)
+    return call if not left.needs_mask() and dispatch.is_served_well(call) else None
 
 
 def _ragged(

@@ -16,7 +16,9 @@ from hotshoe.core import layout
 from hotshoe.core.call import Call
 from hotshoe.core.layout import Packing
 from hotshoe.core.options import NO_WINDOW, OPTIONS
+from hotshoe.core.pages import RawPages, checked_paging
 from hotshoe.core.request import Request
+from hotshoe.core.validation import accumulation_dtype
 from hotshoe.providers.base import Kernel
 
 # How a tensor lies in memory. Models pass slices of a fused projection, and slices of a cache that
@@ -52,6 +54,7 @@ _LONG_DECODING = Lengths((1, 1, 1), (1100, 20, 300), ("fused", "cache", "cache")
 _PADDED = TINY._replace(strides=("fused", "cache", "cache"), is_padded=True)
 _PADDED_DECODING = Lengths((1,), (700,), ("fused", "whole cache", "whole cache"), is_padded=True)
 _LONG_WINDOW = 150
+_LARGEST_PAGE = 256  # a larger one is cut by multiples of this, which no provider can tell
 _REDUCED_BY_HAND = {"softmax_scale", "window_size"}  # their samples depend on the caller's value
 _BACKWARD = ("gradients", "external_backward")
 
@@ -79,6 +82,7 @@ def reduced(request: Request) -> Request:
         kv_heads=kv_heads,
         softmax_scale=scale,
         window_size=(3 if left > 0 else left, min(right, 1)),  # some kernels take 0 for "off"
+        page_size=min(request.page_size, _LARGEST_PAGE + request.page_size % _LARGEST_PAGE),
         **_sample_numbers(request),
     )
 
@@ -96,8 +100,9 @@ def first_use_cases(kernel: Kernel, request: Request) -> Iterator[tuple[Request,
     # With more heads the reference would be slow, and a group's sum of gradients blurred.
     heads = min(request.heads // request.kv_heads, 4 // request.kv_heads) * request.kv_heads
     yield long._replace(heads=heads), _LONG
+    long = long.without("dropout_p")  # its mask would take long to read back
     yield long.without(*_BACKWARD), _LONG_DECODING
-    if kernel.uses_spans(request) and not request.packed:
+    if kernel.uses_spans(request) and not (request.packed or request.paged):
         if request.key_mask:
             yield request.without("external_backward"), _PADDED
         yield long.without(*_BACKWARD), _PADDED_DECODING
@@ -109,7 +114,7 @@ def _tiny_cases(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Len
         yield request, TINY
         return
     left, right = request.window_size
-    is_dense = not (request.packed or request.key_mask)
+    is_dense = not (request.packed or request.paged or request.key_mask)
     # A side of the window that reaches past every key is dropped, which a side of 0 never does.
     for window in product(*((side, -1) if side > 0 else (side,) for side in (left, right))):
         narrowed = request._replace(window_size=(window[0], window[1]))
@@ -132,7 +137,7 @@ def sample_call(request: Request, lengths: Lengths = TINY) -> Call:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
     queries, keys, packing = list(lengths.queries), list(lengths.keys), None
-    if request.packed:
+    if request.packed or request.paged:
         queries[0] += sum(queries) == request.heads  # or (H, T) and (T, H) would look alike
         of_q, of_k = (layout.of_lengths(side, request.device) for side in (queries, keys))
         packing = Packing(of_q, of_q if queries == keys else of_k)
@@ -157,7 +162,31 @@ def sample_call(request: Request, lengths: Lengths = TINY) -> Call:
         with_strides(values.to(request.device, dtype), strides).requires_grad_(request.gradients)
         for values, strides in zip((q, k, v), lengths.strides, strict=True)
     )
-    return Call(q, k, v, packing, **options)
+    call = Call(q, k, v, packing, **options)
+    return _in_pages(call, request.page_size, lengths, generator) if request.paged else call
+
+
+def _in_pages(call: Call, page_size: int, lengths: Lengths, generator: torch.Generator) -> Call:
+    """A pack's keys in shuffled pages, or one page each if the size is 0. Unused slots hold 1."""
+    assert call.packing is not None
+    keys, device = torch.tensor(lengths.keys, device="cpu"), call.q.device
+    size = page_size or max(lengths.keys) + 3
+    columns = torch.arange(-(-max(lengths.keys) // size), device="cpu")
+    table = torch.arange(len(keys), device="cpu")[:, None]
+    if page_size:
+        table = torch.randperm(len(keys) * len(columns), generator=generator, device="cpu")
+        table = table.view(len(keys), -1)
+    sequence, key = layout.locate(call.packing.k.to("cpu"), len(call.k))
+
+    def cache(tokens: Tensor, strides: Strides) -> Tensor:
+        pages = tokens.new_ones(table.numel(), size, *tokens.shape[1:])
+        pages[table[sequence, key // size], key % size] = tokens.detach()
+        return with_strides(pages, strides)
+
+    k, v = cache(call.k, lengths.strides[1]), cache(call.v, lengths.strides[2])
+    used = table.masked_fill(columns * size >= keys[:, None], -1).to(device) if page_size else None
+    raw = RawPages(used, keys.to(device), call.packing.q.offsets)
+    return call._replace(k=k, v=v, packing=checked_paging(raw, call.q, k))
 
 
 def with_strides(values: Tensor, strides: Strides) -> Tensor:
@@ -220,5 +249,12 @@ def _mask(request: Request, lengths: Lengths, normal: Callable[..., Tensor]) -> 
     return values > -0.5 if request.mask == "bool" else values
 
 
+def _alibi_slopes(request: Request, lengths: Lengths, normal: Callable[..., Tensor]) -> Tensor:
+    """Slopes that differ by head and by sequence, under which the farthest keys still count."""
+    sequences = len(lengths.keys) if request.packed or request.paged else lengths.batch
+    slopes = torch.linspace(1, 6, sequences * request.heads, device="cpu") / max(lengths.keys)
+    return slopes.view(sequences, -1).to(accumulation_dtype(getattr(torch, request.dtype)))
+
+
 # Each makes a tensor option's values on the CPU. `normal(*shape)` draws seeded random numbers.
-_SAMPLES = {"sinks": _sinks, "key_mask": _key_mask, "mask": _mask}
+_SAMPLES = {"sinks": _sinks, "key_mask": _key_mask, "mask": _mask, "alibi_slopes": _alibi_slopes}

@@ -1,5 +1,6 @@
 """Compares a kernel's results with `reference`'s, and classifies the ways in which kernels fail."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 
 from hotshoe import _torch
+from hotshoe.conformance import dropout
 from hotshoe.conformance.cases import GRADIENT_FEATURES, with_strides
-from hotshoe.core.call import Call
+from hotshoe.core import modes
+from hotshoe.core.call import Call, Forward, Result
 from hotshoe.core.capabilities import unsupported
 from hotshoe.core.causes import error_line, known_cause
 from hotshoe.core.errors import ConformanceError, UnavailableError, UnsupportedError
-from hotshoe.core.layout import Packing
 from hotshoe.core.padding import Spans
 from hotshoe.core.request import Request
 from hotshoe.providers import reference
@@ -90,9 +92,15 @@ def compare(
 ) -> list[Measure]:
     """Measures each output and gradient of the kernel, and whether it changed an input."""
     exact = _in_float64(call)
-    expected = results(reference.PROVIDER.load(), request, exact, kernel.lse_gradient)
     found = results(kernel, request, call, kernel.lse_gradient, spans)
-    allowed, measures = _tolerance(request), []
+    allowed, measures, oracle = _tolerance(request), [], reference.PROVIDER.load()
+    if request.dropout_p:
+        forward = kernel.prepare(call, spans)
+        oracle = dropout.read_back(call, lambda: _seeded(forward, call)[0])
+        measures = [Measure(*it) for it in oracle.departures(exact)]
+        if torch.equal(forward(call)[0], forward(call)[0]):
+            measures.append(Measure("the share in which two calls' masks differ", 1.0, 0.0))
+    expected = results(oracle, request, exact, kernel.lse_gradient)
     for name, truth in expected.items():
         error = distance(found[name], truth)
         if name == "out":
@@ -117,7 +125,7 @@ def results(
 ) -> dict[str, Tensor]:
     """Returns outputs and gradients by name. With `lse_gradient`, LSE is differentiated too."""
     asked = call._replace(return_lse=True) if request.external_backward else call
-    out, lse = kernel.prepare(asked, spans)(asked)
+    out, lse = _seeded(kernel.prepare(asked, spans), asked)
     tensors = {"out": out} if lse is None else {"out": out, "lse": lse}
     d_out = with_strides(_incoming(out), "contiguous" if call.q.is_contiguous() else "cache")
     if request.external_backward:
@@ -140,6 +148,11 @@ def results(
                 raise UnsupportedError(f"no gradient reaches {name}", [reason])
             tensors[f"d_{name}"] = gradient
     return tensors
+
+
+def _seeded(forward: Forward, call: Call) -> Result:
+    with modes.seeded(call.q.device, 0) if call.dropout_p else contextlib.nullcontext():
+        return forward(call)
 
 
 def distance(found: Tensor, truth: Tensor) -> float:
@@ -177,7 +190,4 @@ def _in_float64(call: Call) -> Call:
         return tensor.detach().cpu().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
 
     exact = Call(*(copied(field) if isinstance(field, Tensor) else field for field in call))
-    if call.packing is None:
-        return exact
-    q, k = (it._replace(offsets=it.offsets.cpu()) for it in call.packing[:2])
-    return exact._replace(packing=Packing(q, k))
+    return exact if call.packing is None else exact._replace(packing=call.packing.to("cpu"))

@@ -33,6 +33,7 @@ _REMOVABLE = (
     *("external_backward", "mask_gradients", "sink_gradients", "gradients"),
     *reversed(OPTIONS),
     "packed",
+    "paged",
 )
 
 _verdicts: dict[tuple[Kernel, Request, Lengths], RefusalError | None] = {}

@@ -27,6 +27,8 @@ _HALF_TILE = Lengths((192,), (320,))  # cuDNN's backward pass has had faults at 
 _MANY_TILES = Lengths((260,), (2200,))
 _REPEATS = 5
 _GQA = dict(heads=8, kv_heads=2)
+_PAGED = dict(paged=True, causal=True, **_GQA)
+_DROPOUT = OPTIONS["dropout_p"].sample
 
 # A case that names no dtype takes the first of these that is not refused. A V100 has no bfloat16.
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -69,8 +71,21 @@ _BOTH_DIRECTIONS: dict[str, tuple[Any, ...]] = {
     "packed decoding": (dict(packed=True, causal=True, **_GQA), _DECODING),
     "packed decoding, LSE": (dict(packed=True, return_lse=True, **_GQA), _DECODING),
     "packed decoding, a gap": (dict(packed=True, causal=True, **_GQA), _DECODING_WITH_A_GAP),
+    "dropout": (dict(dropout_p=_DROPOUT, return_lse=True), _USUAL),
+    "dropout, causal key_mask": (dict(dropout_p=_DROPOUT, key_mask=True, causal=True), _USUAL),
+    "packed dropout": (dict(dropout_p=_DROPOUT, packed=True, causal=True, **_GQA), _USUAL),
+    "ALiBi, LSE": (dict(alibi_slopes=True, return_lse=True), _USUAL),
+    "packed causal ALiBi": (dict(alibi_slopes=True, packed=True, causal=True, **_GQA), _USUAL),
     "hidden NaN, key_mask": (dict(key_mask=True), _USUAL, "hidden"),
     "hidden NaN, packed": (dict(packed=True), _USUAL, "hidden"),
+}
+_FORWARD_ONLY: dict[str, tuple[Any, ...]] = {
+    "visible NaN": ({}, Lengths((5,), (3,)), "visible"),
+    "pages of 1": (dict(**_PAGED, page_size=1), _USUAL),
+    "pages of 16, LSE": (dict(**_PAGED, page_size=16, return_lse=True), _USUAL),
+    "pages of 256, decoding": (dict(**_PAGED, page_size=256), _DECODING),
+    "pages of 256, ALiBi": (dict(**_PAGED, page_size=256, alibi_slopes=True), _CACHED_DECODING),
+    "one page each, LSE": (dict(**_PAGED, return_lse=True), _USUAL),
 }
 _BACKWARD_ONLY: dict[str, tuple[dict[str, Any], Lengths]] = {
     "gradient of sinks": (dict(sinks="bfloat16", sink_gradients=True, gradients=True), _USUAL),
@@ -96,8 +111,7 @@ class Case(NamedTuple):
 
 
 CASES = (
-    *(Case(name, "forward", *row) for name, row in _BOTH_DIRECTIONS.items()),
-    Case("visible NaN", "forward", {}, Lengths((5,), (3,)), "visible"),
+    *(Case(name, "forward", *row) for name, row in (_BOTH_DIRECTIONS | _FORWARD_ONLY).items()),
     *(
         Case(name, "backward", {**fields, "gradients": True}, *rest)
         for name, (fields, *rest) in _BOTH_DIRECTIONS.items()

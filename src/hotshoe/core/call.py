@@ -13,6 +13,7 @@ from hotshoe.core.errors import InputError
 from hotshoe.core.layout import Packing
 from hotshoe.core.offsets import RawPacking, checked_packing
 from hotshoe.core.options import OPTIONS, named_tuple
+from hotshoe.core.pages import RawPages, checked_paging
 from hotshoe.core.request import Request
 from hotshoe.core.validation import FLOATS, accumulation_dtype, check_tensor
 
@@ -31,11 +32,12 @@ NOT_GIVEN = {name: False if default is False else None for name, default in _DEF
 _TENSORS = [(n, it.tensor == "dtype") for n, it in enumerate(OPTIONS.values()) if it.tensor]
 
 
-class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[misc]
-    """q, k, v and `packing`, and then one field for each row of the options table.
+class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS, "seed": None})):  # type: ignore[misc]
+    """q, k, v and `packing`, then one field for each row of the options table, and dropout's seed.
 
-    Tensors are (B, L, H, D), or (T, H, D) when `packing` is set. Strides are arbitrary.
-    `key_mask` is bool (B, Lk), `mask` has four dimensions, each full or 1, and `sinks` is (H,).
+    Tensors are (B, L, H, D), or (T, H, D) when `packing` is set. Strides are arbitrary. In a paged
+    call, q is such a pack, and k and v are (pages, page size, H, D). `key_mask` is bool (B, Lk),
+    `mask` has four dimensions and `alibi_slopes` two, each full or 1, and `sinks` is (H,).
     It has no properties, because torch 2.9 cannot compile those of a named tuple.
     """
 
@@ -47,7 +49,21 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
     _replace: Callable[..., "Call"]
 
     def options(self) -> dict[str, Any]:
-        return dict(zip(OPTIONS, self[4:], strict=True))
+        return dict(zip(OPTIONS, self[4:-1], strict=True))
+
+    def is_paged(self) -> bool:
+        return self.k.ndim > self.q.ndim
+
+    def page_size(self) -> int:
+        """0 unless the call has a block table."""
+        has_table = self.packing is not None and self.packing.k.pages is not None
+        return index(self.k.shape[1]) if has_table else 0
+
+    def with_seed(self) -> "Call":
+        """Draw the number that decides dropout's mask, from torch's generator for the device."""
+        if not self.dropout_p or self.seed is not None:
+            return self
+        return self._replace(seed=torch.randint(2**62, (), device=self.q.device))
 
     def scale(self) -> float:
         if self.softmax_scale is None:
@@ -117,7 +133,7 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
     def request_fields(self) -> tuple[Any, ...]:
         """The request as a plain tuple, which is quicker to make and keys a cache as well."""
         q, q_shape, v_shape = self.q, self.q.shape, self.v.shape
-        options = list(self[4:])
+        options = list(self[4:-1])
         for place, keeps_dtype in _TENSORS:
             if not keeps_dtype:
                 options[place] = options[place] is not None
@@ -132,13 +148,15 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
             index(v_shape[-2]),
             index(q_shape[-1]),
             index(v_shape[-1]),
-            self.packing is not None,
+            self.packing is not None and not self.is_paged(),
             *options,
             gradients,
             gradients and modes.requires_grad(self.sinks),
             gradients and modes.requires_grad(self.mask),
             False,  # external_backward
             self.deterministic and modes.demands_determinism(),
+            self.is_paged(),
+            self.page_size(),
         )
 
     def sliced(self, queries: slice, keys: slice) -> "Call":
@@ -157,17 +175,28 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS})):  # type: ignore[
             return
         # One split has one backward step. A slice for each sequence would fill a whole tensor each.
         if self.packing is None:
-            tensors = [it.unsqueeze(1).unbind() for it in self[:3]]
+            tensors: list[Any] = [it.unsqueeze(1).unbind() for it in self[:3]]
         else:
             queries, keys = (modes.listed(it.lengths()) for it in self.packing[:2])
-            sides = (self.q, queries), (self.k, keys), (self.v, keys)
-            tensors = [it[None].split(lengths, 1) if lengths else () for it, lengths in sides]
+            tensors = [self.q[None].split(queries, 1) if queries else ()]
+            for it in (self.k, self.v):
+                is_split = keys and not self.is_paged()
+                tensors.append(it[None].split(keys, 1) if is_split else self._gathered(it, keys))
         for n, (q, k, v) in enumerate(zip(*tensors, strict=True)):
-            key_mask, mask = (
-                it if it is None or len(it) == 1 else it[n : n + 1]
-                for it in (self.key_mask, self.mask)
-            )
-            yield self._replace(q=q, k=k, v=v, packing=None, key_mask=key_mask, mask=mask)
+            own = {
+                name: it if it is None or len(it) == 1 else it[n : n + 1]
+                for name in ("key_mask", "mask", "alibi_slopes")
+                for it in [getattr(self, name)]
+            }
+            yield self._replace(q=q, k=k, v=v, packing=None, **own)
+
+    def _gathered(self, cache: Tensor, lengths: Sequence[int]) -> Iterator[Tensor]:
+        """Each sequence's tokens, one at a time, since a table makes them a copy."""
+        table = None if self.packing is None else self.packing.k.pages
+        for n, length in enumerate(lengths):
+            used = -(-length // max(cache.shape[1], 1))
+            pages = cache[n : n + 1] if table is None else cache[table[n, :used].long()]
+            yield pages.flatten(0, 1)[None, :length]
 
 
 Forward = Callable[[Call], Result]
@@ -182,7 +211,7 @@ class Gradients(NamedTuple):
 
 
 def checked_call(
-    q: Tensor, k: Tensor, v: Tensor, offsets: RawPacking | None = None, /, **options: Any
+    q: Tensor, k: Tensor, v: Tensor, offsets: RawPacking | RawPages | None = None, /, **options: Any
 ) -> Call:
     """A caller's arguments as a `Call`, or an `InputError` that names the wrong one."""
     check_tensor("q", q)
@@ -192,10 +221,14 @@ def checked_call(
     if modes.may_autocast(q):
         q, k, v = modes.autocast(q), modes.autocast(k), modes.autocast(v)
     _check_dtypes(q, k, v)
-    if problem := _shape_problem(q.shape, k.shape, v.shape, offsets is not None):
+    if problem := _shape_problem(q.shape, k.shape, v.shape, offsets):
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
         raise InputError(f"{problem}, got {shapes}")
-    packing = None if offsets is None else checked_packing(*offsets, q.shape[0], k.shape[0], device)
+    packing = None
+    if isinstance(offsets, RawPages):
+        packing, q = checked_paging(offsets, q, k), q.flatten(0, -3)
+    elif offsets is not None:
+        packing = checked_packing(*offsets, q.shape[0], k.shape[0], device)
     checked = {}
     if torch.compiler.is_compiling():
         checked = dict(zip(OPTIONS, _defaults(), strict=True))
@@ -203,6 +236,10 @@ def checked_call(
     for name, value in options.items():
         if value is not NOT_GIVEN[name]:
             checked[name] = _CHECKS[name](name, value, q, k)
+    if (slopes := checked.get("alibi_slopes")) is not None and slopes.shape[0] != 1:
+        sequences = q.shape[0] if packing is None else packing.q.offsets.shape[0] - 1
+        if slopes.shape[0] != sequences:
+            raise InputError(f"alibi_slopes has {slopes.shape[0]} rows for {sequences} sequences")
     if modes.demands_determinism():
         checked["deterministic"] = True
     return Call(q, k, v, packing, **checked)
@@ -222,8 +259,19 @@ def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise InputError(f"q, k and v must be bfloat16, float16, float32 or float64, got {dtype}")
 
 
-def _shape_problem(q: Sequence[int], k: Sequence[int], v: Sequence[int], packed: bool) -> str:
-    if packed:
+def _shape_problem(q: Sequence[int], k: Sequence[int], v: Sequence[int], offsets: object) -> str:
+    if isinstance(offsets, RawPages):
+        if len(q) != (4 if offsets.cu_seqlens_q is None else 3):
+            return (
+                "paged_attention takes q as (batch, length, heads, head size), "
+                "or with cu_seqlens_q as (tokens, heads, head size)"
+            )
+        if not len(k) == len(v) == 4 or k[0] != v[0]:
+            return (
+                "k_cache and v_cache must be (pages, page size, heads, head size), with equal pages"
+            )
+        q = (k[0], 1, *q[-2:])
+    elif offsets is not None:
         if not len(q) == len(k) == len(v) == 3:
             return "varlen_attention takes q, k and v as (tokens, heads, head size)"
         q, k, v = (1, *q), (1, *k), (1, *v)

@@ -23,6 +23,7 @@ class Capabilities:
     nvidia: tuple[str, ...] | None = None  # "8.6", "9.x" or "8.0+"; None is any
     rocm: bool = True  # AMD's GPUs are "cuda" devices too
     head_dim_step: int = 1
+    page_size_step: int = 1
     sink_dtypes: tuple[str, ...] | None = None  # None is any
 
     def with_rules(self, *rules: Rule) -> "Capabilities":
@@ -75,7 +76,14 @@ class Capabilities:
             )
         for feature in sorted(request.features - self.features):
             yield unsupported(feature, request)
-        for rule in self.rules:
+        if "paged" in self.features and request.page_size % self.page_size_step:
+            yield Reason(
+                "unsupported-page-size",
+                f"a page holds {request.page_size} keys, "
+                f"and this provider takes multiples of {self.page_size_step}",
+                f"make the cache's pages that large, or {ANOTHER_PROVIDER}",
+            )
+        for rule in (*_FOR_ALL, *self.rules):
             yield from rule(request, host)
 
     def _wrong_gpu(self, host: Host) -> Iterator[Reason]:
@@ -150,3 +158,13 @@ def not_with(other: str, *excluded: str) -> Rule:
                 yield unsupported(feature, request, f"together with {spelling(other, request)}")
 
     return rule
+
+
+def _forward_only(request: Request, host: Host) -> Iterator[Reason]:
+    if request.paged and (request.gradients or request.external_backward):
+        message = "an input has requires_grad=True, and paged_attention has no backward pass"
+        yield Reason("unsupported-gradients", message, "call it under torch.no_grad()")
+
+
+# A backward pass that stands alone is not told the forward pass's mask.
+_FOR_ALL = (_forward_only, not_with("external_backward", "dropout"))

@@ -15,11 +15,15 @@ from torch.nn.functional import pad
 
 
 class Layout(NamedTuple):
-    """The start and the length of each sequence. Sequences are in order, and never overlap."""
+    """The start and the length of each sequence. Sequences are in order, and never overlap.
+
+    With `pages`, the tokens are those of the table's pages, laid end to end and row by row.
+    """
 
     offsets: Tensor  # each sequence's start, and then the number of tokens
     longest: int  # an upper bound on the length of a sequence, and of a gap between two
     used: Tensor | None = None  # each sequence's length; None if each runs to the next one's start
+    pages: Tensor | None = None  # a block table
 
     def starts(self) -> Tensor:
         return self.offsets[:-1]
@@ -36,12 +40,12 @@ class Layout(NamedTuple):
         return Layout(offsets, self.longest, lengths)
 
     def to(self, device: torch.device | str) -> "Layout":
-        used = None if self.used is None else sent(self.used, device)
-        return Layout(sent(self.offsets, device), self.longest, used)
+        used, pages = (None if it is None else sent(it, device) for it in self[2:])
+        return Layout(sent(self.offsets, device), self.longest, used, pages)
 
 
 class Packing(NamedTuple):
-    """The layouts of a packed call. They have no gaps, and int32 offsets on q's device."""
+    """The layouts of a packed call, on q's device. Only a cache's has gaps, or int64 offsets."""
 
     q: Layout
     k: Layout
@@ -59,7 +63,7 @@ class Packing(NamedTuple):
         )
         return dict(zip(PACK_ARGUMENTS, values, strict=True))
 
-    def to(self, device: torch.device) -> "Packing":
+    def to(self, device: torch.device | str) -> "Packing":
         return Packing(self.q.to(device), self.k.to(device), self.surplus)
 
 
@@ -83,6 +87,13 @@ def of_lengths(lengths: Sequence[int], device: torch.device | str) -> Layout:
 
 def of_spans(starts: Tensor, ends: Tensor, tokens: int) -> Layout:
     return Layout(pad(starts, (0, 1), value=tokens), tokens, ends - starts)
+
+
+def as_batch(out: Tensor, lse: Tensor | None, rows: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    """A pack's results in the shapes of a dense call's, whose `rows` are its batch and length."""
+    if lse is not None:
+        lse = lse.reshape(lse.shape[0], *rows).transpose(0, 1).contiguous()
+    return out.reshape(*rows, *out.shape[1:]), lse
 
 
 def surplus(queries: Iterable[int], keys: Iterable[int]) -> int | None:

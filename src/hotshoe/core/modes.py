@@ -108,6 +108,8 @@ def has_tangent(tensor: object) -> bool:
     """Whether the tensor carries a forward-mode tangent at the level being differentiated."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         return False
+    if not torch.compiler.is_dynamo_compiling() and is_transformed() and _torch.is_batched(tensor):
+        return has_tangent(_torch.unwrapped(tensor))
     return _torch.unpack_dual(tensor, 0).tangent is not None  # torch has only this one level
 
 
@@ -122,6 +124,26 @@ def is_capturing(tensor: Tensor) -> bool:
     return (
         tensor.is_cuda and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a check of its values can run now. Otherwise it takes an op, which runs later."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return type(tensor) is Tensor and not (is_traced or is_transformed() or tensor.is_meta)
+
+
+@contextlib.contextmanager
+def seeded(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Start the device's generator from `seed`, if there is one. Afterwards it is as it was."""
+    is_cpu = device.type == "cpu"
+    module, where = (torch, ()) if is_cpu else (torch.get_device_module(device), (device,))
+    before = module.get_rng_state(*where)
+    if seed is not None:
+        module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), *where)
+    try:
+        yield
+    finally:
+        module.set_rng_state(before, *where)
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ from hotshoe.core.errors import InputError
 from hotshoe.core.layout import Layout, Packing
 from hotshoe.core.validation import checked_integer, shown
 
-_MOST_TOKENS = 2**31 - 1  # every provider takes int32 offsets
+MOST_TOKENS = 2**31 - 1  # every provider takes int32 offsets
 
 
 class Offsets:
@@ -181,7 +181,7 @@ def _checked_on_device(sides: Sequence[_Side], may_keep: bool = True) -> list[La
     """
     first = sides[0].layout.offsets
     size, extents = len(first), tuple((it.tokens, it.layout.longest) for it in sides)
-    could_wrap = size * max(longest for _, longest in extents) > _MOST_TOKENS
+    could_wrap = size * max(longest for _, longest in extents) > MOST_TOKENS
     dtype = torch.int64 if could_wrap else first.dtype
     stream = modes.stream_of(first) if may_keep else None
     if stream is None:
@@ -241,8 +241,8 @@ def _(info: object, dims: tuple[int, ...], values: Tensor, *bounds: object) -> t
 def _as_tensor(name: str, given: object) -> Tensor:
     if isinstance(given, (list, tuple, range)):
         numbers = [checked_integer(f"each entry of {name}", entry) for entry in given]
-        if any(abs(number) > _MOST_TOKENS for number in numbers):
-            raise InputError(f"{name} must lie between 0 and {_MOST_TOKENS}, got {shown(given)}")
+        if any(abs(number) > MOST_TOKENS for number in numbers):
+            raise InputError(f"{name} must lie between 0 and {MOST_TOKENS}, got {shown(given)}")
         given = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     if (
         not isinstance(given, Tensor)
@@ -278,8 +278,8 @@ def _measure(name: str, numbers: Sequence[int]) -> tuple[int, int]:
             )
         longest = max(longest, end - start)
         start = end
-    if start > _MOST_TOKENS:
-        raise InputError(f"{name} ends at {start}, and a pack holds at most {_MOST_TOKENS} tokens")
+    if start > MOST_TOKENS:
+        raise InputError(f"{name} ends at {start}, and a pack holds at most {MOST_TOKENS} tokens")
     return start, longest
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 NO_WINDOW = (-1, -1)
+NO_DROPOUT = 0.0
 ANOTHER_PROVIDER = "name a provider that has it, or let backend='auto' choose"
 
 
@@ -61,17 +62,25 @@ _ROWS = (
            (Feature("bool_mask", "a bool mask", lambda r: r.mask == "bool"),
             Feature("float_mask", "a {r.mask} mask", lambda r: r.mask != "bool"),
             Feature("mask_gradients", "a gradient for mask (mask.requires_grad=True)",
-                    lambda r: r.mask_gradients, "pass mask.detach(), or backend='reference'")),
+                    lambda r: r.mask_gradients, f"pass mask.detach(), or {ANOTHER_PROVIDER}")),
            tensor="dtype"),
     Option("return_lse", False, "checked_flag", 17, "bool return_lse=True",
            (Feature("lse", "return_lse=True"),)),
     Option("deterministic", False, "checked_flag", 15, "bool deterministic",
            (Feature("deterministic", "deterministic=True"),)),
+    Option("dropout_p", NO_DROPOUT, "checked_probability", 18, "float dropout_p=0.0",
+           (Feature("dropout", "dropout_p={r.dropout_p}",
+                    fix=f"call model.eval() if it is not training, or {ANOTHER_PROVIDER}"),),
+           sample=0.3125),  # cuDNN rounds it to sixteenths
+    Option("alibi_slopes", None, "checked_slopes", 19, "Tensor? alibi_slopes=None",
+           (Feature("alibi", "alibi_slopes"),),
+           tensor="presence"),
 )
 
 # What a call asks for through q, k and v themselves.
 INPUT_FEATURES = (
     Feature("packed", "packed sequences (varlen_attention)", lambda r: r.packed),
+    Feature("paged", "a paged cache (paged_attention)", lambda r: r.paged),
     Feature("gqa", "{r.heads} query heads over {r.kv_heads} KV heads",
             lambda r: r.heads != r.kv_heads),
     Feature("value_dim", "v's head size {r.value_dim} beside q's {r.head_dim}",

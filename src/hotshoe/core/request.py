@@ -28,12 +28,15 @@ _DEFAULTS = {
     "mask_gradients": False,
     "external_backward": False,  # the caller will run `Kernel.backward` itself
     "deterministic_algorithms": False,  # torch's global switch, which sets `deterministic` too
+    "paged": False,
+    "page_size": 0,  # of a cache that has a block table
 }
 # Fields that mean nothing without another.
 _DEPENDENTS = {
     "gradients": ("sink_gradients", "mask_gradients"),
     "sinks": ("sink_gradients",),
     "mask": ("mask_gradients",),
+    "paged": ("page_size",),
 }
 
 

@@ -3,6 +3,7 @@
 The options table names these functions. Each is called with the option's name, its value, q and k.
 """
 
+import math
 import numbers
 import reprlib
 from operator import index
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from hotshoe import _torch
 from hotshoe.core import modes
-from hotshoe.core.errors import InputError
+from hotshoe.core.errors import InputError, Reason, UnsupportedError
 from hotshoe.core.options import NO_WINDOW
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -57,6 +58,12 @@ def checked_integer(name: str, value: Any) -> int:
 
 def checked_softcap(name: str, value: object, *inputs: Tensor) -> float:
     return 0.0 if value is None else max(checked_number(name, value), 0.0)
+
+
+def checked_probability(name: str, value: object, *inputs: Tensor) -> float:
+    if not 0 <= (number := checked_number(name, value)) < 1:
+        raise InputError(f"{name} must be at least 0 and below 1, got {shown(number)}")
+    return number
 
 
 def checked_window(name: str, value: object, *inputs: Tensor) -> tuple[int, int]:
@@ -127,6 +134,48 @@ def checked_sinks(name: str, sinks: Tensor, q: Tensor, *inputs: Tensor) -> Tenso
     if sinks.shape[0] == 1:
         return sinks[0]
     return log_sum_exp(sinks.to(accumulation_dtype(q.dtype)))
+
+
+def checked_slopes(name: str, slopes: Tensor, q: Tensor, *inputs: Tensor) -> Tensor:
+    """(1, H) or (sequences, H). It is always a new tensor, so that every call is checked."""
+    check_tensor(name, slopes, q.device)
+    heads = q.shape[-2]
+    if slopes.dtype not in FLOATS or slopes.ndim not in (1, 2) or slopes.shape[-1] != heads:
+        raise InputError(
+            f"{name} must be a float tensor of shape ({heads},) or (sequences, {heads}), "
+            f"got {shown(slopes)}"
+        )
+    if (torch.is_grad_enabled() and modes.requires_grad(slopes)) or modes.has_tangent(slopes):
+        fix = f"pass {name}.detach(), or build the bias from them and pass it as mask"
+        reason = Reason("unsupported-alibi-gradients", f"{name} gets no gradient", fix)
+        raise UnsupportedError("no provider can compute this call", [reason])
+    slopes = slopes.detach().to(accumulation_dtype(q.dtype)).reshape(-1, heads)
+    return _finite(slopes) if modes.is_plain(slopes) else _finite_when_run(slopes)
+
+
+def _finite(slopes: Tensor) -> Tensor:
+    if not slopes.is_cpu:
+        _torch.assert_async(slopes.isfinite().all(), "alibi_slopes must be finite")
+        return slopes
+    for slope in slopes.flatten().tolist():
+        if not math.isfinite(slope):
+            raise InputError(f"alibi_slopes must be finite, got {slope}")
+    return slopes
+
+
+@torch.library.custom_op("hotshoe::checked_slopes", mutates_args=())
+def _finite_when_run(slopes: Tensor) -> Tensor:
+    return _finite(slopes).clone(memory_format=torch.contiguous_format)
+
+
+@_finite_when_run.register_fake
+def _(slopes: Tensor) -> Tensor:
+    return slopes.new_empty(slopes.shape)
+
+
+@_finite_when_run.register_vmap
+def _(info: object, dims: tuple[int], slopes: Tensor) -> tuple[Tensor, int]:
+    return _finite_when_run(slopes), dims[0]
 
 
 def log_sum_exp(terms: Tensor) -> Tensor:

@@ -71,6 +71,13 @@ def visible(
     return seen
 
 
+def alibi_bias(call: Call, rows: slice | Sequence[int] = _ALL) -> Tensor:
+    """What `alibi_slopes` add to some queries' scores in a dense call, shaped like a mask."""
+    keys = torch.arange(call.k.shape[1], device=call.q.device)
+    distances = (positions(call)[rows][:, None] - keys).abs()
+    return -call.alibi_slopes[:, :, None, None] * distances  # type: ignore[no-any-return]
+
+
 def mask_rows(mask: Tensor, rows: slice | Sequence[int]) -> Tensor:
     """Some queries' part of a mask that may be the same for all of them."""
     return mask if mask.shape[2] == 1 else mask[:, :, rows]

@@ -38,6 +38,8 @@ def ring_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    dropout_p: float = 0.0,
+    alibi_slopes: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
     """Compute this rank's shard of `attention` by passing keys and values between the ranks.
@@ -52,6 +54,7 @@ def ring_attention(
         checked_sharded_call, q, k, v, layout, replicated, cu_seqlens_q, cu_seqlens_k,
         key_mask=key_mask, causal=causal, softmax_scale=softmax_scale, window_size=window_size,
         softcap=softcap, sinks=sinks, return_lse=return_lse, deterministic=deterministic,
+        dropout_p=dropout_p, alibi_slopes=alibi_slopes,
     )  # fmt: skip
     return attend(check, group, backend, as_ring=True)
 
@@ -74,6 +77,8 @@ def ulysses_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    dropout_p: float = 0.0,
+    alibi_slopes: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
     """Compute this rank's shard of `attention` by giving each rank all tokens of some heads.
@@ -85,6 +90,7 @@ def ulysses_attention(
         checked_sharded_call, q, k, v, layout, replicated, cu_seqlens_q, cu_seqlens_k,
         key_mask=key_mask, causal=causal, softmax_scale=softmax_scale, window_size=window_size,
         softcap=softcap, sinks=sinks, return_lse=return_lse, deterministic=deterministic,
+        dropout_p=dropout_p, alibi_slopes=alibi_slopes,
     )  # fmt: skip
     return attend(check, group, backend, as_ring=False)
 

@@ -32,6 +32,8 @@ SERVED_OPTIONS = {
     *("causal", "softmax_scale", "window_size", "softcap", "sinks"),
     *("key_mask", "mask", "return_lse", "deterministic"),
 }
+_CODES = {"dropout_p": "unsupported-dropout", "alibi_slopes": "unsupported-alibi"}
+_OTHER_CODE = "unsupported-context-parallel"
 
 # Results are `[out]` or `[out, lse]`. Here `lse` is (B, L, H, 1), so that it is sent like `out`.
 _Results = Sequence[Tensor]
@@ -98,7 +100,7 @@ def _transform_reasons(call: Call) -> list[Reason]:
 def _option_reasons(request: Request) -> list[Reason]:
     fix = "leave it out, or run the call on one rank"
     return [
-        Reason("unsupported-context-parallel", f"{name} cannot be split across ranks", fix)
+        Reason(_CODES.get(name, _OTHER_CODE), f"{name} cannot be split across ranks", fix)
         for name in request.options
         if name in OPTIONS and name not in SERVED_OPTIONS
     ]

@@ -22,7 +22,7 @@ from hotshoe.integrations.patches import (
     changed_interface,
     private_interface,
 )
-from hotshoe.integrations.refusals import refusal, refuse_dropout
+from hotshoe.integrations.refusals import refusal
 from hotshoe.integrations.sdpa import run_top_left, split_mask
 from hotshoe.integrations.sites import SITE, UNATTACHED, Changes, Site, refuse_skipped_scores
 from hotshoe.integrations.survey import DISPATCH
@@ -64,15 +64,17 @@ def _attention(
     if _splits_tokens(_parallel_config):
         options = (attn_mask, dropout_p, is_causal, scale, return_lse)
         return _across_ranks(site, _parallel_config, query, key, value, *options)
-    refuse_dropout(dropout_p)
     batch, keys = key.shape[:2]
     if attn_mask is not None and attn_mask.shape == (batch, keys):  # as the native backend reads it
         attn_mask = attn_mask[:, None, None]
     key_mask, mask = split_mask(attn_mask, batch, keys)
     is_causal = checked_flag("is_causal", is_causal)
+    given: dict[str, Any] = dict(
+        key_mask=key_mask, mask=mask, softmax_scale=scale, dropout_p=dropout_p
+    )
     if not (is_causal or return_lse):
-        return site.attend(query, key, value, key_mask=key_mask, mask=mask, softmax_scale=scale)
-    call = checked_call(query, key, value, key_mask=key_mask, mask=mask, softmax_scale=scale)
+        return site.attend(query, key, value, **given)
+    call = checked_call(query, key, value, **given)
     if not return_lse:
         return run_top_left(site, call)
     if is_causal and query.shape[1] != keys:
@@ -107,11 +109,12 @@ def _across_ranks(
     """
 
     def check() -> ShardedCall:
-        refuse_dropout(dropout_p)
         if checked_flag("is_causal", is_causal):
             problem = "the call is causal, and diffusers does not say where a rank's tokens lie"
             raise refusal("unsupported-context-parallel", problem, _NO_PARALLELISM)
-        call = checked_call(q, k, v, softmax_scale=scale, return_lse=return_lse)
+        call = checked_call(
+            q, k, v, softmax_scale=scale, return_lse=return_lse, dropout_p=dropout_p
+        )
         return ShardedCall(call if attn_mask is None else _with_local_mask(call, attn_mask))
 
     with private_interface("diffusers"):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
@@ -174,6 +175,12 @@ class _Router(SiteMode):
             return func(*args, **kwargs) if self.site is None else serve(self.site, *args, **kwargs)
 
 
+_OTHER_MASK = (
+    "hotshoe: under dropout, the weights that nn.MultiheadAttention returns have another mask than "
+    "its output. Pass need_weights=False, or attach with skip=[...] if you use them."
+)
+
+
 @_torch.without_dynamo  # unlike torch.compiler.disable, it does not import the compiler
 def _multi_head_attention(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """Run torch's own code for the projections and masks, with hotshoe in place of its SDPA."""
@@ -188,6 +195,8 @@ def _multi_head_attention(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor
     stock: Any = functional.multi_head_attention_forward
     names = dict(stock.__globals__, scaled_dot_product_attention=attend)
     out, _ = FunctionType(stock.__code__, names)(**{**given, "need_weights": False})
+    if given["need_weights"] and given["training"] and given["dropout_p"]:
+        warnings.warn(_OTHER_MASK, stacklevel=1)
     # No provider returns the weights, so torch works them out beside the provider's output.
     return out, stock(**given)[1] if given["need_weights"] else None
 

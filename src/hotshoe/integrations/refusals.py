@@ -24,15 +24,6 @@ def refuse(code: str, message: str, fix: str) -> None:
     _refuse_when_run(code, message, fix)
 
 
-def refuse_dropout(probability: float | None) -> None:
-    if probability:
-        raise refusal(
-            "unsupported-dropout",
-            f"the call asks for attention dropout of {probability}",
-            "call model.eval(), or set the model's attention dropout to 0",
-        )
-
-
 @torch.library.custom_op("hotshoe::refuse_model", mutates_args=())
 def _refuse_when_run(code: str, message: str, fix: str) -> None:
     """An op raises the error, because one that is raised while tracing loses its type."""

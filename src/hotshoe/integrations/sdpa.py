@@ -9,7 +9,6 @@ from torch import Tensor
 from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import check_tensor, checked_flag
-from hotshoe.integrations.refusals import refuse_dropout
 from hotshoe.integrations.sites import UNATTACHED, Site, innermost_site_mode
 from hotshoe.selection.names import Backend, spelled
 
@@ -29,7 +28,7 @@ def scaled_dot_product_attention(
     """Compute what torch's function of this name does, on the provider that `backend` names.
 
     Tensors are (..., H, L, D), and `is_causal` aligns the first query with the first key.
-    Inside an attached module, the default backend is that module's. Dropout is refused.
+    Inside an attached module, the default backend is that module's.
     """
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if backend is not None:
@@ -53,7 +52,6 @@ def sdpa_at(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Run an SDPA call on the site's backend, with the site's path in the receipt."""
-    refuse_dropout(dropout_p)
     is_causal = checked_flag("is_causal", is_causal)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor)
@@ -77,7 +75,9 @@ def sdpa_at(
             attn_mask = _folded(attn_mask, batch, "attn_mask")
     key_mask, mask = split_mask(attn_mask, q.shape[0], k.shape[2])
     inputs = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    options: dict[str, Any] = {"key_mask": key_mask, "mask": mask, "softmax_scale": scale}
+    options: dict[str, Any] = dict(
+        key_mask=key_mask, mask=mask, softmax_scale=scale, dropout_p=dropout_p
+    )
     if is_causal and (torch.jit.is_tracing() or q.shape[2] != k.shape[2]):
         out = run_top_left(site, checked_call(*inputs, **options)).transpose(1, 2)
     else:

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from hotshoe import _torch
 from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
+from hotshoe.core.options import NO_DROPOUT
 from hotshoe.core.padding import UNUSABLE
 from hotshoe.core.validation import shown
 from hotshoe.integrations import drift
 from hotshoe.integrations.patches import Hold, Undo, changed_interface, private_interface, wrap
-from hotshoe.integrations.refusals import refusal, refuse, refuse_dropout
+from hotshoe.integrations.refusals import refusal, refuse
 from hotshoe.integrations.sdpa import run_top_left, split_mask
 from hotshoe.integrations.sites import SITE, UNATTACHED, Changes, PrivateCopy, Site
 
@@ -25,8 +26,10 @@ with private_interface("transformers"):
     from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel, masking_utils
     from transformers.utils.output_capturing import _active_collector
 
+    from hotshoe.integrations import transformers_batching as batching
     from hotshoe.integrations import transformers_documents as documents
     from hotshoe.integrations import transformers_inputs as inputs
+    from hotshoe.integrations import transformers_steps as steps
     from hotshoe.integrations.transformers_masks import (
         BOOL_MASK_NAME,
         NAME,
@@ -71,9 +74,10 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Take (B, H, L, D) and return (B, L, H, D). A mask, if given, decides what is visible."""
-    refuse_dropout(dropout)
+    is_batched = steps.is_step(others)
     for name, given in others.items():
-        if name not in _IGNORED_ARGUMENTS and given is not None:
+        is_known = name in _IGNORED_ARGUMENTS or (is_batched and name in steps.ARGUMENTS)
+        if not is_known and given is not None:
             _refuse_argument(name, given)
     if not torch.compiler.is_compiling():
         inputs.end_reading()
@@ -81,7 +85,7 @@ def _attention(
             _refuse_weights()
     site: Site = module.__dict__.get(SITE) or UNATTACHED
     site.note_call()
-    if not site.documents.separate:
+    if not (site.documents.separate or is_batched):
         position_ids = cu_seq_lens_q = None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] == 1 and k.shape[0] != 1:  # learned queries, which a whole batch shares
@@ -126,13 +130,15 @@ def _attention(
     if position_bias is not None:
         mask = _with_bias(mask, position_bias)
     if cu_seq_lens_q is not None:
+        if is_batched and (key_mask is not None or mask is not None):
+            raise steps.mask_refusal()
         if key_mask is not None or mask is not None:
             raise refusal(
                 "unsupported-packed-mask",
                 "cu_seq_lens_q comes with an attention mask or a position bias",
                 "leave attention_mask out of a packed batch, or pad the batch instead",
             )
-        if offsets is None and len(cu_seq_lens_q) > batch + 1:
+        if offsets is None and len(cu_seq_lens_q) > batch + 1 and not is_batched:
             cache = attention_mask.cache if isinstance(attention_mask, LazyMask) else None
             documents.note_separation(site.documents, cache)
         offsets = (cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k)
@@ -142,8 +148,11 @@ def _attention(
         key_mask=key_mask, mask=None if mask is None else mask.to(q.device),
         causal=causal and not top_left, softmax_scale=scaling, window_size=window,
         softcap=softcap, sinks=s_aux, deterministic=bool(deterministic),
+        dropout_p=dropout or NO_DROPOUT,
     )  # fmt: skip
-    if top_left:
+    if is_batched and offsets is not None:
+        out = steps.attend(site, (q, k, v), offsets, others, options)
+    elif top_left:
         out = run_top_left(site, checked_call(q, k, v, offsets, **options))
     else:
         out = site.attend(q, k, v, offsets, padding, **options)
@@ -289,6 +298,12 @@ def _with_stock_masks(
     module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A skipped layer gets the mask that its own implementation expects."""
+    if steps.is_step(kwargs) and SITE not in vars(module):
+        raise refusal(
+            "unsupported-module",
+            "continuous batching builds no mask for hotshoe, and a skipped layer would need one",
+            "attach without skip=[...], or detach",
+        )
 
     def stock(given: Any) -> Any:
         if not isinstance(given, LazyMask) or module.config._attn_implementation in NAMES:
@@ -299,12 +314,12 @@ def _with_stock_masks(
 
 
 def register() -> Undo:
-    """Add hotshoe's names to transformers, and wrap two of its functions. This is a `Patch`."""
+    """Add hotshoe's names to transformers, and wrap some of its functions. This is a `Patch`."""
     _check_interface()
     with private_interface("transformers"):
         masks = masking_utils.AttentionMaskInterface._global_mapping
         tables = [(masks, describe_mask), (AttentionInterface._global_mapping, _attention)]
-        unwraps = [wrap(*wrapping) for wrapping in _WRAPPED]
+        unwraps = [wrap(*wrapping) for wrapping in (*_WRAPPED, *batching.wrappings())]
     for (table, function), name in itertools.product(tables, NAMES):
         table.setdefault(name, function)
 

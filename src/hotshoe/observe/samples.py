@@ -65,7 +65,7 @@ class Sampler:
         kind = (component, module, request, call.q.shape, call.k.shape)
         self._counts[kind] += 1
         number = self._counts[kind]
-        if number & (number - 1) or not out.numel() or out.is_meta:
+        if number & (number - 1) or not out.numel() or out.is_meta or call.dropout_p:
             return
         name = (
             f"call {number} of {module or component or 'its kind'} "
@@ -128,7 +128,7 @@ def _reference_rows(call: Call, rows: list[int], heads: list[int]) -> _Rows:
     part = call._replace(
         q=q[None], k=k[None], v=torch.cat([v, v.abs()], -1)[None],
         sinks=None if call.sinks is None else _float64(call.sinks[heads]),
-        mask=bias[None], key_mask=None, causal=False, window_size=NO_WINDOW,
+        mask=bias[None], key_mask=None, causal=False, window_size=NO_WINDOW, alibi_slopes=None,
     )  # fmt: skip
     exact, magnitude = reference.PROVIDER.load().forward(part)[0][0].cpu().chunk(2, -1)
     largest_score = abs(call.scale()) * q.norm(dim=-1) * k.norm(dim=-1).amax(0)
@@ -142,7 +142,7 @@ def _reference_rows(call: Call, rows: list[int], heads: list[int]) -> _Rows:
 
 
 def _bias(call: Call, rows: list[int], heads: list[int]) -> Tensor:
-    """Fold the masks, causality and window into one (heads, rows, keys) bias.
+    """Fold the masks, ALiBi, causality and window into one (heads, rows, keys) bias.
 
     The sampled rows lose their positions, so `causal` and `window_size` would be wrong for them.
     """
@@ -153,6 +153,8 @@ def _bias(call: Call, rows: list[int], heads: list[int]) -> Tensor:
     bias = _float64(call.q.new_zeros(len(heads), len(rows), call.k.shape[1]))
     if call.mask is not None and call.mask.dtype != torch.bool:
         bias = bias + _float64(taken(visibility.mask_rows(call.mask, rows)))
+    if call.alibi_slopes is not None:
+        bias = bias + _float64(taken(visibility.alibi_bias(call, rows)))
     visible = visibility.visible(call, rows)
     return bias if visible is None else bias.masked_fill(~taken(visible), -torch.inf)
 

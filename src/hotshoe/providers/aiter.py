@@ -14,7 +14,8 @@ DIALECT = Dialect(
         devices=("cuda",),
         dtypes=HALVES,
         features=features(
-            "packed gqa causal window softcap key_mask lse deterministic gradients value_dim sinks"
+            "packed gqa causal window softcap key_mask lse deterministic gradients value_dim sinks "
+            "dropout alibi"
         ),
         max_head_dim=256,
         rules=(not_with("gradients", "softcap"),),  # its backward pass ignores softcap

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,26 @@ from hotshoe.core.host import Host
 from hotshoe.core.padding import Spans
 from hotshoe.core.request import Hints, Request
 from hotshoe.providers.gradients import dropped_lse_gradient, refuse_if
+
+_NEW_MASK = Reason(
+    "unsupported-dropout",
+    "the backward pass repeats the forward pass, and this kernel drew another mask from one seed",
+    "call it outside torch.compile and torch.func, or name another provider",
+)
+_READS_ITS_SEED = Reason(
+    "unsupported-capture",
+    "traced dropout on this provider reads its seed on the host",
+    "name torch-flash, torch-efficient or torch-cudnn, or compile without CUDA graphs",
+)
+
+
+def _under_its_seed(call: Call) -> AbstractContextManager[None]:
+    """For a kernel that draws its mask from the device's generator."""
+    if call.seed is None:
+        return nullcontext()
+    if modes.is_capturing(call.q):
+        raise UnsupportedError("this call cannot go into a CUDA graph", [_READS_ITS_SEED])
+    return modes.seeded(call.q.device, int(call.seed))
 
 
 class Kernel(ABC):
@@ -63,9 +84,13 @@ class Kernel(ABC):
 
     def forward_for_op(self, call: Call) -> tuple[Tensor, Tensor]:
         """`forward` inside the op: contiguous results, and an `lse` that is junk if unwanted."""
-        q, k, v = (tensor.detach() for tensor in call[:3])
-        out, lse = self.forward(call._replace(q=q, k=k, v=v))
-        return out.contiguous(), call.empty_lse() if lse is None else lse.contiguous()
+        # With dropout it has to take the route that its repeat will take, or the masks may differ.
+        trains = bool(call.dropout_p) and "gradients" in self.capabilities.features
+        with modes.with_autograd() if trains else nullcontext(), _under_its_seed(call):
+            q, k, v = (tensor.detach().requires_grad_(trains) for tensor in call[:3])
+            out, lse = self.forward(call._replace(q=q, k=k, v=v))
+        lse = call.empty_lse() if lse is None else lse.detach().contiguous()
+        return out.detach().contiguous(), lse
 
     def backward_for_op(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor, for_mask: bool
@@ -79,10 +104,13 @@ class Kernel(ABC):
             inputs = {
                 name: it.detach().requires_grad_(name in wanted) for name, it in tensors.items()
             }
-            out, again = self.forward(call._replace(**inputs))
-            results, incoming = [out], [d_out]
-            if again is not None and self.lse_gradient:
-                results, incoming = [out, again], [d_out, d_lse]
+            with _under_its_seed(call):
+                repeat, lse_again = self.forward(call._replace(**inputs))
+            if call.dropout_p and not torch.allclose(repeat, out, 1e-2, 1e-3, equal_nan=True):
+                raise UnsupportedError(f"{self.build} cannot compute these gradients", [_NEW_MASK])
+            results, incoming = [repeat], [d_out]
+            if lse_again is not None and self.lse_gradient:
+                results, incoming = [repeat, lse_again], [d_out, d_lse]
             leaves = [inputs[name] for name in wanted]
             found = torch.autograd.grad(results, leaves, incoming, materialize_grads=True)
         return Gradients(**{name: it.contiguous() for name, it in zip(wanted, found, strict=True)})

@@ -28,7 +28,7 @@ CAPABILITIES = Capabilities(
     features=features(
         "packed gqa value_dim causal window softcap sinks key_mask bool_mask "
         "float_mask nonpositive_scale lse deterministic gradients sink_gradients "
-        "external_backward"
+        "mask_gradients external_backward dropout alibi paged"
     ),
     max_head_dim=1024,
 )
@@ -66,7 +66,8 @@ class CpuKernel(OpaqueKernel):
 
     def repeater(self, call: Call) -> Forward:
         """Check the shapes once, and hand later calls to the kernel by their addresses alone."""
-        is_simple = call.packing is None and call.sinks is None and len(call.q) <= _LARGEST_REPEAT
+        is_simple = call.packing is call.sinks is call.alibi_slopes is None and not call.dropout_p
+        is_simple = is_simple and len(call.q) <= _LARGEST_REPEAT
         if not is_simple or any(it.stride(-1) != 1 for it in call[:3]):
             return self.compute
         inputs = [
@@ -99,12 +100,13 @@ class CpuKernel(OpaqueKernel):
     def backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None
     ) -> Gradients:
-        return self._gradients(call, out, lse, d_out, d_lse, has_all_keys=False)
+        for_mask = call.mask is not None and call.mask.requires_grad
+        return self._gradients(call, out, lse, d_out, d_lse, for_mask, has_all_keys=False)
 
     def backward_for_op(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor, for_mask: bool
     ) -> Gradients:
-        return self._gradients(call, out, lse, d_out, d_lse, has_all_keys=True)
+        return self._gradients(call, out, lse, d_out, d_lse, for_mask, has_all_keys=True)
 
     def _gradients(
         self,
@@ -113,25 +115,31 @@ class CpuKernel(OpaqueKernel):
         lse: Tensor,
         d_out: Tensor,
         d_lse: Tensor | None,
+        for_mask: bool,
         has_all_keys: bool,
     ) -> Gradients:
         dtype = call.q.dtype
         dq = call.q.new_empty(call.q.shape)
         dk, dv = (t.new_zeros(t.shape, dtype=torch.float32) for t in (call.k, call.v))
+        d_mask = call.mask.new_zeros(call.mask.shape, dtype=torch.float32) if for_mask else None
         delta = call.empty_lse().zero_()  # the kernel adds sum(out * d_out)
         if d_lse is not None:
             delta -= d_lse.detach()
+        if for_mask and has_all_keys and dtype != torch.float32:
+            delta += ((self.unrounded_out(call) - out) * d_out).sum(-1).mT.detach()
         self.native.backward(
             self._native_call(*_arguments(call)),
             _array("out", out.to(dtype), is_rows=True),
             _array("lse", lse),
             _array("d_out", d_out.to(dtype), is_rows=True),
             *map(to_dlpack, (delta, dq, dk, dv)),
+            None if d_mask is None else to_dlpack(d_mask),
             has_all_keys,
             torch.get_num_threads(),
         )
         d_sinks = None if call.sinks is None else sink_gradient(call.sinks, lse, delta)
-        return Gradients(dq, dk.to(dtype), dv.to(dtype), d_sinks)
+        d_mask = None if d_mask is None else d_mask.to(call.mask.dtype)
+        return Gradients(dq, dk.to(dtype), dv.to(dtype), d_sinks, d_mask)
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
         if forced_isa() is not None:
@@ -145,19 +153,28 @@ class CpuKernel(OpaqueKernel):
 
 
 def _arguments(call: Call) -> tuple[object, ...]:
-    packing, key_mask, mask, sinks = call.packing, call.key_mask, call.mask, call.sinks
+    packing, sinks, seed = call.packing, call.sinks, call.with_seed().seed
+    keys = None if packing is None else packing.k
+    optional = {
+        "cu_seqlens_q": None if packing is None else packing.q.offsets,
+        "cu_seqlens_k": None if keys is None or call.is_paged() else keys.offsets,
+        "key_mask": call.key_mask,
+        "mask": call.mask,
+        "sinks": None if sinks is None else sinks.float(),
+        "alibi_slopes": call.alibi_slopes,
+        "block_table": None if keys is None else keys.pages,
+        "seqlens_k": None if keys is None else keys.used,
+    }
     return (
         _array("q", call.q, is_rows=True),
         _array("k", call.k, is_rows=True),
         _array("v", call.v, is_rows=True),
-        None if packing is None else _array("cu_seqlens_q", packing.q.offsets),
-        None if packing is None else _array("cu_seqlens_k", packing.k.offsets),
-        None if key_mask is None else _array("key_mask", key_mask),
-        None if mask is None else _array("mask", mask),
-        None if sinks is None else _array("sinks", sinks.float()),
+        *(None if it is None else _array(name, it) for name, it in optional.items()),
         call.scale(),
         *call.band(),
         call.softcap,
+        call.dropout_p,
+        0 if seed is None else int(seed),
     )
 
 

@@ -22,16 +22,24 @@ def _unpadded_backward(request: Request, host: Host) -> Iterator[Reason]:
         yield unsupported("external_backward", request, "unless the head size is a multiple of 8")
 
 
+def _causal_alibi(request: Request, host: Host) -> Iterator[Reason]:
+    """Its causal kernel adds `slope * j`, which gives the same output and another LSE."""
+    is_causal = request.causal or request.window_size[1] == 0
+    if request.alibi_slopes and request.return_lse and is_causal:
+        yield unsupported("lse", request, "for causal ALiBi")
+
+
 DIALECT = Dialect(
     Capabilities(
         devices=("cuda",),
         dtypes=HALVES,
         features=features(
             "packed gqa causal window softcap key_mask lse deterministic gradients "
-            "external_backward"
+            "external_backward dropout alibi paged"
         ),
         max_head_dim=256,
-        rules=(_unpadded_backward,),
+        rules=(_unpadded_backward, not_with("softcap", "dropout"), _causal_alibi),
+        page_size_step=256,
         nvidia=("8.0+",),
     ),
     zeroes_empty_rows=True,

@@ -62,7 +62,7 @@ DIALECT = Dialect(
         dtypes=HALVES,
         features=features(
             "packed gqa causal window softcap key_mask lse deterministic gradients "
-            "value_dim sinks sink_gradients external_backward"
+            "value_dim sinks sink_gradients external_backward paged"
         ),
         max_head_dim=512,
         rules=(head_sizes,),
@@ -102,6 +102,8 @@ def as_built(dialect: Dialect, flags: Mapping[str, object]) -> Dialect:
         "SOFTCAP": ("softcap",),
     }
     dialect = dialect.without(*(it for flag in off & removed.keys() for it in removed[flag]))
+    if "PAGEDKV" in off:
+        dialect = dialect.with_rules(_no_tables)
     if "FP16" in off:
         dialect = dialect.with_limits(dtypes=("bfloat16",))
     if "SM8X" in off or "SM80" in off:
@@ -109,6 +111,11 @@ def as_built(dialect: Dialect, flags: Mapping[str, object]) -> Dialect:
     if "SPLIT" in off:
         dialect = replace(dialect, splits_keys=lambda host: False)
     return replace(dialect.with_rules(_compiled_sizes(off)), varlen="VARLEN" not in off)
+
+
+def _no_tables(request: Request, host: Host) -> Iterator[Reason]:
+    if request.page_size:
+        yield unsupported("paged", request, "with a block_table, in this build")
 
 
 def _compiled_sizes(off: set[str]) -> Rule:

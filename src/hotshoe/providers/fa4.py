@@ -27,7 +27,7 @@ def dialect_of(version: str | None) -> Dialect:
             dtypes=HALVES,
             features=features(
                 "packed gqa causal window softcap key_mask lse deterministic gradients "
-                "value_dim sinks sink_gradients"
+                "value_dim sinks sink_gradients paged"
             ),
             max_head_dim=256,
             rules=(functools.partial(_by_generation, version),),
@@ -73,6 +73,8 @@ def _by_generation(version: str | None, request: Request, host: Host) -> Iterato
             yield unsupported("sinks", request, f"{here} before 4.0.0b43")
         elif request.gradients:
             yield unsupported("sinks", request, f"with gradients {here}")
+    if major in (8, 12) and request.page_size and loading.is_older(version, "4.0.0b43"):
+        yield unsupported("paged", request, f"with a block_table {here} before 4.0.0b43")
     if major == 12 and request.gradients and request.deterministic:
         yield unsupported("deterministic", request, f"with gradients {here}")
 

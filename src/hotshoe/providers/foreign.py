@@ -1,5 +1,6 @@
 """What every kernel that we did not write needs around it to keep hotshoe's contract."""
 
+import functools
 from abc import abstractmethod
 from typing import Any
 
@@ -36,6 +37,8 @@ class ForeignKernel(Kernel):
         if is_empty(call):
             return FOR_EMPTY_CALLS.forward
         attend = self.plan(call, spans)
+        if call.dropout_p and torch.compiler.is_compiling():
+            attend = functools.partial(_unlike_its_twin, attend)
         if not call.needs_gradients():
             return attend
         return lambda call: self._guarded(call, *attend(call))
@@ -52,6 +55,12 @@ class ForeignKernel(Kernel):
             for result in (out, lse) if self.lse_gradient and lse is not None else (out,):
                 result.register_hook(refuse_create_graph)
         return out, lse
+
+
+def _unlike_its_twin(attend: Forward, call: Call) -> Result:
+    """torch.compile merges two equal calls even if they are random, but not two draws."""
+    always = torch.rand((), device=call.q.device) < 2
+    return attend(call._replace(q=torch.where(always, call.q, 0.0)))
 
 
 def is_empty(call: Call) -> bool:

@@ -32,7 +32,7 @@ def _hopper_sinks(request: Request, host: Host) -> Iterator[Reason]:
 _FA3_OF_VLLM = (
     replace(fa3.DIALECT, traceable=False)
     .with_limits(
-        features=_TRAINING | features("softcap value_dim sinks"),
+        features=_TRAINING | features("softcap value_dim sinks paged"),
         sink_dtypes=("bfloat16",),
     )
     .with_rules(

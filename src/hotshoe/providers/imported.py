@@ -19,7 +19,7 @@ UNKNOWN = Dialect(
         dtypes=("bfloat16", "float16", "float32", "float64"),
         features=features(
             "packed gqa causal window softcap key_mask lse deterministic gradients "
-            "value_dim sinks sink_gradients external_backward"
+            "value_dim sinks sink_gradients external_backward dropout alibi paged"
         ),
     )
 )

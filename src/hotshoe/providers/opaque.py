@@ -50,6 +50,14 @@ class OpaqueKernel(Kernel):
         assert lse is not None
         return out, lse
 
+    def unrounded_out(self, call: Call) -> Tensor:
+        """A half-precision call's `out` in float32, for the gradient of its mask.
+
+        The rounding of `out` would reach that gradient in full, and outweigh all other errors.
+        """
+        q, k, v = (tensor.float() for tensor in call[:3])
+        return self.compute(call._replace(q=q, k=k, v=v, return_lse=False))[0]
+
 
 def _is_plain(call: Call) -> bool:
     """Whether torch can do without the op, which takes longer than a small call."""

@@ -19,6 +19,7 @@ from hotshoe.core.call import Call, Gradients, Result
 from hotshoe.core.layout import Layout, Packing
 from hotshoe.core.offsets import checked_packing
 from hotshoe.core.options import OPTIONS
+from hotshoe.core.pages import RawPages, checked_paging
 from hotshoe.core.request import Request
 from hotshoe.providers.base import Kernel
 from hotshoe.providers.gradients import refused_derivative
@@ -30,6 +31,8 @@ _PARTS = sorted(
         (6, "offsets", "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"),
         (8, "longest", "SymInt max_seqlen_q, SymInt max_seqlen_k"),
         (16, "provider", "str kernel"),
+        (20, "seed", "Tensor? seed=None"),
+        (21, "pages", "Tensor? block_table=None, Tensor? seqlens_k=None"),
         *((option.place, option.name, option.schema) for option in OPTIONS.values()),
     ]
 )
@@ -49,7 +52,10 @@ _library = torch.library.Library("hotshoe", "FRAGMENT")
 def attention(call: Call, provider: str) -> Result:
     parts: dict[str, Any]
     parts = {"inputs": call[:3], "offsets": (None, None), "longest": (0, 0), "provider": provider}
+    # An op that drew the seed itself would be merged with its twin, or draw again in a checkpoint.
+    parts["seed"], parts["pages"] = call.with_seed().seed, (None, None)
     if call.packing is not None:
+        parts["pages"] = call.packing.k.pages, call.packing.k.used
         parts["offsets"] = call.packing.q.offsets, call.packing.k.offsets
         # A trace would keep this call's bounds for every later one.
         parts["longest"] = (_UNCHECKED, _UNCHECKED) if torch.jit.is_tracing() else call.longest()
@@ -69,7 +75,8 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Call, str]:
     provider = parts.pop("provider")
     # Programs of release 0.1.0 have no `return_lse`, and their `cpu` names an instruction set too.
     parts.setdefault("return_lse", provider != "torch-sdpa")
-    q, k = map(Layout, offsets, longest)
+    table, lengths = parts.pop("pages", (None, None))
+    q, k = Layout(offsets[0], longest[0]), Layout(offsets[1], longest[1], lengths, table)
     packing = None if offsets[0] is None else Packing(q, k)
     return Call(*inputs, packing, **parts), "cpu" if provider.startswith("cpu-") else provider
 
@@ -77,14 +84,15 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Call, str]:
 def _checked(arguments: Sequence[Any]) -> tuple[Call, str]:
     """`_unflatten`, with a check of any offsets that a trace left unchecked."""
     call, provider = _unflatten(arguments)
-    if call.packing is not None and call.packing.q.longest == _UNCHECKED:
-        offsets, tokens = (
-            (call.packing.q.offsets, call.packing.k.offsets),
-            (len(call.q), len(call.k)),
-        )
-        packing = checked_packing(*offsets, None, None, *tokens, call.q.device)
-        call = call._replace(packing=packing)
-    return call, provider
+    if call.packing is None or call.packing.q.longest != _UNCHECKED:
+        return call, provider
+    q, k, _ = call.packing
+    if call.is_paged():
+        packing = checked_paging(RawPages(k.pages, k.lengths(), q.offsets), call.q, call.k)
+    else:
+        tokens = len(call.q), len(call.k)
+        packing = checked_packing(q.offsets, k.offsets, None, None, *tokens, call.q.device)
+    return call._replace(packing=packing), provider
 
 
 def _kernel(provider: str, request: Request) -> Kernel:
@@ -180,6 +188,8 @@ class _AttentionBackward(_Level):
 def _is_plain_torch(arguments: Sequence[Any]) -> bool:
     """Whether autograd can follow the kernel's own ops. Those of a pack need its offsets."""
     call, provider = _unflatten(arguments)
+    if call.seed is not None and modes.varies(call.seed):  # `vmap` has drawn several
+        return False
     return provider == "reference" and (call.packing is None or not _torch.is_fake(call.q))
 
 
@@ -247,7 +257,9 @@ def _mapped(op: Any, fake: Any, first: int) -> Callable[..., Any]:
         size = info.batch_size
         stacks = list(map(stacked, arguments, dims))
         call, _ = _unflatten(stacks[first:])
-        others = (value for name, value in call.options().items() if name != "key_mask")
+        others = (
+            it for name, it in call._asdict().items() if name not in ("q", "k", "v", "key_mask")
+        )
         if call.packing is None and not any(isinstance(it, Tensor) for it in others):
             # Every tensor has the batch as its first dimension, so this is one larger batch.
             batch = call.q.shape[1]

@@ -5,12 +5,13 @@ follow both passes, which gives this provider its forward-mode and second deriva
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hotshoe import _torch
 from hotshoe.core import visibility
 from hotshoe.core.call import Call, Gradients, Result
 from hotshoe.core.capabilities import Capabilities
@@ -27,7 +28,7 @@ CAPABILITIES = Capabilities(
     features=features(
         "packed gqa value_dim causal window softcap sinks key_mask bool_mask "
         "float_mask nonpositive_scale lse deterministic gradients sink_gradients "
-        "mask_gradients external_backward"
+        "mask_gradients external_backward dropout alibi paged"
     ),
 )
 _SCORES_PER_CHUNK = 2**22
@@ -74,17 +75,19 @@ class ReferenceKernel(OpaqueKernel):
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor, for_mask: bool
     ) -> Gradients:
         with without_autocast(out):
+            if for_mask and out.dtype != accumulation_dtype(out.dtype):
+                out = self.unrounded_out(call)
             return _gradients(call, out, lse, d_out, d_lse, for_mask, has_all_keys=True)
 
 
 def _attention(call: Call) -> tuple[Tensor, Tensor]:
-    outs, lses = [], []
+    outs, lses, gains_for = [], [], _dropout(call)
     for sequence in _sequences(call):
         for rows in sequence.chunks():
             scores, _ = _scores(sequence, rows)
             weights, total = _softmax(scores, call.sinks)
             empty = (scores == -torch.inf).all(-1, keepdim=True)
-            values = _times(weights, sequence.v).masked_fill(empty, 0.0)
+            values = _times(weights * gains_for(weights), sequence.v).masked_fill(empty, 0.0)
             outs.append(_tokens_first(values).to(call.q.dtype))
             lses.append(_tokens_first(total))
     if not outs:
@@ -108,7 +111,7 @@ def _gradients(
     delta = (out.to(wide) * d_out.to(wide)).sum(-1).mT - (0.0 if d_lse is None else d_lse)
     lses, deltas = (t.mT.flatten(0, -2).unsqueeze(-1) for t in (lse, delta))
     d_outs = d_out.flatten(0, -3)
-    dqs, dks, dvs, d_masks = [], [], [], []
+    dqs, dks, dvs, d_masks, gains_for = [], [], [], [], _dropout(call)
     for sequence in _sequences(call):
         dk, dv, d_mask_rows = torch.zeros_like(sequence.k), torch.zeros_like(sequence.v), []
         for rows in sequence.chunks():
@@ -122,7 +125,9 @@ def _gradients(
             else:
                 weights = torch.exp(scores - sequence.rows_of(lses, rows))
             weights = weights.masked_fill(hidden, 0.0)
-            d_scores = weights * (_times(d_rows, sequence.v.mT) - sequence.rows_of(deltas, rows))
+            gains = gains_for(weights)
+            d_weights = _times(d_rows, sequence.v.mT) * gains
+            d_scores = weights * (d_weights - sequence.rows_of(deltas, rows))
             if for_mask and call.mask is not None:
                 shape = visibility.mask_rows(sequence.call.mask, rows).shape[1:]
                 visible = d_scores.masked_fill(hidden, 0.0).flatten(0, 1)
@@ -130,7 +135,7 @@ def _gradients(
             d_raw = (d_scores * slope).masked_fill(hidden, 0.0)
             dqs.append(_tokens_first(_times(d_raw, sequence.k)))
             dk = dk + d_raw.flatten(1, 2).mT @ q.flatten(1, 2)
-            dv = dv + weights.flatten(1, 2).mT @ d_rows.flatten(1, 2)
+            dv = dv + (weights * gains).flatten(1, 2).mT @ d_rows.flatten(1, 2)
         dks.append(dk.transpose(0, 1))
         dvs.append(dv.transpose(0, 1))
         d_masks += [torch.cat(d_mask_rows, 1)] if d_mask_rows else []
@@ -141,6 +146,22 @@ def _gradients(
         None if call.sinks is None else sink_gradient(call.sinks, lse, delta),
         _mask_gradient(d_masks, call.mask) if for_mask and call.mask is not None else None,
     )
+
+
+def _dropout(call: Call) -> Callable[[Tensor], Tensor | float]:
+    """What each next chunk of weights is multiplied by. Both passes ask in the same order."""
+    rate: float = call.dropout_p
+    if not rate:
+        return lambda weights: 1.0
+    generator = torch.Generator(call.q.device).manual_seed(int(call.with_seed().seed))
+
+    def gains(weights: Tensor) -> Tensor:
+        shape, device = weights.shape, weights.device
+        with _torch.without_transforms():  # the seed decides, whatever `vmap`'s randomness is
+            draws = torch.rand(shape, generator=generator, dtype=torch.float32, device=device)
+        return (draws >= rate).to(weights.dtype) / (1 - rate)
+
+    return gains
 
 
 def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
@@ -175,6 +196,8 @@ def _scores(sequence: _Sequence, rows: slice) -> tuple[Tensor, Tensor | float]:
     if call.softcap > 0:
         squashed = torch.tanh(scores / call.softcap)
         scores, slope = call.softcap * squashed, call.scale() * (1 - squashed * squashed)
+    if call.alibi_slopes is not None:
+        scores = scores + grouped(visibility.alibi_bias(call, rows))
     if call.mask is not None and call.mask.dtype != torch.bool:
         scores = scores + grouped(visibility.mask_rows(call.mask, rows)).to(scores.dtype)
     if (visible := visibility.visible(call, rows)) is not None:

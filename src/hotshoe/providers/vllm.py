@@ -16,7 +16,7 @@ from hotshoe.providers.flash.dialect import Dialect
 from hotshoe.providers.flash.kernel import FlashKernel
 
 _MODULE = "vllm.vllm_flash_attn"
-_FEATURES = features("packed gqa causal window softcap key_mask lse deterministic")
+_FEATURES = features("packed gqa causal window softcap key_mask lse deterministic paged")
 
 
 def _few_heads(request: Request, host: Host) -> Iterator[Reason]:
@@ -37,10 +37,10 @@ def _beyond_256(request: Request, host: Host) -> Iterator[Reason]:
 def _bundled(generation: int, dialect: Dialect) -> Dialect:
     """vLLM's copy of one generation. Without `fa_version`, vLLM runs FlashAttention 2 everywhere.
 
-    No copy has a backward pass or fake kernels, and each splits keys without being asked.
+    No copy has a backward pass, dropout or fake kernels, and each splits keys without being asked.
     """
-    listed = _FEATURES if generation == 2 else _FEATURES | features("value_dim sinks")
-    dialect = dialect.with_limits(features=listed, rocm=False, head_dim_step=8)
+    listed = _FEATURES | features("alibi" if generation == 2 else "value_dim sinks")
+    dialect = dialect.with_limits(features=listed, rocm=False, head_dim_step=8, page_size_step=16)
     return replace(
         dialect,
         fixed=(("fa_version", generation),),

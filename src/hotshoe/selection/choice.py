@@ -78,6 +78,13 @@ def choose(
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def has_a_provider(backend: str, request: Request) -> bool:
+    """`reference` counts only if it is named."""
+    provider = plan_for(backend, request)[0].provider
+    return provider is not None and (provider != "reference" or provider in names.parse(backend))
+
+
 def kernel_for(provider: str, request: Request) -> Kernel:
     """The kernel for an op, which may run in another process than the one that chose it."""
     return _admitted(provider, request, forced_isa())
@@ -95,6 +102,7 @@ def forget() -> None:
     """Drop every cached choice, after the set of installed providers has changed."""
     signatures.kept.clear()
     choose.cache_clear()
+    has_a_provider.cache_clear()
     _admitted.cache_clear()
     first_use.forget()
     loading.forget()

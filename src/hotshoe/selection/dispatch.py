@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotshoe import _torch
 from hotshoe.core.call import Call, Gradients, Result, checked_call
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.modes import is_capturing
 from hotshoe.core.offsets import RawPacking
 from hotshoe.core.padding import Padding
 from hotshoe.core.plan import Plan
-from hotshoe.core.request import NO_HINTS, Hints
+from hotshoe.core.request import NO_HINTS, Hints, Request
 from hotshoe.observe import receipts
 from hotshoe.selection import scope, signatures
-from hotshoe.selection.choice import Choice, choose, plan_for
+from hotshoe.selection.choice import Choice, choose, has_a_provider, plan_for
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend
 from hotshoe.selection.repeats import Repeats, spans_of
@@ -69,7 +70,7 @@ def run(
         return tracing.run(call, backend, module)
     backend = scope.current_backend(backend)
     key = signature(
-        call.q, call.k, call.v, call.options(), backend, (call.packing is None, "checked")
+        call.q, call.k, call.v, call.options(), backend, (call.packing is None, call.page_size())
     )
     if key is None:
         return forward(choice_for(backend, call.request_fields(), call.hints()), call, module)
@@ -107,6 +108,23 @@ def explain(call: Call, backend: Backend | None) -> Plan:
         if kernel is not None and kernel.uses_spans(request) and spans_of(call) is not None:
             return plan
     return plan_for(backend, request, hints=Hints(*call.hints()))[0]
+
+
+def is_served_well(call: Call, external_backward: bool = False) -> bool:
+    """Whether the backend in force takes the call, and not by `auto`'s last resort.
+
+    Callers that can spell a call in two exact ways ask this of the better one.
+    """
+    backend = scope.guarded_backend if torch.compiler.is_compiling() else scope.current_backend()
+    return _is_served_well(backend, external_backward, *call.request_fields())
+
+
+@_torch.constant
+def _is_served_well(backend: str, external_backward: bool, *fields: Any) -> bool:
+    request = Request(*fields)
+    if external_backward:
+        request = request._replace(gradients=True, external_backward=True)
+    return has_a_provider(backend, request)
 
 
 def choice_for(

@@ -28,7 +28,7 @@ class Repeats:
             for name, it in options.items()
             if isinstance(it, Tensor)
         ]
-        self._options = tuple(None if isinstance(it, Tensor) else it for it in options.values())
+        self._options = tuple(None if isinstance(it, Tensor) else it for it in call[4:])
         self._backend, self._request = backend, call.request_fields()
         self._choice: Choice | None = None  # for a dense call with no known padding
         self._uses_spans: bool | None = None

@@ -14,12 +14,13 @@ from hotshoe import _torch
 from hotshoe.core import modes
 from hotshoe.core.call import NOT_GIVEN
 from hotshoe.core.environment import forced_isa
-from hotshoe.core.options import OPTIONS
+from hotshoe.core.options import NO_DROPOUT, OPTIONS
 
 MOST_KEPT = 512
 _TENSOR_TYPES = frozenset({Tensor, nn.Parameter})  # a subclass can behave in any way
 _SCALAR_TYPES = frozenset({bool, int, float})
 _SIDE_TYPES = frozenset({int, type(None)})
+_LEFT_OUT = NOT_GIVEN | {"dropout_p": NO_DROPOUT}  # the very objects that callers get by default
 _Value = TypeVar("_Value")
 
 kept: dict[Hashable, Any] = {}  # what has been worked out, by signature. None is never a key
@@ -57,7 +58,7 @@ def signature(
             modes.may_autocast(q) and _of_autocast(q.device.type),
         )  # fmt: skip
         for name, value in options.items():
-            if value is not NOT_GIVEN[name]:
+            if value is not _LEFT_OUT[name]:
                 if (part := _of_option(name, value)) is None:
                     return None
                 parts += (name, part)  # type: ignore[assignment]

@@ -12,7 +12,10 @@ from hotshoe.compat import _calls, _kv_cache
 from hotshoe.compat._arguments import checked_integers, checked_pack, refuse_dropout, unstacked
 from hotshoe.compat._calls import Options
 from hotshoe.compat._kv_cache import Cache, NewTokens
+from hotshoe.compat._probabilities import Attend, with_probabilities
 from hotshoe.core import layout
+from hotshoe.core.call import Result
+from hotshoe.core.validation import check_tensor
 
 __all__ = [
     "flash_attn_func",
@@ -38,15 +41,19 @@ def flash_attn_func(
 ) -> _Result:  # fmt: skip
     """Compute attention for q (B, Lq, H, D), and k and v (B, Lk, Hkv, D).
 
-    With `return_attn_probs` the result is `(out, lse, an empty tensor)`. `lse` is (B, H, Lq),
-    and +inf for a query that sees no key.
+    With `return_attn_probs` the result is `(out, lse, weights)`. `lse` is (B, H, Lq), and +inf for
+    a query that sees no key. `weights` is empty without dropout, and negative where it dropped.
     """
-    refuse_dropout(dropout_p)
-    options = Options(
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, deterministic=deterministic, return_lse=return_attn_probs,
-    )  # fmt: skip
-    return _result(*_calls.attend(q, k, v, options))
+
+    def attend(v: Tensor, dropout_p: float) -> Result:
+        options = Options(
+            softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+            alibi_slopes=alibi_slopes, deterministic=deterministic, return_lse=return_attn_probs,
+            dropout_p=dropout_p or 0.0,
+        )  # fmt: skip
+        return _calls.attend(q, k, v, options)
+
+    return _result(attend, v, dropout_p, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -94,15 +101,20 @@ def flash_attn_varlen_func(
 
     Tokens past the last offset are padding. With a `block_table`, k and v are pages.
     """
-    refuse_dropout(dropout_p)
-    options = Options(
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, deterministic=deterministic, return_lse=return_attn_probs,
-    )  # fmt: skip
-    if block_table is not None:
-        return _result(*_attend_to_pages(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, options))
-    pack = checked_pack(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return _result(*_calls.attend(q, k, v, options, pack))
+
+    def attend(v: Tensor, dropout_p: float) -> Result:
+        options = Options(
+            softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+            alibi_slopes=alibi_slopes, deterministic=deterministic, return_lse=return_attn_probs,
+            dropout_p=dropout_p or 0.0,
+        )  # fmt: skip
+        if block_table is not None:
+            return _attend_to_pages(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, options)
+        pack = checked_pack(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+        return _calls.attend(q, k, v, options, pack)
+
+    has_weights = return_attn_probs and block_table is None
+    return _result(attend, v, dropout_p, has_weights, (cu_seqlens_q, cu_seqlens_k))
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -265,8 +277,18 @@ def _fa2_lse(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
-def _result(out: Tensor, lse: Tensor | None) -> _Result:
-    return out if lse is None else (out, _fa2_lse(lse), out.new_empty(0))
+def _result(
+    attend: Attend, v: Tensor, dropout_p: float, has_weights: bool,
+    offsets: tuple[Tensor, Tensor] | None = None,
+) -> _Result:  # fmt: skip
+    if dropout_p and has_weights:
+        check_tensor("v", v)
+        (out, lse), weights = with_probabilities(attend, v, dropout_p, offsets)
+    else:
+        (out, lse), weights = attend(v, dropout_p), None
+    if lse is None:
+        return out
+    return out, _fa2_lse(lse), out.new_empty(0) if weights is None else weights
 
 
 def _forward_result(out: Tensor, lse: Tensor | None) -> _Forward:

@@ -41,6 +41,7 @@ class Block(NamedTuple):
     bias: Tensor | None
     is_causal: bool
     scale: float
+    dropout_p: float = 0.0
 
 
 class Part(NamedTuple):
@@ -125,7 +126,7 @@ def may_have_empty_rows(part: Part, spans: Spans | None) -> bool:
 
 def block_of(call: Call, masking: Masking) -> Block:
     q, k, v = (foreign.aligned(tensor).transpose(1, 2) for tensor in call[:3])
-    return Block(q, k, v, masking.bias, masking.is_causal, call.scale())
+    return Block(q, k, v, masking.bias, masking.is_causal, call.scale(), call.dropout_p)
 
 
 def ungrouped(block: Block) -> Block:

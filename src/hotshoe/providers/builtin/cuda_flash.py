@@ -21,9 +21,12 @@ def flash_attn_func(
     causal: bool,
     window_size: Window = NO_WINDOW,
     deterministic: bool = False,
+    dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    lengths = q.shape[1], k.shape[1]
-    return flash_attn_varlen_func(q, k, v, None, None, *lengths, softmax_scale, causal, window_size)
+    sequences = None, None, q.shape[1], k.shape[1]
+    return flash_attn_varlen_func(
+        q, k, v, *sequences, softmax_scale, causal, window_size, dropout_p=dropout_p
+    )
 
 
 def flash_attn_varlen_func(
@@ -39,10 +42,13 @@ def flash_attn_varlen_func(
     window_size: Window = NO_WINDOW,
     deterministic: bool = False,
     seqused_k: Tensor | None = None,
+    dropout_p: float = 0.0,
+    block_table: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    table = {} if block_table is None else {"block_table": block_table}  # older ops have none
     out, lse, *_ = _torch.flash_attention(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, causal, False,
-        scale=softmax_scale, seqused_k=seqused_k, **_sides(window_size),
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, causal, False,
+        scale=softmax_scale, seqused_k=seqused_k, **table, **_sides(window_size),
     )  # fmt: skip
     return out, lse
 

@@ -61,6 +61,11 @@ def _unrepeatable(request: Request, host: Host) -> Iterator[Reason]:
         yield unsupported("deterministic", request, "with gradients")
 
 
+def _coarse_dropout(request: Request, host: Host) -> Iterator[Reason]:
+    if request.dropout_p * 16 % 1:  # it would round the rate, and not the gain
+        yield unsupported("dropout", request, "unless it is a multiple of 1/16")
+
+
 class CudnnKernel(masked.MaskedKernel):
     build = f"torch {torch.__version__}, cuDNN"
     capabilities = Capabilities(
@@ -68,10 +73,10 @@ class CudnnKernel(masked.MaskedKernel):
         dtypes=HALVES,
         features=features(
             "packed gqa causal window key_mask bool_mask float_mask deterministic "
-            "gradients value_dim lse"
+            "gradients value_dim lse dropout"
         ),
         max_head_dim=256,
-        rules=(masked.exact_mask, _unrepeatable, _by_version),
+        rules=(masked.exact_mask, _unrepeatable, _by_version, _coarse_dropout),
         nvidia=("8.0+",),
         rocm=False,
         head_dim_step=8,
@@ -95,7 +100,7 @@ class CudnnKernel(masked.MaskedKernel):
         if len(q) > _LARGEST_BATCH:
             return self._launch_in_halves(block._replace(bias=bias), with_lse)
         out, lse, *_ = _torch.cudnn_attention(
-            q, k, v, bias, with_lse, 0.0, block.is_causal, False, scale=block.scale
+            q, k, v, bias, with_lse, block.dropout_p, block.is_causal, False, scale=block.scale
         )
         return out, lse.reshape(q.shape[:3]) if with_lse else None  # it has a trailing 1
 

@@ -32,7 +32,7 @@ class EfficientKernel(masked.MaskedKernel):
         dtypes=(*HALVES, "float32"),
         features=features(
             "packed gqa causal window key_mask bool_mask float_mask deterministic "
-            "gradients value_dim lse mask_gradients"
+            "gradients value_dim lse mask_gradients dropout"
         ),
         rules=(masked.exact_mask, masked.repeatable_backward, masked.bfloat16_from_ampere),
         nvidia=("5.0+",),
@@ -48,7 +48,12 @@ class EfficientKernel(masked.MaskedKernel):
     def launch(self, block: Block, with_lse: bool) -> Result:
         block = blocks.ungrouped(block)
         out, lse, _, _ = _torch.efficient_attention(
-            *block[:3], blocks.full_bias(block), with_lse, 0.0, block.is_causal, scale=block.scale
+            *block[:3],
+            blocks.full_bias(block),
+            with_lse,
+            block.dropout_p,
+            block.is_causal,
+            scale=block.scale,
         )
         return out, lse[..., : out.shape[2]] if with_lse else None  # padded to a multiple of 32
 
@@ -91,7 +96,8 @@ def _attend_pack(call: Call) -> Result:
     with without_autocast(q):
         out, lse, *_ = _torch.packed_efficient_attention(
             *(foreign.aligned(tensor)[None] for tensor in (q, k, v)), None,
-            *packing.arguments().values(), 0.0, _CAUSAL_FROM_BOTTOM_RIGHT if right == 0 else 0,
+            *packing.arguments().values(), call.dropout_p,
+            _CAUSAL_FROM_BOTTOM_RIGHT if right == 0 else 0,
             call.return_lse or call.needs_gradients(),
             scale=call.scale(), window_size=None if left < 0 else left + 1,
         )  # fmt: skip

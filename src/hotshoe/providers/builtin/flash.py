@@ -65,12 +65,18 @@ def _replaced(name: str) -> Reason:
     )
 
 
+def _takes_tables() -> bool:
+    return "block_table" in _torch.schema_of(_torch.flash_attention)
+
+
 def _gpu_limits(request: Request, host: Host) -> Iterator[Reason]:
     if name := replacement():
         yield _replaced(name)
     if torch.backends.cuda.is_built() and not torch.backends.cuda.is_flash_attention_available():
         message = "this build of torch was compiled without FlashAttention"
         yield Reason("not-installed", message, "let backend='auto' choose")
+    if request.page_size and (host.rocm is not None or not _takes_tables()):
+        yield unsupported("paged", request, "with a block_table, in this build of torch")
     major, minor = host.capability or (9, 0)
     little_shared_memory = major == 12 or (major == 8 and minor > 0)
     if request.gradients and little_shared_memory and 192 < request.head_dim <= 224:
@@ -80,10 +86,11 @@ def _gpu_limits(request: Request, host: Host) -> Iterator[Reason]:
 
 # ROCm's kernel behind the same op takes no `seqused_k`.
 _GPU = (
-    replace(fa2.DIALECT, takes_seqused=torch.version.hip is None)
+    replace(fa2.DIALECT, takes_seqused=torch.version.hip is None, has_random_ops=True)
     .with_limits(
         features=features(
-            "packed gqa causal window key_mask lse deterministic gradients external_backward"
+            "packed gqa causal window key_mask lse deterministic gradients external_backward "
+            "dropout paged"
         ),
         head_dim_step=8,
     )

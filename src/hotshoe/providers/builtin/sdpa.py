@@ -31,7 +31,7 @@ class SdpaKernel(masked.MaskedKernel):
         dtypes=("bfloat16", "float16", "float32", "float64"),
         features=features(
             "packed gqa causal window key_mask bool_mask float_mask deterministic "
-            "gradients value_dim mask_gradients"
+            "gradients value_dim mask_gradients dropout"
         ),
         rules=(masked.exact_mask, masked.repeatable_backward),
     )
@@ -90,7 +90,12 @@ def _likely_choice(call: Call) -> str:
     """SDPA's choice for blank tensors, where this call's own are traced or wrapped."""
     sizes = [index(n) for t in (call.q, call.k, call.v) for n in t.shape[-2:]]
     gradients = call.needs_gradients()
-    facts = (_has_bias(call), gradients, gradients and modes.requires_grad(call.mask))
+    facts = (
+        _has_bias(call),
+        gradients,
+        gradients and modes.requires_grad(call.mask),
+        call.dropout_p,
+    )
     return _choice_for_blanks(call.q.device, call.q.dtype, *facts, *sizes)
 
 
@@ -101,6 +106,7 @@ def _choice_for_blanks(
     has_bias: bool,
     gradients: bool,
     mask_gradients: bool,
+    dropout_p: float,
     *sizes: int,
 ) -> str:
     """Ask SDPA about empty tensors. `sizes` are the heads and the head size of q, k and v."""
@@ -112,7 +118,7 @@ def _choice_for_blanks(
     with _torch.without_transforms():
         q, k, v = (blank(sizes[n], sizes[n + 1], gradients) for n in (0, 2, 4))
         bias = blank(1, _USUAL_LENGTH, mask_gradients) if has_bias else None
-        return choice_for(Block(q, k, v, bias, False, 1.0))
+        return choice_for(Block(q, k, v, bias, False, 1.0, dropout_p))
 
 
 def _has_bias(call: Call) -> bool:
@@ -131,7 +137,7 @@ def _arguments(block: Block) -> tuple[tuple[Any, ...], dict[str, Any]]:
         block = blocks.ungrouped(block)
     grouped = bool(block.q.shape[1] != block.k.shape[1])
     options = dict(is_causal=block.is_causal, scale=block.scale, enable_gqa=grouped)
-    return (block.q, block.k, block.v, block.bias), options
+    return (block.q, block.k, block.v, block.bias, block.dropout_p), options
 
 
 def choice_for(block: Block) -> str:

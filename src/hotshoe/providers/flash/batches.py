@@ -90,6 +90,8 @@ def _has_band(call: Call) -> bool:
 
 def _pitch(call: Call, dialect: Dialect) -> int | None:
     """With gradients K and V are flattened, or theirs would be as large as the gaps."""
+    if call.alibi_slopes is not None and not dialect.takes_seqused:
+        return None  # fillers would need slopes too
     return None if call.needs_gradients() else packs.pitch_in_place(call, dialect.stops_at_the_end)
 
 

@@ -23,6 +23,7 @@ class Dialect:
     lse_gradient: bool = False  # whether its backward pass takes in the gradient of LSE
     zeroes_empty_rows: bool = False  # whether a row that sees no key is known to give zeros
     traceable: bool = False  # whether its kernels are ops that torch.compile can follow
+    has_random_ops: bool = False  # whether torch knows that they draw, as a checkpoint needs
     splits_keys: Callable[[Host], bool] = lambda host: True  # where it can, as decoding needs
     splits_when_asked: bool = False  # whether it splits keys only if it is given `num_splits=0`
     splits_with_fillers: bool = True  # if not, it splits only where each sequence has one query

@@ -4,17 +4,20 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hotshoe import _torch
 from hotshoe.core.call import Call
 from hotshoe.core.errors import Reason
-from hotshoe.core.layout import PACK_ARGUMENTS
+from hotshoe.core.layout import PACK_ARGUMENTS, Packing
 from hotshoe.core.options import NO_WINDOW
 from hotshoe.providers.loading import unavailable
 
 _SINKS = ("sinks", "s_aux", "learnable_sink", "sink_ptr")
 _SOFTCAP = ("softcap", "logits_soft_cap")
+_TABLES = ("block_table", "page_table")
 # `return_attn_probs` is last: beside another flag it does nothing, or returns something else.
 _LSE = ("return_lse", "return_softmax_lse", "return_attn_probs")
 # Arguments that hotshoe never uses, and that some releases demand.
@@ -63,9 +66,14 @@ class Function:
         self.takes_deterministic = "deterministic" in defaults
         self.takes_splits = "num_splits" in defaults
         self.takes_lengths = "max_seqlen_q" in defaults or "**" in defaults
-        self.sinks, self.softcap, self.lse = (
+        self.takes_dropout = "dropout_p" in defaults
+        self.takes_slopes = "alibi_slopes" in defaults
+        self._is_for_caches = "cache_seqlens" in defaults  # as `flash_attn_with_kvcache` is
+        self._takes_seqused = "seqused_k" in defaults
+        self._demands_key_offsets = defaults.get("cu_seqlens_k") is _REQUIRED
+        self.sinks, self.softcap, self.lse, self.table = (
             next((name for name in spellings if name in defaults), None)
-            for spellings in (_SINKS, _SOFTCAP, _LSE)
+            for spellings in (_SINKS, _SOFTCAP, _LSE, _TABLES)
         )
         window = defaults.get("window_size")
         window = tuple(window) if isinstance(window, (tuple, list)) else NO_WINDOW
@@ -79,7 +87,7 @@ class Function:
         self.demands_window = "window_size" in demanded or not {*window[:2]} <= {None, -1}
         self.demands_softcap = bool(self.softcap and defaults[self.softcap])
         sent = {*self.fixed, *PACK_ARGUMENTS * packed, *_USUAL[:3], self.softcap, "deterministic"}
-        needed = [*fixed, *PACK_ARGUMENTS[:2] * packed]
+        needed = [*fixed, *PACK_ARGUMENTS[: 1 if self._is_for_caches else 2] * packed]
         problems = [f"demands {name}" for name in demanded if name not in sent]
         if "**" not in defaults:
             problems += [f"has no parameter {name}" for name in needed if name not in defaults]
@@ -96,6 +104,8 @@ class Function:
             "window": self.takes_window,
             "softcap": self.softcap,
             "sinks": self.sinks,
+            "dropout": self.takes_dropout,
+            "alibi": self.takes_slopes,
         }
         return frozenset(feature for feature, found in offered.items() if not found)
 
@@ -106,6 +116,8 @@ class Function:
             and (self.takes_window or call.window_size == NO_WINDOW)
             and (self.softcap is not None or call.softcap == 0)
             and (self.sinks is not None or call.sinks is None)
+            and (self.takes_dropout or not call.dropout_p)
+            and (self.takes_slopes or call.alibi_slopes is None)
             and (self.takes_deterministic or not (call.deterministic and call.needs_gradients()))
         )
 
@@ -114,6 +126,10 @@ class Function:
         keywords: dict[str, Any] = dict(self.fixed)
         if call.packing is not None and self.takes_lengths:
             keywords["max_seqlen_q"], keywords["max_seqlen_k"] = call.longest()
+            if self._is_for_caches:
+                del keywords["max_seqlen_k"]
+        if call.dropout_p:
+            keywords["dropout_p"] = call.dropout_p
         if self.takes_scale:
             keywords["softmax_scale"] = call.scale()
         if self.takes_causal:
@@ -136,7 +152,9 @@ class Function:
 
     def tensor_keywords(self, call: Call) -> dict[str, Tensor]:
         keywords = {}
-        if call.packing is not None:
+        if call.packing is not None and call.is_paged():
+            keywords = self._paged_keywords(call.packing)
+        elif call.packing is not None:
             q, k, _ = call.packing
             keywords["cu_seqlens_q"] = q.offsets.contiguous()
             is_shared = k.offsets is q.offsets
@@ -147,4 +165,18 @@ class Function:
                 keywords["seqused_k"] = k.used
         if self.sinks is not None and call.sinks is not None:
             keywords[self.sinks] = call.sinks.contiguous()
+        if (slopes := call.alibi_slopes) is not None:
+            keywords["alibi_slopes"] = (slopes[0] if len(slopes) == 1 else slopes).contiguous()
+        return keywords
+
+    def _paged_keywords(self, packing: Packing) -> dict[str, Tensor]:
+        q, k, _ = packing
+        assert self.table is not None
+        assert k.pages is not None
+        keywords = {"cu_seqlens_q": q.offsets.contiguous(), self.table: k.pages.contiguous()}
+        name = "cache_seqlens" if self._is_for_caches else "seqused_k" * self._takes_seqused
+        if name:
+            keywords[name] = k.lengths().contiguous()
+        if not name or self._demands_key_offsets:
+            keywords["cu_seqlens_k"] = pad(k.lengths().cumsum(0, dtype=torch.int32), (1, 0))
         return keywords

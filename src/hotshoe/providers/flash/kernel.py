@@ -12,20 +12,20 @@ from torch.nn.functional import pad
 from hotshoe.core import modes, stand_in, visibility
 from hotshoe.core.call import Call, Forward, Gradients, Result
 from hotshoe.core.capabilities import not_with, unsupported
-from hotshoe.core.errors import Reason
+from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import Host, detect_host
 from hotshoe.core.options import ANOTHER_PROVIDER, NO_WINDOW, features
 from hotshoe.core.padding import Spans
 from hotshoe.core.request import Hints, Request
 from hotshoe.providers import foreign
-from hotshoe.providers.flash import backward, batches, packs
+from hotshoe.providers.flash import backward, batches, packs, paged
 from hotshoe.providers.flash.dialect import Dialect
 from hotshoe.providers.flash.functions import Function
 from hotshoe.providers.flash.launch import Launch
 from hotshoe.providers.gradients import dropped_lse_gradient, sink_gradient
 from hotshoe.providers.loading import DENSE, VARLEN, unavailable
 
-_NATIVE_TO_SDPA = features("gqa causal gradients")
+_NATIVE_TO_SDPA = features("gqa causal gradients dropout")
 
 
 class FlashKernel(foreign.ForeignKernel):
@@ -46,6 +46,9 @@ class FlashKernel(foreign.ForeignKernel):
         self._dense = Function(dense, False, dict(dialect.fixed)) if callable(dense) else None
         self._varlen = Function(varlen, True, dict(dialect.fixed)) if callable(varlen) else None
         self._backward = backward.find(module, varlen) if callable(varlen) else None
+        self._paged = self._varlen  # the function that takes a block table, if one does
+        if self._varlen is not None and self._varlen.table is None:
+            self._paged = _cache_function(module, dialect)
         functions = [it for it in (self._dense, self._varlen) if it is not None]
         if not functions:
             fix = "name the module that defines them"
@@ -53,14 +56,14 @@ class FlashKernel(foreign.ForeignKernel):
 
         lacks = set(frozenset.intersection(*(function.lacks for function in functions)))
         if self._varlen is None:
-            lacks |= {"packed", "key_mask"}
+            lacks |= {"packed", "key_mask", "paged"}
         if self._backward is None:
             lacks.add("external_backward")
         declared = dialect.capabilities
         self.capabilities = replace(
             declared,
             features=declared.features - lacks,
-            rules=(*declared.rules, self._signature_rule, _masked_backward_rule),
+            rules=(*declared.rules, self._signature_rule, _masked_backward_rule, *_ALIBI_RULES),
         )
 
     def plan(self, call: Call, spans: Spans | None) -> Forward:
@@ -71,6 +74,9 @@ class FlashKernel(foreign.ForeignKernel):
         return attend
 
     def _plan(self, call: Call, spans: Spans | None) -> Forward:
+        if call.is_paged() and not call.page_size():
+            launch = self._launch(paged.as_pack(call, self.dialect))
+            return lambda call: launch(paged.as_pack(call, self.dialect))
         if call.packing is not None:
             return self._launch(call)
         hides_nothing = spans is not None and all(it == (0, call.k.shape[1]) for it in spans)
@@ -88,7 +94,8 @@ class FlashKernel(foreign.ForeignKernel):
     def _launch(self, call: Call) -> Launch:
         function = self._dense
         if call.packing is not None:
-            call, function = packs.with_safe_bounds(call), self._varlen
+            call = packs.with_safe_bounds(call)
+            function = self._paged if call.is_paged() else self._varlen
         assert function is not None
         asks_for_splits = self._asks_for_splits(call)
         return Launch(function, call, self.build, self.dialect.zeroes_empty_rows, asks_for_splits)
@@ -123,11 +130,14 @@ class FlashKernel(foreign.ForeignKernel):
         would_split = self.dialect.splits_when_asked and call.has_few_queries(
             torch.compiler.is_compiling()
         )
-        return not self.dialect.traceable or would_split
+        return not self._is_traceable(call.dropout_p) or would_split
+
+    def _is_traceable(self, dropout_p: float) -> bool:
+        return self.dialect.traceable and (self.dialect.has_random_ops or not dropout_p)
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
         if request.gradients:  # inside an op, backward repeats the forward pass
-            repeats = hints.is_compiled and not self.dialect.traceable
+            repeats = hints.is_compiled and not self._is_traceable(request.dropout_p)
             return not (repeats and request.features <= _NATIVE_TO_SDPA)
         # With few queries, a kernel that does not split the keys leaves most of a GPU idle.
         if not hints.few_queries:
@@ -139,7 +149,8 @@ class FlashKernel(foreign.ForeignKernel):
         takes_splits = any(it is not None and it.takes_splits for it in (self._dense, self._varlen))
         if takes_splits and request.deterministic:
             return False
-        has_gaps = request.key_mask or (self._dense is None and not request.packed)
+        is_made_a_pack = request.paged or (self._dense is None and not request.packed)
+        has_gaps = request.key_mask or (is_made_a_pack and not request.page_size)
         if has_gaps and not (self.dialect.splits_with_fillers or self.dialect.takes_seqused):
             return False
         can_be_asked = takes_splits or not self.dialect.splits_when_asked
@@ -208,8 +219,12 @@ class FlashKernel(foreign.ForeignKernel):
 
     def _signature_rule(self, request: Request, host: Host) -> Iterator[Reason]:
         """One of the two functions has to take all of the call's options."""
-        must_pack = request.packed or request.key_mask
+        must_pack = request.packed or request.key_mask or request.paged
         usable = (self._varlen,) if must_pack else (self._dense, self._varlen)
+        if request.page_size:
+            usable = (self._paged,)
+            if self._paged is None and "paged" in self.capabilities.features:
+                yield unsupported("paged", request, "with a block_table")
         shortfalls = [list(self._shortfalls(it, request)) for it in usable if it is not None]
         yield from min(shortfalls, key=len, default=[])
 
@@ -225,6 +240,22 @@ class FlashKernel(foreign.ForeignKernel):
         if not function.takes_deterministic:
             for backward_pass in ("gradients", "external_backward"):
                 yield from not_with(backward_pass, "deterministic")(request, Host())
+
+
+def _cache_function(module: object, dialect: Dialect) -> Function | None:
+    """`flash_attn_with_kvcache`, if it takes a table and packed queries."""
+    function = getattr(module, "flash_attn_with_kvcache", None)
+    if not callable(function):
+        return None
+    try:
+        found = Function(function, True, dict(dialect.fixed))
+    except UnavailableError:
+        return None
+    return found if found.table is not None else None
+
+
+# Packing the visible keys would change their distances, and the backward function gets no slopes.
+_ALIBI_RULES = (not_with("key_mask", "alibi"), not_with("external_backward", "alibi"))
 
 
 def _masked_under_a_band(request: Request) -> bool:

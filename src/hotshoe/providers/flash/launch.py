@@ -78,7 +78,7 @@ class Launch:
         return functools.partial(self._function.run, q, k, v, **self._keywords_for(call))
 
     def _keywords_for(self, call: Call) -> dict[str, Any]:
-        if call.packing is None and call.sinks is None:
+        if call.packing is call.sinks is call.alibi_slopes is None:
             return self._keywords
         return {**self._keywords, **self._function.tensor_keywords(call)}
 
@@ -95,7 +95,7 @@ class Launch:
             reason = unsupported("lse", call.request())
             raise UnsupportedError(f"{self._build} returns no LSE", [reason])
         if call.packing is not None and lse.ndim == 3:
-            offsets, longest, _ = call.packing.q
+            offsets, longest, *_ = call.packing.q
             if lse.shape[:2] == (offsets.shape[0] - 1, call.q.shape[1]) and lse.shape[2] >= longest:
                 lse = packs.unpadded_lse(call, lse)
         if lse.shape != self._lse_shape:

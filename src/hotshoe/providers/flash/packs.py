@@ -69,11 +69,11 @@ def pitch_in_place(call: Call, stops_at_the_end: bool) -> int | None:
 
 def packed(call: Call, packing: Packing, pitch: int | None = None) -> Call:
     """A dense call as a packed one. `pitch` is from `pitch_in_place`."""
-    q, k, v = call.q.flatten(0, 1), _as_tokens(call.k, pitch), _as_tokens(call.v, pitch)
+    q, k, v = call.q.flatten(0, 1), as_tokens(call.k, pitch), as_tokens(call.v, pitch)
     return call._replace(q=q, k=k, v=v, packing=packing, key_mask=None)
 
 
-def _as_tokens(tensor: Tensor, pitch: int | None) -> Tensor:
+def as_tokens(tensor: Tensor, pitch: int | None) -> Tensor:
     if pitch is None:
         return tensor.flatten(0, 1)
     batch, keys, heads, size = tensor.shape
@@ -82,10 +82,7 @@ def _as_tokens(tensor: Tensor, pitch: int | None) -> Tensor:
 
 def unpacked(call: Call, out: Tensor, lse: Tensor | None) -> Result:
     """The results of a `packed` call in the shapes of the dense `call`."""
-    rows = call.q.shape[:2]
-    if lse is not None:
-        lse = lse.reshape(lse.shape[0], *rows).transpose(0, 1).contiguous()
-    return out.reshape(*rows, *out.shape[1:]), lse
+    return layout.as_batch(out, lse, call.q.shape[:2])
 
 
 def unpadded_lse(call: Call, lse: Tensor) -> Tensor:
