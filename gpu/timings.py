@@ -23,11 +23,15 @@ _FOR_ACCELERATORS = (
     "packed",
     "tiny",  # the cost of the call itself
     *SHORT_SHAPES,
+    "64,32/8,1x2048,128,pages=16",
+    "64,32/8,1x2048,128,pages=256",
+    "prefill,alibi",
 )
-_BACKWARD_FOR_ACCELERATORS = ("1,24,4608,128", "1,32/8,8192,128,causal")
+_BACKWARD_FOR_ACCELERATORS = ("1,24,4608,128", "1,32/8,8192,128,causal", "vit,dropout=0.125")
 # A rehearsal takes the same paths on shapes that a CPU can finish.
-_FOR_CPUS = ("1,4,256,128", "1,8/2,1x2048,128", "short-raw-pack", "short-padded")
-_BACKWARD_FOR_CPUS = ("1,4/2,256,128,causal",)
+_PAGED = "2,8/2,1x512,128,alibi,pages=256"
+_FOR_CPUS = ("1,4,256,128", "1,8/2,1x2048,128", "short-raw-pack", "short-padded", _PAGED)
+_BACKWARD_FOR_CPUS = ("1,4/2,256,128,causal", "1,4,256,64,dropout=0.125")
 
 
 _STEPS = {f"Llama, padded {kind}": kind for kind in ("decoding", "prefill", "training")}

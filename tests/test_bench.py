@@ -26,6 +26,8 @@ SMALL = [
     Shape("hole", 2, 2, 2, 13, 13, 8, hole=(2, 6)),
     Shape("packed", 3, 2, 2, 0, 0, 8, packed=(3, 9, 1)),
     Shape("padded", 2, 4, 2, 1, 13, 8, padding=5),
+    Shape("alibi", 2, 4, 2, 5, 13, 8, causal=True, alibi=True),
+    Shape("pages", 2, 4, 2, 1, 13, 8, page_size=4),
 ]
 
 
@@ -61,6 +63,7 @@ def test_every_arrangement_computes_the_call_and_only_visible_pairs_count(shape)
     for arrangement in arrangements(inputs):
         found = arrangement.restore([PEERS[0].prepare(call)() for call in arrangement.calls])
         assert_close(found, by_oracle(inputs, inputs.q)[0], label=arrangement.name)
+    inputs.options.pop("alibi_slopes", None)
     pairs = by_oracle(inputs, inputs.q * 0)[1].exp().sum()  # with no scores, Z counts the keys
     assert shape.operations == 4 * shape.head_dim * round(pairs.item())
 
@@ -230,3 +233,30 @@ def test_overhead_is_timed_around_the_stub(bench):
     assert (status, [it["shape"] for it in found]) == (0, ["short", "short-lse", "short-pack"])
     assert "import:hotshoe.bench.stub" in {it.provider for it in log.receipts}
     assert stub.answer is None
+
+
+@pytest.mark.parametrize(
+    ("extra", "option"),
+    [("dropout=0.25", "dropout_p"), ("alibi", "alibi_slopes"), ("pages=3", "page_size")],
+)
+def test_a_feature_is_timed_beside_the_same_call_without_it(bench, extra, option):
+    with hotshoe.record() as log:
+        code, out, _ = bench("--shape", f"2,4/2,5x13,8,causal,{extra}", "--dtype", "fp32", "--json")
+    (result,) = json.loads(out)["results"]
+    assert (code, result["peers"][0]["problem"]) == (0, None)
+    assert min(result["providers"][0][it] for it in ("seconds", "plain_seconds")) > 0
+    assert {option in it.options for it in log.receipts if it.provider == "cpu"} == {False, True}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("--shape", "holes,pages=16"),
+        ("--shape", "tiny,dropout=0.1,pages=16"),
+        ("--shape", "tiny,pages=16", "--backward"),
+        ("--shape", "tiny,pages=16", "--distributed"),
+    ],
+)
+def test_pages_are_refused_where_they_cannot_be_timed(bench, arguments):
+    code, _, error = bench(*arguments)
+    assert (code, "page" in error) == (2, True)

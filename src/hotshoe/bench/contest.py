@@ -16,7 +16,7 @@ from hotshoe.bench.shapes import Inputs, Shape
 from hotshoe.conformance.comparison import TOLERANCES
 from hotshoe.core.call import DTYPE_NAMES
 from hotshoe.core.causes import error_line
-from hotshoe.core.errors import ConformanceError, RefusalError
+from hotshoe.core.errors import ConformanceError, InputError, RefusalError
 from hotshoe.selection.dispatch import choice_for
 from hotshoe.selection.repeats import spans_of
 from hotshoe.verify.results import Finding, Status
@@ -37,6 +37,7 @@ class Entry:
     bare_seconds: float | None = None  # the provider's own function, without hotshoe
     provider: str | None = None  # the one that ran, where the name leaves a choice
     status: Status = "passed"
+    plain_seconds: float | None = None  # the same call without its dropout, ALiBi or pages
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class _Contestant(NamedTuple):
     entry: Entry
     run: Run | None = None  # None if the entry has a problem
     bare: Run | None = None
+    plain: Run | None = None
+
+
+_ROLES = ("call", "bare", "plain")
 
 
 @dataclass
@@ -104,19 +109,21 @@ class Bench:
                 self.missing[peer.name] = f"{type(error).__name__}: {error}"
 
     def contest(self, shape: Shape, dtype_name: str) -> Outcome:
+        if self.backward and shape.page_size:
+            raise InputError(f"--shape {shape}: a paged call has no backward pass")
         dtype = getattr(torch, dtype_name)
         contestants = list(self._contestants(shape.inputs(dtype, self.device)))
         limits = self._limits(dtype)
         runs: dict[tuple[str, str, str], Run] = {}  # by role, name and setting
         for entry, *calls in contestants:
-            roles = zip(("call", "bare"), calls, strict=True)
+            roles = zip(_ROLES, calls, strict=True)
             runs |= {(role, entry.name, entry.setting): run for role, run in roles if run}
         runs |= {("limit", name, ""): limit.run for name, limit in limits.items()}
         times = best_times(runs, self.rounds, self.device, group=lambda key: key[:2])
         entries: dict[str, list[Entry]] = {}
         for entry, *_ in contestants:
-            seconds, bare = (times.get((it, entry.name, entry.setting)) for it in ("call", "bare"))
-            timed = replace(entry, seconds=seconds, bare_seconds=bare)
+            seconds, bare, plain = (times.get((it, entry.name, entry.setting)) for it in _ROLES)
+            timed = replace(entry, seconds=seconds, bare_seconds=bare, plain_seconds=plain)
             entries.setdefault(entry.name, []).append(timed)
 
         def best(name: str) -> Entry:
@@ -143,8 +150,11 @@ class Bench:
         return machine.bandwidth_limit()
 
     def _contestants(self, inputs: Inputs) -> Iterator[_Contestant]:
-        """Yields each backend, and then each peer in each arrangement."""
-        expected = inputs.bound("reference")()
+        """Yields each backend, and then each peer in each arrangement.
+
+        Masks differ between kernels, so outputs are compared without dropout.
+        """
+        expected = inputs.without("dropout_p").bound("reference")()
         for backend in self.backends:
             try:
                 yield self._provider(backend, inputs, expected)
@@ -154,11 +164,17 @@ class Bench:
                 yield _untimed(backend, "refused", "; ".join(it.message for it in error.reasons))
             except RuntimeError as error:  # most often a lack of memory, so the others can go on
                 yield _untimed(backend, "crashed", f"failed: {error_line(error)}")
-        sinkless = inputs.without_sinks().bound("reference")() if inputs.shape.sinks else expected
+        sinkless, dropout_p = expected, inputs.shape.dropout_p
+        if inputs.shape.sinks:
+            sinkless = inputs.without("sinks", "dropout_p").bound("reference")()
         for arrangement in arrangements(inputs):
             for peer in (peer for peer in self.peers if peer.name in self.versions):
+                if dropout_p and not peer.trains:
+                    yield _untimed(peer.name, "refused", "it has no dropout")
+                    continue
+                wanted = expected if peer.has_sinks else sinkless
                 try:
-                    yield self._peer(peer, arrangement, expected if peer.has_sinks else sinkless)
+                    yield self._peer(peer, arrangement, wanted, dropout_p)
                 except RuntimeError as error:
                     last_line = str(error).strip().rpartition("\n")[2]
                     yield _untimed(peer.name, "crashed", f"failed: {last_line}")
@@ -167,19 +183,31 @@ class Bench:
         tensors = [t.requires_grad_(self.backward) for t in (inputs.q, inputs.k, inputs.v)]
         run, call = inputs.bound(backend), inputs.call()
         with hotshoe.record() as log:
-            if wrong := _mismatch(run(), expected):
-                return _untimed(backend, "wrong", wrong)
-        entry = Entry(backend, setting=log.receipts[0].build, provider=log.receipts[0].provider)
-        kernel = choice_for(log.receipts[0].provider, call.request()).kernel
+            found = run()
+        provider = log.receipts[0].provider
+        if inputs.shape.dropout_p:
+            found = inputs.without("dropout_p").bound(provider)()
+        if wrong := _mismatch(found, expected):
+            return _untimed(backend, "wrong", wrong)
+        entry = Entry(backend, setting=log.receipts[0].build, provider=provider)
+        kernel = choice_for(provider, call.request()).kernel
         spans = None if call.key_mask is None else spans_of(call)
         bare = None if self.backward else kernel.bare_call(call, spans)
-        return _Contestant(entry, self._timed(run, tensors), bare)
+        plain = None
+        if inputs.shape != inputs.shape.plain:
+            simpler = inputs.without("dropout_p", "alibi_slopes").unpaged()
+            plain = self._timed(simpler.bound(provider), tensors)
+        return _Contestant(entry, self._timed(run, tensors), bare, plain)
 
-    def _peer(self, peer: Peer, arrangement: Arrangement, expected: Tensor) -> _Contestant:
+    def _peer(
+        self, peer: Peer, arrangement: Arrangement, expected: Tensor, dropout_p: float
+    ) -> _Contestant:
         calls = [it.with_gradients() if self.backward else it for it in arrangement.calls]
         runs = [peer.prepare(call) for call in calls]
         if wrong := _mismatch(arrangement.restore([run() for run in runs]), expected):
             return _untimed(peer.name, "wrong", wrong)
+        if dropout_p:
+            runs = [peer.prepare(call._replace(dropout_p=dropout_p)) for call in calls]
         timed = [self._timed(run, call[:3]) for run, call in zip(runs, calls, strict=True)]
         whole = timed[0] if len(timed) == 1 else lambda: [run() for run in timed]
         return _Contestant(Entry(peer.name, setting=arrangement.name), whole)

@@ -64,7 +64,7 @@ def paired(workload: Workload, dtype: str, backend: str, device: str) -> Pair:
 
 @torch.no_grad()
 def time_model(name: str, dtype: str, backend: str, device: str, rounds: int) -> ModelTimes:
-    pair = paired(WORKLOADS[name], dtype, backend, device)
+    pair = paired((WORKLOADS | SLOW_WORKLOADS)[name], dtype, backend, device)
     times = best_times({"stock": pair.stock, "attached": pair.attached}, rounds, device)
     provider = ", ".join(dict.fromkeys(f"{r.provider} ({r.build})" for r in pair.receipts))
     return ModelTimes(name, dtype, provider, times["stock"], times["attached"], pair.difference)
@@ -141,6 +141,20 @@ def _decode(context: int, paddings: Sequence[int] = ()) -> Workload:
     return workload
 
 
+def _generate_batch(dtype: torch.dtype) -> tuple[nn.Module, Forward]:
+    """Continuous batching of 16 prompts of 200 to 2,000 tokens, with 32 new tokens each."""
+    transformers = host_library("transformers")
+    prompts = [torch.randint(49152, (length,)).tolist() for length in range(200, 2001, 120)]
+
+    def generate(model: Any) -> Tensor:
+        greedy = transformers.GenerationConfig(max_new_tokens=32, do_sample=False, eos_token_id=-1)
+        cache = transformers.ContinuousBatchingConfig(num_blocks=128, return_logprobs=True)
+        outputs = model.generate_batch(prompts, greedy, cache)
+        return torch.tensor([it.logprobs for it in outputs.values()])
+
+    return _smollm2(dtype), generate
+
+
 WORKLOADS: dict[str, Workload] = {
     "flux-4096": _flux,
     "whisper-encoder": _whisper_encoder,
@@ -149,3 +163,5 @@ WORKLOADS: dict[str, Workload] = {
     "smollm2-decode-padded": _decode(64, (0, 8, 24, 48)),
     "smollm2-decode-4096": _decode(4096),
 }
+# These take minutes on a CPU, and are timed only when `--case` names them.
+SLOW_WORKLOADS: dict[str, Workload] = {"smollm2-generate-batch": _generate_batch}

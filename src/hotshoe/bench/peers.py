@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hotshoe.bench.shapes import Inputs
-from hotshoe.core.visibility import visible
+from hotshoe.core.visibility import alibi_bias, visible
 
 
 class SdpaCall(NamedTuple):
@@ -27,6 +27,7 @@ class SdpaCall(NamedTuple):
     mask: Tensor | None = None
     causal: bool = False
     sinks: Tensor | None = None
+    dropout_p: float = 0.0
 
     def with_gradients(self) -> "SdpaCall":
         q, k, v = (t.detach().requires_grad_() for t in (self.q, self.k, self.v))
@@ -48,12 +49,13 @@ def arrangements(inputs: Inputs) -> Iterator[Arrangement]:
         return
     shape = inputs.shape
     q, k, v = (_heads_first(t) for t in (inputs.q, inputs.k, inputs.v))
-    causal = shape.causal and not shape.window and shape.queries == shape.keys
-    sees_all = shape.queries == 1 and not (
-        shape.window or shape.hidden_keys
-    )  # even if it is causal
-    seen = None if causal or sees_all else visible(inputs.call())
+    causal = shape.causal and not (shape.window or shape.alibi) and shape.queries == shape.keys
+    sees_all = shape.queries == 1 and not (shape.window or shape.hidden_keys)
+    call = inputs.unpaged().call()
+    seen = None if causal or sees_all else visible(call)
     mask = inputs.options["mask"] if shape.bias else None if seen is None else _additive(seen, q)
+    if shape.alibi:
+        mask = (alibi_bias(call) + (0 if mask is None else mask)).to(q.dtype)
     plain = SdpaCall(q, k, v, mask, causal, inputs.options.get("sinks"))
     yield Arrangement("plain", [plain], lambda outs: outs[0].transpose(1, 2))
     group = shape.heads // shape.kv_heads
@@ -104,7 +106,7 @@ class Peer(NamedTuple):
     package: str
     prepare: Callable[[SdpaCall], Callable[[], Tensor]]  # does the work that is not timed
     has_sinks: bool = False
-    trains: bool = False
+    trains: bool = False  # whether it has a backward pass, and dropout
     cpu_only: bool = True
 
     def version(self) -> str:
@@ -119,15 +121,15 @@ def _module(package: str) -> Any:
 
 
 def _sdpa(call: SdpaCall) -> Callable[[], Tensor]:
-    q, k, v, mask, causal, _ = call
+    q, k, v, mask, causal, _, dropout_p = call
     attend, grouped = torch.nn.functional.scaled_dot_product_attention, q.shape[1] != k.shape[1]
-    if mask is None and not causal and not grouped:
+    if mask is None and not (causal or grouped or dropout_p):
         return functools.partial(attend, q, k, v)
-    return functools.partial(attend, q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+    return functools.partial(attend, q, k, v, mask, dropout_p, causal, enable_gqa=grouped)
 
 
 def _zentorch(call: SdpaCall) -> Callable[[], Tensor]:
-    q, k, v, mask, causal, _ = call
+    q, k, v, mask, causal, *_ = call
     attend = torch.ops.zentorch.zentorch_sdpa.default
     return lambda: attend(q, k, v, 0.0, causal, attn_mask=mask)[0]
 
@@ -135,7 +137,7 @@ def _zentorch(call: SdpaCall) -> Callable[[], Tensor]:
 def _openvino(call: SdpaCall) -> Callable[[], Tensor]:
     """Compiles a model of one node, with static shapes and its tensors bound once."""
     ov = _module("openvino")
-    q, k, v, mask, causal, sinks = call
+    q, k, v, mask, causal, sinks, _ = call
     kind = {torch.bfloat16: ov.Type.bf16, torch.float16: ov.Type.f16}.get(q.dtype, ov.Type.f32)
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
     if sinks is not None:

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import hotshoe
 from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import InputError
+from hotshoe.core.pages import RawPages
 
 _MOST_ELEMENTS = 2**31
 
@@ -35,6 +37,9 @@ class Shape:
     bias: bool = False  # a float mask that the batch shares
     lse: bool = False
     raw_offsets: bool = False  # a tensor and `max_seqlen_q`, in place of `Offsets`
+    dropout_p: float = 0.0
+    alibi: bool = False
+    page_size: int = 0  # of a cache whose pages are shuffled
 
     def __str__(self) -> str:
         return self.name
@@ -54,9 +59,17 @@ class Shape:
             "bias": self.bias,
             "lse": self.lse,
             "raw offsets": self.raw_offsets,
+            f"dropout={self.dropout_p}": self.dropout_p,
+            "alibi": self.alibi,
+            f"pages={self.page_size}": self.page_size,
         }
         words = [f"{self.batch}", f"{self.heads}/{self.kv_heads}", lengths, f"{self.head_dim}"]
         return ",".join([*words, *(word for word, present in extras.items() if present)])
+
+    @property
+    def plain(self) -> "Shape":
+        """The same call without dropout, ALiBi or pages, which shows what they cost."""
+        return replace(self, dropout_p=0.0, alibi=False, page_size=0)
 
     @property
     def hidden_keys(self) -> int:
@@ -113,6 +126,11 @@ class Shape:
             options["mask"] = normal(1, self.heads, self.queries, self.keys)
         if self.lse:
             options["return_lse"] = True
+        if self.dropout_p:
+            options["dropout_p"] = self.dropout_p
+        if self.alibi:  # the slopes of its paper
+            heads = torch.arange(1, self.heads + 1, device=device)
+            options["alibi_slopes"] = 2 ** (-8 * heads / self.heads)
         if self.packed:
             options["cu_seqlens_q"] = offsets = hotshoe.Offsets([0, *accumulate(self.packed)])
             if self.raw_offsets:
@@ -135,19 +153,45 @@ class Inputs:
 
     def bound(self, backend: str) -> Callable[[], Tensor]:
         """The public call, with all its arguments bound."""
-        attend = hotshoe.varlen_attention if self.shape.packed else hotshoe.attention
-        run = functools.partial(attend, self.q, self.k, self.v, backend=backend, **self.options)
+        attend: Callable[..., Any] = functools.partial(hotshoe.attention, self.q, self.k, self.v)
+        if self.shape.packed:
+            attend = functools.partial(hotshoe.varlen_attention, self.q, self.k, self.v)
+        elif self.shape.page_size:
+            given = self.q, *self._paged
+            attend = functools.partial(
+                hotshoe.paged_attention, *given, max_seqlen_k=self.shape.keys
+            )
+        run = functools.partial(attend, backend=backend, **self.options)
         return (lambda: run()[0]) if self.shape.lse else run
 
     def call(self) -> Call:
         """The call in the form that providers receive."""
+        if self.shape.page_size:
+            k, v, table, lengths = self._paged
+            return checked_call(self.q, k, v, RawPages(table, lengths), **self.options)
         options = dict(self.options)
         starts, longest = options.pop("cu_seqlens_q", None), options.pop("max_seqlen_q", None)
         offsets = None if starts is None else (starts, None, longest, None)
         return checked_call(self.q, self.k, self.v, offsets, **options)
 
-    def without_sinks(self) -> "Inputs":
-        return replace(self, options={n: v for n, v in self.options.items() if n != "sinks"})
+    def without(self, *names: str) -> "Inputs":
+        return replace(self, options={n: v for n, v in self.options.items() if n not in names})
+
+    def unpaged(self) -> "Inputs":
+        return replace(self, shape=replace(self.shape, page_size=0))
+
+    @functools.cached_property
+    def _paged(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """K and V in shuffled pages, their table and their lengths."""
+        (batch, keys), size = self.k.shape[:2], self.shape.page_size
+        order = torch.randperm(batch * -(-keys // size), generator=torch.Generator().manual_seed(0))
+        order = order.to(self.k.device)
+        k, v = (
+            pad(it, (0, 0, 0, 0, 0, -keys % size)).view(-1, size, *it.shape[2:])[order]
+            for it in (self.k, self.v)
+        )
+        table = order.argsort().view(batch, -1).int()
+        return k, v, table, table.new_full((batch,), keys)
 
 
 # Evenly spread from 16 to 512, in a scrambled order.
@@ -192,11 +236,26 @@ _SIZE = r"([1-9]\d{0,9})"
 _OWN_SHAPE = re.compile(
     rf"{_SIZE},{_SIZE}(?:/{_SIZE})?,{_SIZE}(?:x{_SIZE})?,{_SIZE}(,causal)?(?:,window={_SIZE})?"
 )
+_EXTRAS = re.compile(r"(.*?)(?:,dropout=(0\.\d{1,9})|(,alibi)|,pages=([1-9]\d{0,4})){0,3}")
 
 
 def parse_shape(text: str) -> Shape:
-    """Reads a name, or `batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]`."""
+    """Reads a shape, which may end with `[,dropout=P][,alibi][,pages=N]`."""
     text = "".join(text.lower().split())
+    base, dropout_p, alibi, page_size = _EXTRAS.fullmatch(text).groups()  # type: ignore[union-attr]
+    shape = replace(
+        _parse_plain_shape(base), name=text,
+        dropout_p=float(dropout_p or 0), alibi=bool(alibi), page_size=int(page_size or 0),
+    )  # fmt: skip
+    if (alibi or page_size) and (shape.packed or shape.hidden_keys or shape.bias):
+        raise InputError(f"--shape {text}: alibi and pages take a dense shape without masks")
+    if page_size and dropout_p:
+        raise InputError(f"--shape {text}: a paged call has no dropout")
+    return shape
+
+
+def _parse_plain_shape(text: str) -> Shape:
+    """Reads a name, or `batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]`."""
     named = SHAPES | SHORT_SHAPES
     if text in named:
         return named[text]
@@ -204,7 +263,8 @@ def parse_shape(text: str) -> Shape:
     if match is None:
         raise InputError(
             f"--shape {text[:80]!r} is neither one of {', '.join(named)}, nor of the form "
-            f"batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]"
+            f"batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]; "
+            f"either may end with [,dropout=P][,alibi][,pages=N]"
         )
     batch, heads, kv_heads, queries, keys, head_dim, causal, window = match.groups()
     lengths = int(queries), int(keys or queries)

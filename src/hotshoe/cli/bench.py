@@ -29,7 +29,8 @@ def bench(
     shape: Annotated[
         list[str] | None,
         typer.Option(
-            help="A name such as dit, or your own: 1,32/8,512x4096,128,causal. Repeatable."
+            help="A name such as dit, or your own: 1,32/8,512x4096,128,causal. "
+            "Either may end with ,dropout=0.1 or ,alibi or ,pages=16. Repeatable."
         ),
     ] = None,
     dtype: Annotated[
@@ -193,6 +194,7 @@ def _row(outcome: "Outcome", entry: "Entry") -> dict[str, str]:
         "hotshoe": _milliseconds(entry.seconds),
         "bare": _milliseconds(entry.bare_seconds) if entry.bare_seconds else "",
         **{peer.name: _milliseconds(peer.seconds) for peer in outcome.peers},
+        "x plain": over_time(entry.plain_seconds, "{:.2f}"),
         "x sdpa": over_time(outcome.peers[0].seconds, "{:.2f}"),
         "x best peer": over_time(outcome.best_peer, "{:.2f}") if len(outcome.peers) > 1 else "",
         "GFLOP/s": over_time(outcome.operations / 1e9, "{:.0f}"),
@@ -271,11 +273,12 @@ def _overhead(run: _Run) -> bool:
 
 def _models(run: _Run, backends: list[str] | None) -> bool:
     from hotshoe.bench.machine import checked_backends
-    from hotshoe.bench.models import WORKLOADS, time_model
+    from hotshoe.bench.models import SLOW_WORKLOADS, WORKLOADS, time_model
 
     default = "cpu" if run.device == "cpu" else "auto"
     (backend,), found = checked_backends(backends or [default], run.device), []
-    for name, dtype in run.each(selected(WORKLOADS, run.cases), "timing"):
+    names = selected(WORKLOADS | SLOW_WORKLOADS if run.cases else WORKLOADS, run.cases)
+    for name, dtype in run.each(names, "timing"):
         found.append(times := time_model(name, dtype, backend, run.device, run.rounds))
         detail = _shown(times.stock_seconds, times.attached_seconds)
         finding = Finding("wrong" if times.is_wrong else "passed", detail, asdict(times))
@@ -308,6 +311,8 @@ def _distributed(
     from hotshoe.bench.shapes import parse_shape
 
     shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, run.cases)]
+    if any(it != it.plain for it in shapes):
+        raise InputError("--distributed takes no shape with dropout, alibi or pages")
     (backend,) = checked_backends(backends, "cpu")
     sizes, found = sorted(set(sizes or RANKS)), []
     with Ranks(sizes[-1]) as ranks:
