@@ -75,6 +75,7 @@ def spoiled(rng, case):
     if rng.random() < 0.25:
         tensors, options = in_pages(case, rng.random())
         arguments = dict(zip(PAGED, tensors, strict=True), **options)
+        arguments["v_cache"].nan_to_num_()  # unused slots may come into use, and must be finite
         function, more = hotshoe.paged_attention, ("max_seqlen_q", "max_seqlen_k")
     else:
         more += ("dropout_p",)
