@@ -67,6 +67,25 @@ def test_a_bug_that_both_sides_share_is_caught():
     assert (status, text.count("are wrong")) == ("failed", 2)
 
 
+def test_paged_calls_with_alibi_are_sampled():
+    def right(seed):
+        generator = torch.Generator().manual_seed(seed)
+        q, k, v = torch.randn(3, 4, 8, 2, 16, generator=generator)
+        pages, slopes = ([[3, 1], [0, 2]], [16, 11]), torch.tensor([0.5, 0.1])
+        hotshoe.paged_attention(q[:2], k, v, *pages, alibi_slopes=slopes, backend="cpu")
+        return torch.zeros(3, 8, 8)
+
+    assert calls_check(right, right)[0] == "passed"
+    wrong = within(partial(faulty_kernel, models.BUGS["scale x1.05"]), right)
+    assert calls_check(right, wrong)[0] == "failed"
+
+
+def test_the_report_says_that_dropout_prevents_sampling():
+    status, text = calls_check(side(torch.float32), side(torch.float32, dropout_p=0.1))
+    assert status == "not-run"
+    assert "the candidate's calls have dropout" in text
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("gain", [0, 1e2, 1e4])
 def test_scores_of_any_size_raise_no_false_alarm(dtype, gain):

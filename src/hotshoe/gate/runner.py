@@ -242,7 +242,10 @@ class _Gate:
                 summary.append(f"the {side.name} is within {share:.0%} of the tolerance in {count}")
             else:
                 is_complete = False
-                summary.append(f"sampling is impossible, since {side.why_not_intercepted()}")
+                why = side.why_not_intercepted()
+                if any(main in run.sampler.with_dropout for run in side.runs):
+                    why = f"the {side.name}'s calls have dropout: call eval() on its model"
+                summary.append(f"sampling is impossible, since {why}")
         unlike = (it for a, b in self._runs.values() for it in b.sampler.disagreements(a.sampler))
         if sample := next(unlike, None):
             faults.append(f"the sides give the same q, k and v another mask or scale: {sample}")

@@ -55,17 +55,21 @@ class Sampler:
 
     def __init__(self, seed: int) -> None:
         self.samples: list[Sample] = []
+        self.with_dropout: set[str] = set()  # components. No reference knows such a call's mask
         self._seed = seed
         self._counts: Counter[object] = Counter()
         self._first_calls: dict[str, tuple[str, list[_Rows]]] = {}  # by component
 
     def take(self, call: Call, out: Tensor, component: str, module: str | None) -> None:
         """Count the call, and if it is due, add its worst sampled row to `samples`."""
+        if call.dropout_p:
+            self.with_dropout.add(component)
+            return
         request = call.request()
         kind = (component, module, request, call.q.shape, call.k.shape)
         self._counts[kind] += 1
         number = self._counts[kind]
-        if number & (number - 1) or not out.numel() or out.is_meta or call.dropout_p:
+        if number & (number - 1) or not out.numel() or out.is_meta:
             return
         name = (
             f"call {number} of {module or component or 'its kind'} "

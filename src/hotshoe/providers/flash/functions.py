@@ -174,9 +174,10 @@ class Function:
         assert self.table is not None
         assert k.pages is not None
         keywords = {"cu_seqlens_q": q.offsets.contiguous(), self.table: k.pages.contiguous()}
-        name = "cache_seqlens" if self._is_for_caches else "seqused_k" * self._takes_seqused
-        if name:
+        takes_key_lengths = self._is_for_caches or self._takes_seqused
+        if takes_key_lengths:
+            name = "cache_seqlens" if self._is_for_caches else "seqused_k"
             keywords[name] = k.lengths().contiguous()
-        if not name or self._demands_key_offsets:
+        if not takes_key_lengths or self._demands_key_offsets:
             keywords["cu_seqlens_k"] = pad(k.lengths().cumsum(0, dtype=torch.int32), (1, 0))
         return keywords
