@@ -61,6 +61,13 @@ def run():
     return json.loads(done.stderr.splitlines()[-1])
 
 
+def watch():
+    program = "import torch; torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 4, 8))"
+    arguments = ["watch", "--output", "report.json", "--", sys.executable, "-c", program]
+    subprocess.run([sys.executable, "-m", "hotshoe", *arguments], capture_output=True, check=True)
+    return json.loads(Path("report.json").read_text())
+
+
 def receipts():
     with mock.patch.dict("os.environ", HOTSHOE_RECEIPTS=str(Path("receipts").absolute())):
         attend("cpu")
@@ -83,4 +90,5 @@ REPORTS = {
     "receipts": receipts,
     "run": run,
     "verify": lambda: command("verify", "--backend", "reference,fa2-standalone", "--device", "cpu"),
+    "watch": watch,
 }

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hotshoe
-from hotshoe.observe import receipts
+from hotshoe.observe import files as receipts
 from hotshoe.providers import cpu
 
 
@@ -171,4 +171,6 @@ def test_a_file_from_release_0_1_0_opens_whole():
     ]
     assert str(found[1]).endswith("bfloat16 on cpu, 4/2 heads of 8/4, causal, window_size=(3, -1)")
     stored = json.loads(path.read_text())["receipts"]
-    assert json.dumps([vars(it) for it in found]) == json.dumps(stored)
+    assert json.dumps([{name: vars(it)[name] for name in stored[0]} for it in found]) == json.dumps(
+        stored
+    )

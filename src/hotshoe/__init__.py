@@ -1,5 +1,6 @@
 """One strict attention call over every FlashAttention provider."""
 
+import os as _os
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -11,16 +12,20 @@ from hotshoe.core.errors import (
     InputError,
     Reason,
     UnavailableError,
+    UnexpectedKernelError,
     UnsupportedError,
 )
 from hotshoe.core.plan import Plan
-from hotshoe.observe.receipts import Log, Receipt, record
+from hotshoe.observe.log import Log
+from hotshoe.observe.receipts import Receipt
+from hotshoe.observe.recording import record
 
 if _TYPE_CHECKING:
     from hotshoe.api import attention, explain, paged_attention, varlen_attention
     from hotshoe.core.offsets import Offsets
     from hotshoe.integrations.attachment import Attachment, attach
     from hotshoe.integrations.sdpa import scaled_dot_product_attention
+    from hotshoe.observe.watch import watch
     from hotshoe.partials import apply_sinks, merge
     from hotshoe.selection.scope import require, use
 
@@ -38,6 +43,7 @@ __all__ = [
     "Reason",
     "Receipt",
     "UnavailableError",
+    "UnexpectedKernelError",
     "UnsupportedError",
     "apply_sinks",
     "attach",
@@ -50,6 +56,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "use",
     "varlen_attention",
+    "watch",
 ]
 
 # These load on first use, so that the command line works where torch will not import.
@@ -66,10 +73,13 @@ _HOMES = {
     "scaled_dot_product_attention": "integrations.sdpa",
     "use": "selection.scope",
     "varlen_attention": "api",
+    "watch": "observe.watch",
 }
 _SUBPACKAGES = ("compat", "distributed", "gate", "hub")
 
 _saved_programs.prepare()
+if _os.environ.get("HOTSHOE_WATCH"):
+    _import_module("hotshoe.observe.processes").join_watches()
 
 if not _TYPE_CHECKING:
 

@@ -35,3 +35,7 @@ def prepare() -> None:
         _define_ops()
     else:
         sys.meta_path.insert(0, _LoaderWatch())
+
+
+def give_up() -> None:
+    sys.meta_path[:] = [it for it in sys.meta_path if not isinstance(it, _LoaderWatch)]

@@ -15,6 +15,9 @@ from hotshoe.core.errors import Reason, UnavailableError
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 EXPORT_LOADER = "torch._export.serde.serialize"  # imported just before a saved program is loaded
+COMPILER_OUTPUT = "torch._dynamo.output_graph"
+END_OF_RECOMPUTATION = "_StopRecomputationError"
+UNFUSED_FLEX = ("torch._higher_order_ops.flex_attention", "math_attention")
 
 
 class _Name(NamedTuple):
@@ -109,7 +112,12 @@ _NAMES = {
     "set_frame_strategy": _Name("torch._C._dynamo.eval_frame:set_code_exec_strategy", _ATTACH),
     "FrameStrategy": _Name("torch._C._dynamo.eval_frame:_FrameExecStrategy", _ATTACH),
     "SKIP_FRAME": _Name("torch._C._dynamo.eval_frame:_FrameAction.SKIP", _ATTACH),
-    "skip_code": _Name("torch._dynamo.eval_frame:skip_code", _WATCHING),
+    "KEEP_FRAME": _Name("torch._C._dynamo.eval_frame:_FrameAction.DEFAULT", _WATCHING),
+    "call_backend": _Name(f"{COMPILER_OUTPUT}:OutputGraph.call_user_compiler", _WATCHING),
+    "compiler_counters": _Name("torch._dynamo.utils:counters", _WATCHING),
+    "traced_node": _Name("torch._dynamo.utils:get_current_node", _WATCHING),
+    "tracer": _Name("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", _WATCHING),
+    "traced_stack": _Name("torch._guards:TracingContext.extract_stack", _WATCHING),
     "compile_context": _Name("torch._guards:CompileContext.try_get", _WATCHING),
     "assert_async": _Name("torch:_assert_async", "checking values on an accelerator"),
     # Modes.
@@ -150,7 +158,11 @@ _NAMES = {
     ),
     # The rest.
     "tree_map_only": _Name("torch.utils._pytree:tree_map_only", _ATTACH),
-    "profiler_enabled": _Name("torch.autograd:_profiler_enabled", _WATCHING),
+    "module_call": _Name("torch.nn:Module._wrapped_call_impl.__code__", _WATCHING),
+    "has_op": _Name("torch._C:_dispatch_has_kernel", _WATCHING),
+    "find_op": _Name("torch._C:_dispatch_find_schema_or_throw", _WATCHING),
+    "keys_after": _Name("torch._C:_dispatch_keyset_full_after", _WATCHING),
+    "destroy_library": _Name("torch.library:Library._destroy", _WATCHING),
     "OpNamespace": _Name("torch._ops:_OpNamespace", _WATCHING),
     "custom_device_name": _Name("torch._C:_get_privateuse1_backend_name", "Hub kernels"),
 }
@@ -208,6 +220,32 @@ def forward_pre_hooks(module: object) -> dict[int, Any]:
 def is_compiled_wrapper(module: object) -> bool:
     """Whether `torch.compile` made this module around another."""
     return "_orig_mod" in children(module)
+
+
+def without_compiled_wrapper(module: Any) -> Any:
+    return children(module).get("_orig_mod", module)
+
+
+def without_compiled_parts(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+def name_of_op(op: object) -> str | None:
+    """The qualified name of a `torch.library.custom_op`, or None for anything else."""
+    return op._qualname if type(op).__name__ == "CustomOpDef" else None  # type: ignore[attr-defined]
+
+
+def has_compiled() -> bool:
+    if COMPILER_OUTPUT not in sys.modules:
+        return False
+    return bool(sys.modules[__name__].compiler_counters.get("stats", {}).get("unique_graphs"))
+
+
+def skip_frame(function: Any, and_callees: bool = False) -> None:
+    """Where a graph breaks, torch.compile runs the function as it is. It can still inline it."""
+    names = sys.modules[__name__]
+    callees = names.SKIP_FRAME if and_callees else names.KEEP_FRAME
+    names.set_frame_strategy(function.__code__, names.FrameStrategy(names.SKIP_FRAME, callees))
 
 
 def function_of_op(op: Any) -> Any:

@@ -111,7 +111,7 @@ print(json.dumps([__name__, sys.argv[1:], versions]))
     assert json.loads(done.stdout) == ["__main__", own, []]
     assert (done.returncode, done.stderr) == (
         0,
-        "hotshoe: no attention call went through hotshoe\n",
+        "hotshoe: no known attention kernel ran\n",
     )
 
 
@@ -132,7 +132,8 @@ def test_wrong_usage_starts_nothing(run, arguments, message):
 
 
 def test_a_damaged_file_of_receipts_does_not_hide_the_status(run):
-    code = "import os; open(os.environ['HOTSHOE_RECEIPTS'] + '/receipts-0.json', 'w'); exit(5)"
+    folder = "json.loads(os.environ['HOTSHOE_WATCH'])[0][0]"
+    code = f"import json, os\nopen({folder} + '/receipts-0.json', 'w'); exit(5)"
     done = run("script.py", code=code)
     assert done.returncode == 5
     assert "receipts-0.json cannot be read as receipts" in done.stderr
@@ -154,5 +155,5 @@ time.sleep(60)
     with subprocess.Popen(command, start_new_session=True, **pipes) as process:
         process.stdout.readline()
         process.send_signal(getattr(signal, name))
-        assert "no attention call" in process.communicate(timeout=30)[1]
+        assert "no known attention kernel" in process.communicate(timeout=30)[1]
     assert process.returncode == 128 + getattr(signal, name)

@@ -22,8 +22,8 @@ run = partial(gate.run, seeds=[0])
 SERVER = """
 import sys
 import gate_sides
-from hotshoe.observe import receipts
-receipts._SECONDS_TO_SETTLE = 0.1
+from hotshoe.observe import files
+files._SECONDS_TO_SETTLE = 0.1
 toy = gate_sides.attached(sys.argv[1])
 for line in sys.stdin:
     print(toy(int(line)).flatten().tolist(), flush=True)
@@ -39,7 +39,7 @@ def on(backend):
 def test_stock_and_attached_reach_one_build_of_torchs_kernel(name):
     report = run(Toy(), attached(name), expect=name)
     assert report.passed, report
-    assert [it.evidence for (it,) in report.kernels.values()] == ["the profiler", "receipts"]
+    assert [it.evidence for (it,) in report.kernels.values()] == ["torch's dispatcher", "receipts"]
     ours = "torch-flash" if name == "torch-flash" else "torch-sdpa"
     assert kernels(report) == [[("torch-flash", 4)], [(ours, 4)]]
 
@@ -209,7 +209,7 @@ def test_calls_on_another_thread_are_seen():
     with ThreadPoolExecutor(1) as pool:
         threaded = lambda backend: lambda seed: pool.submit(on(backend), seed).result()  # noqa: E731
         report = run(on("cpu"), threaded("cpu"), expect="cpu")
-        assert (report.verdict, statuses(report)["calls"]) == ("pass", "not-run"), report
+        assert (report.verdict, statuses(report)["calls"]) == ("pass", "passed"), report
         assert kernels(report) == [[("cpu", 4)]] * 2
         assert run(on("cpu"), threaded("reference"), expect="cpu").verdict == "wrong-kernel"
 
@@ -257,9 +257,7 @@ def test_watching_changes_no_result_and_leaves_nothing_behind():
         outputs.clear()
     with pytest.raises(ZeroDivisionError):
         run(Toy(), lambda seed: 1 / 0, expect="cpu")
-    assert sys.getprofile() is None
-    assert not torch.autograd._profiler_enabled()
-    assert "HOTSHOE_RECEIPTS" not in os.environ
+    assert "HOTSHOE_WATCH" not in os.environ
 
 
 def test_a_kernel_that_will_not_load_is_an_error_and_no_skip():

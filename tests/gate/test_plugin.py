@@ -96,10 +96,7 @@ OUTCOMES = {
     "around_the_gate": ("passed", ""),
     "own_failure": ("failure", "assert 1 == 2"),
     "fell_back": ("failure", "fa3 did not run; cpu ("),
-    "only_a_fixture_called": (
-        "failure",
-        "no call was seen (stock SDPA is seen only with only=True)",
-    ),
+    "only_a_fixture_called": ("failure", "no call was seen"),
     "another_ran": ("failure", "only cpu may run"),
     "skip": ("failure", "no_such_kernel"),
     "skipif": ("error", "no GPU"),

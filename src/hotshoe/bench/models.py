@@ -1,12 +1,15 @@
-"""Times whole models, as they come and with hotshoe attached.
+"""Times whole models, as they come, with hotshoe attached, and under a watch.
 
 The models have the published shapes and random weights, so nothing is downloaded: the time of a
 forward pass does not depend on the values.
 """
 
+import contextlib
 import copy
+import functools
 import importlib
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +21,8 @@ import hotshoe
 from hotshoe.bench.measuring import best_times
 from hotshoe.conformance.comparison import MODEL_TOLERANCES
 from hotshoe.core.errors import Reason, UnavailableError
+
+_WATCHED_SECONDS = 1.0  # a short program, in which an audit's first samples weigh the most
 
 Forward = Callable[[Any], Tensor]
 Workload = Callable[[torch.dtype], tuple[nn.Module, Forward]]
@@ -31,6 +36,8 @@ class ModelTimes:
     stock_seconds: float
     attached_seconds: float
     difference: float  # between the two outputs, relative to the stock one's norm
+    watched_speed: float  # the share of its speed that the stock model keeps under a watch
+    audited_speed: float  # and under one that audits
 
     @property
     def is_wrong(self) -> bool:
@@ -67,7 +74,25 @@ def time_model(name: str, dtype: str, backend: str, device: str, rounds: int) ->
     pair = paired((WORKLOADS | SLOW_WORKLOADS)[name], dtype, backend, device)
     times = best_times({"stock": pair.stock, "attached": pair.attached}, rounds, device)
     provider = ", ".join(dict.fromkeys(f"{r.provider} ({r.build})" for r in pair.receipts))
-    return ModelTimes(name, dtype, provider, times["stock"], times["attached"], pair.difference)
+    kept = _speeds_kept(pair.stock, math.ceil(_WATCHED_SECONDS / times["stock"]), rounds, device)
+    seconds = times["stock"], times["attached"]
+    return ModelTimes(name, dtype, provider, *seconds, pair.difference, *kept)
+
+
+def _speeds_kept(
+    forward: Callable[[], Tensor], passes: int, rounds: int, device: str
+) -> tuple[float, float]:
+    """Each turn starts and ends a watch of its own, and is timed with that."""
+
+    def run(context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        with context():
+            for _ in range(passes):
+                forward()
+
+    contexts = contextlib.nullcontext, hotshoe.watch, lambda: hotshoe.watch(audit=True)
+    turns = {it: functools.partial(run, it) for it in contexts}
+    plain, watched, audited = best_times(turns, rounds, device).values()
+    return plain / watched, plain / audited
 
 
 def host_library(package: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import hotshoe
-from hotshoe.cli import bench, doctor, gate, run, verify
+from hotshoe.cli import bench, doctor, gate, programs, run, verify, watch
 from hotshoe.core.errors import HotshoeError, InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -14,8 +14,9 @@ app.command()(bench.bench)
 app.command()(gate.compare)
 app.command()(doctor.doctor)
 app.command()(gate.gate)
-app.command(context_settings=run.SETTINGS)(run.run)
+app.command(context_settings=programs.SETTINGS)(run.run)
 app.command()(verify.verify)
+app.command(context_settings=programs.SETTINGS)(watch.watch)
 
 
 def _show_version(wanted: bool) -> None:

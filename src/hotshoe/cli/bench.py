@@ -49,7 +49,7 @@ def bench(
         bool, typer.Option("--growth", help="Time and memory of cpu at ten times the length.")
     ] = False,
     models: Annotated[
-        bool, typer.Option("--models", help="Whole models, stock against attached.")
+        bool, typer.Option("--models", help="Whole models: stock, attached and watched.")
     ] = False,
     overhead: Annotated[
         bool, typer.Option("--overhead", help="hotshoe's own time around a provider's function.")
@@ -295,6 +295,8 @@ def _models(run: _Run, backends: list[str] | None) -> bool:
                 "attached": _milliseconds(it.attached_seconds),
                 "x stock": f"{it.stock_seconds / it.attached_seconds:.2f}",
                 "difference": f"{it.difference:.1e}{' wrong output' if it.is_wrong else ''}",
+                "watched": f"{it.watched_speed:.2f}",
+                "audited": f"{it.audited_speed:.2f}",
             }
             for it in found
         ]

@@ -72,13 +72,14 @@ def gate(
     _check_writable(page)
     run = library.run  # this comes first, since it reports a missing extra properly
     from hotshoe.core.devices import checked_device
-    from hotshoe.gate import images, kernels, metrics, pipelines
+    from hotshoe.gate import images, metrics, pipelines
+    from hotshoe.observe.expectation import single_name
 
     # Loading can take minutes, so whatever can be refused is refused before it.
     metrics.Thresholds(min_ssim, min_psnr, max_latent_error)
     if lengths:
         images.check_size(lengths["width"], lengths["height"], "--size")
-    kernels.single_provider(backend)
+    single_name(backend)
     pipelines.stock_name(against or backend)
     device = checked_device(device)
     precision = dtype.value if dtype else "float32" if device == "cpu" else "bfloat16"

@@ -31,14 +31,16 @@ def print_json(**fields: object) -> None:
     typer.echo(json.dumps({"version": JSON_VERSION, **fields}, indent=2, allow_nan=False))
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[str]], stderr: bool = False
+) -> None:
     """Prints cells as plain text, never as markup. Piped output is not wrapped."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
         table.add_column(Text(column), overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
-    console = Console()
+    console = Console(stderr=stderr)
     if not console.is_terminal:
         console.width = 200
     console.print(table)

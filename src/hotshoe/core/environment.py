@@ -13,6 +13,7 @@ def _reader(name: str) -> Callable[[], str | None]:
     return lambda: (os.environ[name].strip() or None) if key in stored else None
 
 
+audit_setting = _reader("HOTSHOE_AUDIT")
 default_backend = _reader("HOTSHOE_BACKEND")
 forced_isa = _reader("HOTSHOE_CPU_ISA")
 receipts_folder = _reader("HOTSHOE_RECEIPTS")

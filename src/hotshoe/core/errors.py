@@ -58,5 +58,9 @@ class ConformanceError(RefusalError):
     """The provider computed a wrong answer."""
 
 
+class UnexpectedKernelError(HotshoeError):
+    """A watched block ran a kernel that was not expected, or none."""
+
+
 class FallbackWarning(UserWarning):
     """`auto` passed over a broken install, or had only `reference` left."""

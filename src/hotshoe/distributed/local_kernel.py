@@ -12,7 +12,8 @@ from hotshoe.core.layout import Packing
 from hotshoe.core.options import NO_WINDOW
 from hotshoe.core.request import NO_HINTS, Request
 from hotshoe.distributed.tiles import CAUSAL, Band
-from hotshoe.observe import receipts
+from hotshoe.observe import recording
+from hotshoe.observe.receipts import worse
 from hotshoe.selection import dispatch
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend
@@ -46,7 +47,7 @@ class LocalKernel:
                 dispatch.choice_for(chosen.provider, other)
         self.choice = chosen._replace(request=request)
         self._module = module
-        self._kinds: dict[tuple[Any, ...], None] = {}  # an ordered set of receipts to leave
+        self._entries: dict[tuple[int, str], recording.Entry] = {}  # the receipts to leave
         # A provider may refuse a tile for its tensors' values. Raising then would leave the other
         # ranks waiting, so the error is kept for a handshake at the end of the call.
         self.may_refuse = bool(chosen.kernel.value_dependent_reasons(request, NO_HINTS))
@@ -55,7 +56,7 @@ class LocalKernel:
     def forward(self, call: Call, lengths: Lengths) -> Result:
         given = self._for_provider(call, lengths)
         try:
-            out, lse = dispatch.forward(self.choice, given, self._module, self._note)
+            out, lse = dispatch.forward(self.choice, given, self._module, self._keep)
         except UnsupportedError as error:
             if not self.may_refuse:
                 raise
@@ -70,16 +71,17 @@ class LocalKernel:
         given = self._for_provider(call, lengths)
         if given.packing is not None:
             results = tuple(None if tensor is None else tensor[0] for tensor in results)
-        gradients = dispatch.backward(self.choice, given, results, self._note)[:3]
+        gradients = dispatch.backward(self.choice, given, results, self._keep)[:3]
         return gradients if given.packing is None else [it[None] for it in gradients]
 
     def leave_receipt(self) -> None:
         """Count all tiles as one call, or count nothing if no kernel ran on this rank."""
-        for kind in self._kinds:
-            receipts.note(*kind)
+        recording.count(self._entries.values())
 
-    def _note(self, *kind: Any) -> None:
-        self._kinds[kind] = None
+    def _keep(self, entries: list[recording.Entry]) -> None:
+        for audience, entry in enumerate(entries):
+            earlier = self._entries.get(key := (audience, entry.kind.key), entry)
+            self._entries[key] = entry._replace(error=worse(entry.error, earlier.error))
 
     def _for_provider(self, call: Call, lengths: Lengths) -> Call:
         if not self.choice.request.packed:

@@ -1,74 +1,19 @@
 """The `kernels` check: the kernels that each side ran, against those that it should have run."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import shown
-from hotshoe.gate.report import SIDES, Check, Kernel, counted, judged
-from hotshoe.hub.sources import PREFIX, source_named
-from hotshoe.observe.receipts import OTHER_PROCESS, Receipt, Seen
-from hotshoe.providers.registry import FAMILIES
-from hotshoe.selection import names
+from hotshoe.gate.report import SIDES, Check, Kernel, judged
+from hotshoe.observe.expectation import single_name
+from hotshoe.observe.kernels import EAGER, SDPA, build_identity, matches
+from hotshoe.observe.receipts import OTHER_PROCESS, Receipt, Seen, counted
 
 Expect = str | Sequence[str] | Mapping[str, str | Sequence[str]]
-
-SDPA = "torch-sdpa"
-# Receipts from other processes and releases describe their kernel only in `Receipt.build`, whose
-# forms are fixed. These are its spellings of the kernels behind SDPA, and of a Hub build.
-_BEHIND_SDPA = {
-    "flash": "torch-flash",
-    "efficient": "torch-efficient",
-    "memory-efficient": "torch-efficient",
-    "cudnn": "torch-cudnn",
-}
-_HUB_BUILD = re.compile(
-    r"(?P<repository>[\w.-]+/[\w.-]+)"
-    r"(?: from LOCAL_KERNELS|(?: (?P<version>v\d+))?, (?P<folder>\S+), commit (?P<commit>\w+))"
-)
-
-
-def matches(receipt: Receipt, name: str) -> bool:
-    """Whether the receipt's kernel is one that `name`, a provider or a family, stands for."""
-    if receipt.provider in FAMILIES.get(name, (name,)):
-        return True
-    if kernel := _kernel_behind_sdpa(receipt):
-        return name in (SDPA, kernel)
-    hub, named = _HUB_BUILD.match(receipt.build), source_named(name)
-    if hub is None or named is None or hub["repository"] != named[1].repository:
-        return False
-    revision = named[1].revisions[0]
-    is_pinned = name.startswith(PREFIX)
-    return not is_pinned or revision == hub["version"] or (hub["commit"] or "").startswith(revision)
-
-
-def _build_identity(receipt: Receipt) -> str:
-    """Return a text that is equal for one build, by whatever name and route it was reached."""
-    if (hub := _HUB_BUILD.match(receipt.build)) and hub["commit"]:
-        return f"{hub['repository']}, {hub['folder']}, commit {hub['commit']}"
-    if kernel := _kernel_behind_sdpa(receipt):
-        return f"{receipt.build.rpartition(', ')[0]}, {kernel}"
-    return receipt.build
-
-
-def _kernel_behind_sdpa(receipt: Receipt) -> str | None:
-    if receipt.provider != SDPA and receipt.provider not in _BEHIND_SDPA.values():
-        return None
-    return _BEHIND_SDPA.get(receipt.build.rpartition(", ")[2].lower())
 
 
 def has_other_process(seen: Seen) -> bool:
     return any(evidence == OTHER_PROCESS for evidence, _ in seen)
-
-
-def single_provider(name: object) -> str:
-    """Return the name's canonical form. Refuse `auto` and lists, which allow a fallback."""
-    if not isinstance(name, str):
-        raise InputError(f"the expected kernel must be a name, got {shown(name)}")
-    first, *others = names.parse(name)
-    if others or first == names.AUTO:
-        raise InputError(f"{shown(name)} allows a fallback: name the one kernel that must run")
-    return first
 
 
 class Expectation:
@@ -80,12 +25,16 @@ class Expectation:
             raise InputError(f"expect must map components' paths to names, got {shown(expect)}")
         self._names = {path: _names_in(value) for path, value in given.items()}
 
+    @property
+    def names(self) -> list[str]:
+        return [name for named in self._names.values() for name in named]
+
     def check(self, seen: Mapping[str, Seen], faults: Sequence[str] = ()) -> Check:
         """Judge what each side ran. `faults` are reported only if no kernel was wrong."""
         found = [fault for side in SIDES for fault in self._faults(side, seen[side])]
         summary = [self._summary(path, seen) for path in self._names]
         if any(map(has_other_process, seen.values())):
-            summary.append("in another process, only calls through hotshoe are seen")
+            summary.append("in a server that was running, only calls through hotshoe are seen")
         return judged(
             "kernels", found or [*faults, *self._differing_builds(seen)], "; ".join(summary)
         )
@@ -128,7 +77,7 @@ class Expectation:
             name = None if path is None else self._name(path, side)
             unexpected: dict[tuple[str, str], list[Receipt]] = {}
             for it in self._within(path, seen):
-                if name is None or not matches(it, name):
+                if name is None or not (matches(it, name) or (it.provider, name) == (EAGER, SDPA)):
                     unexpected.setdefault((it.provider, it.build), []).append(it)
             for (provider, build), group in unexpected.items():
                 calls = counted(sum(it.calls for it in group), "call")
@@ -138,7 +87,7 @@ class Expectation:
 
     def _differing_builds(self, seen: Mapping[str, Seen]) -> Iterator[str]:
         for path, named in self._names.items():
-            a, b = (sorted({*map(_build_identity, self._within(path, seen[it]))}) for it in SIDES)
+            a, b = (sorted({*map(build_identity, self._within(path, seen[it]))}) for it in SIDES)
             if len(named) == 1 and a and b and a != b:
                 yield (
                     f"the builds of {named[0]} differ{f' in {path}' if path else ''}: "
@@ -162,9 +111,9 @@ class Expectation:
 
 def _names_in(value: object) -> tuple[str, ...]:
     if isinstance(value, str):
-        return (single_provider(value),)
+        return (single_name(value),)
     if isinstance(value, (tuple, list)) and len(value) == 2:
-        return tuple(map(single_provider, value))
+        return tuple(map(single_name, value))
     raise InputError(f"expect takes a name or a pair (reference, candidate), got {shown(value)}")
 
 

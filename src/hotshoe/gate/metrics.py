@@ -17,7 +17,8 @@ from torchmetrics.functional.image import (
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import shown
 from hotshoe.gate.images import SSIM_RADIUS, Frame, check_alike, frames_of
-from hotshoe.gate.report import Check, Score, counted, judged, lowest
+from hotshoe.gate.report import Check, Score, judged, lowest
+from hotshoe.observe.receipts import counted
 
 _PIXELS_IN_BAND = 512 * 512
 

@@ -17,10 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from hotshoe.core.causes import error_line
 from hotshoe.core.errors import HotshoeError, InputError, Reason, UnavailableError
 from hotshoe.core.paths import user_path
-from hotshoe.gate.kernels import SDPA, Expect, single_provider
+from hotshoe.gate.kernels import Expect
 from hotshoe.gate.runner import Output
 from hotshoe.integrations import survey
 from hotshoe.integrations.attachment import attach
+from hotshoe.observe.expectation import single_name
+from hotshoe.observe.kernels import SDPA
 
 # These are chosen with `sdpa_kernel`, which reaches every module. diffusers' backends do not.
 _TORCH_KERNELS = {
@@ -47,7 +49,7 @@ _RESERVED_ARGUMENTS = ("generator", "output_type", "return_dict", "callback_on_s
 
 def stock_name(against: str) -> str:
     """Return diffusers' name for the kernel."""
-    name = single_provider(against)
+    name = single_name(against)
     if name not in _DIFFUSERS_NAMES:
         raise InputError(
             f"diffusers has no kernel {name}, so name the stock side's with --against: "
@@ -100,7 +102,7 @@ class Sides:
         skip: Sequence[str] = (),
     ) -> None:
         self._pipeline, self._backend, self._skip = pipeline, backend, skip
-        self._against, self._stock_name = single_provider(against), stock_name(against)
+        self._against, self._stock_name = single_name(against), stock_name(against)
         self._parameters = inspect.signature(pipeline.__call__).parameters
         self._arguments = self._checked(arguments)
         with attach(pipeline, backend, skip=skip) as attachment:  # to fail before the first run
@@ -112,7 +114,7 @@ class Sides:
 
     @property
     def expect(self) -> Expect:
-        names = (self._against, single_provider(self._backend))
+        names = (self._against, single_name(self._backend))
         return {"": names[0] if names[0] == names[1] else names, **dict.fromkeys(self._skip, SDPA)}
 
     def stock(self, seed: int) -> Output:

@@ -11,12 +11,12 @@ import pytest
 from hotshoe.core.errors import InputError
 
 if TYPE_CHECKING:
-    from hotshoe.observe.watch import Watch
+    from hotshoe.gate.evidence import Evidence
 
 __all__: list[str] = []
 
 _MARKER = "hotshoe"
-_WATCH: "pytest.StashKey[Watch]" = pytest.StashKey()
+_EVIDENCE: "pytest.StashKey[Evidence]" = pytest.StashKey()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -30,16 +30,16 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     try:
-        names, only = _requirements(item)
+        names, _ = _requirements(item)
     except InputError:  # `pytest_runtest_makereport` reports a wrong marker
-        names, only = [], False
+        names = []
     if not names:
         yield
         return
-    from hotshoe.observe.watch import Watch
+    from hotshoe.gate.evidence import Evidence
 
-    with Watch(profile=_needs_profiler(names, only)) as watch:
-        item.stash[_WATCH] = watch
+    item.stash[_EVIDENCE] = Evidence()
+    with item.stash[_EVIDENCE].collecting(names):
         yield
 
 
@@ -70,15 +70,10 @@ def _requirements(item: pytest.Item) -> tuple[list[str], bool]:
         raise InputError(
             f"the marker is {_MARKER}(*providers, only=False), with at least one provider"
         )
-    from hotshoe.gate.kernels import single_provider
+    from hotshoe.observe.expectation import single_name
 
-    names = dict.fromkeys(single_provider(name) for it in markers for name in it.args)
+    names = dict.fromkeys(single_name(name) for it in markers for name in it.args)
     return list(names), any(it.kwargs.get("only") for it in markers)
-
-
-def _needs_profiler(names: list[str], only: bool) -> bool:
-    """Unless stock SDPA has to be seen, torch's profiler is left free for the test."""
-    return only or any(name.startswith("torch-") for name in names)
 
 
 def _fault(item: pytest.Item) -> str | None:
@@ -87,14 +82,16 @@ def _fault(item: pytest.Item) -> str | None:
         names, only = _requirements(item)
     except InputError as error:
         return str(error)
-    from hotshoe.gate.kernels import matches
+    from hotshoe.observe.kernels import matches
 
-    seen = [it for _, it in item.stash[_WATCH].seen] if _WATCH in item.stash else []
+    evidence = item.stash.get(_EVIDENCE, None)
+    seen = [] if evidence is None else evidence.receipts
+    if evidence is not None and (faults := evidence.remarked("fault")):
+        return f"the observer failed, so nothing is proved: {faults[0]}"
     ran = ", ".join(dict.fromkeys(f"{it.provider} ({it.build})" for it in seen))
     if absent := [name for name in names if not any(matches(it, name) for it in seen)]:
         others = f"{ran} did" if ran else "no call was seen"
-        unseen = "" if _needs_profiler(names, only) else " (stock SDPA is seen only with only=True)"
-        return f"{' and '.join(absent)} did not run; {others}{unseen}"
+        return f"{' and '.join(absent)} did not run; {others}"
     if only and not all(any(matches(it, name) for name in names) for it in seen):
         return f"only {' and '.join(names)} may run, and these did: {ran}"
     return None

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from hotshoe.observe.receipts import counted
+
 SIDES = ("reference", "candidate")
 _NOTES_SHOWN = 20
 
@@ -160,10 +162,6 @@ def rank(score: Score) -> tuple[float, float]:
 
 def lowest(scores: Iterable[Score]) -> Score:
     return min(scores, key=rank)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _finite(number: float) -> float | None:

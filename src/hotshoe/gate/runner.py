@@ -11,16 +11,20 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hotshoe.core.errors import InputError
+from hotshoe.core.modes import is_capturing
 from hotshoe.core.paths import user_path
 from hotshoe.core.validation import shown
+from hotshoe.gate.evidence import Evidence
 from hotshoe.gate.images import Frame, check_alike, frames_of
 from hotshoe.gate.kernels import Expect, Expectation, has_other_process
 from hotshoe.gate.metrics import Thresholds, latent_error, latents_of, scored
-from hotshoe.gate.report import SIDES, Check, Pair, Report, Score, counted, judged, lowest, rank
+from hotshoe.gate.report import SIDES, Check, Pair, Report, Score, judged, lowest, rank
+from hotshoe.gate.samples import Sampler
+from hotshoe.observe import rows
 from hotshoe.observe.folders import Folder
-from hotshoe.observe.receipts import Seen
-from hotshoe.observe.samples import Sampler
-from hotshoe.observe.watch import Place, Watch
+from hotshoe.observe.places import Place
+from hotshoe.observe.receipts import Seen, counted
+from hotshoe.observe.recording import Translate
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ def run(
     thresholds = Thresholds(min_ssim, min_psnr, max_latent_error)
     seeds = _checked_seeds(seeds)
     each = zip(SIDES, (reference, candidate), _folders(receipts), strict=True)
-    first, second = (_Side(*side, progress or (lambda line: None)) for side in each)
+    first, second = (
+        _Side(*side, expectation.names, progress or (lambda line: None)) for side in each
+    )
     gate = _Gate((first, second), expectation, thresholds, seeds)
 
     kernels = gate.kernels()
@@ -103,11 +109,18 @@ class _Side:
     """The reference or the candidate, with its runs so far."""
 
     def __init__(
-        self, name: str, function: object, folder: Folder | None, progress: Callable[[str], object]
+        self,
+        name: str,
+        function: object,
+        folder: Folder | None,
+        names: list[str],
+        progress: Callable[[str], object],
     ) -> None:
         if not callable(function):
             raise InputError(f"{name} must be a function of a seed, got {shown(function)}")
         self.name, self._function, self._folder, self._progress = name, function, folder, progress
+        self._names = names
+        self.faults: list[str] = []  # of the observer
         self.runs: list[_Run] = []  # those without a planted bug
         self.notes: list[str] = []
 
@@ -120,17 +133,26 @@ class _Side:
         self._progress(f"{self.name}, seed {seed}{note}")
         sampler, has_bug, intercepted = Sampler(seed), bug_in is not None, Counter[Place]()
 
-        def hook(place: Place, out: Tensor) -> Tensor:
+        def inspect(place: Place, translate: Translate, out: Tensor) -> Tensor:
+            if is_capturing(out):
+                return out
             intercepted[place] += 1
-            return out * 0 if place.component == bug_in else out
+            if has_bug:
+                return out * 0 if (place.component or "") == bug_in else out
+            with rows.unobserved():
+                if (computed := translate()) is not None:
+                    sampler.take(*computed, place.component or "", place.module)
+            return out
 
-        with Watch(self._folder, None if has_bug else sampler, hook) as watch:
+        evidence = Evidence()
+        with evidence.collecting(self._names, inspect, self._folder):
             images, latents = _unpacked(self._function(seed))
-        self.notes += watch.notes
+        self.notes += evidence.remarked("unread")
+        self.faults += evidence.remarked("fault")
         name = f"the {self.name}'s output for seed {seed}"
         frames = frames_of(images, name, clamp=has_bug)
         latents = None if latents is None else latents_of(latents, f"the {self.name}")
-        run = _Run(name, seed, frames, latents, watch.seen, intercepted, sampler)
+        run = _Run(name, seed, frames, latents, evidence.seen, intercepted, sampler)
         if not has_bug:
             self.runs.append(run)
         return run
@@ -142,7 +164,7 @@ class _Side:
         """
         is_tested = expectation.is_under_test
         places = (it for run in self.runs for it in run.intercepted.elements())
-        counts = Counter(it.component for it in places if is_tested(it.module))
+        counts = Counter(it.component or "" for it in places if is_tested(it.module))
         missed = sum(it.calls for _, it in self.seen if is_tested(it.module)) - counts.total()
         return next((name for name, calls in counts.most_common(1) if calls > missed), None)
 
@@ -151,10 +173,7 @@ class _Side:
             return f"the {self.name}'s calls run in another process"
         if not self.seen:
             return f"no call of the {self.name} was seen"
-        return (
-            f"the {self.name}'s calls run in compiled code, on another thread, "
-            f"or with arguments that hotshoe lacks"
-        )
+        return f"the {self.name}'s calls run in compiled code, or with arguments that hotshoe lacks"
 
 
 class _Gate:
@@ -184,7 +203,9 @@ class _Gate:
             for run in side.runs
             for path in self._expected.silent_components(side.name, run.seen)
         ]
-        return self._expected.check({side.name: side.seen for side in self._sides}, idle[:1])
+        unproved = [f"the observer failed: {it}" for side in self._sides for it in side.faults]
+        seen = {side.name: side.seen for side in self._sides}
+        return self._expected.check(seen, unproved[:1] or idle[:1])
 
     def noise(self) -> Check:
         """Each side repeats the worst seed, and must match itself and keep the seed's outcome."""

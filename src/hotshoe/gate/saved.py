@@ -12,10 +12,10 @@ from hotshoe.core.errors import InputError
 from hotshoe.gate.images import FORMATS, SavedImage, check_alike, is_named_as_image, read_file
 from hotshoe.gate.kernels import Expect, Expectation
 from hotshoe.gate.metrics import Thresholds, scored
-from hotshoe.gate.report import SIDES, Check, Kernel, Pair, Report, Score, counted, lowest, rank
+from hotshoe.gate.report import SIDES, Check, Kernel, Pair, Report, Score, lowest, rank
 from hotshoe.observe import folders
 from hotshoe.observe.folders import Folder
-from hotshoe.observe.receipts import OTHER_PROCESS, Receipt
+from hotshoe.observe.receipts import OTHER_PROCESS, Receipt, counted
 
 _PAIRS_KEPT = 12  # the worst pairs, which the page shows
 # The formats that can be animated, and the milliseconds to which each rounds a frame's duration.

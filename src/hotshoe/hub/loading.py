@@ -8,6 +8,7 @@ import importlib
 import logging
 import os
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,11 +19,12 @@ from typing import Any
 
 from hotshoe.core.causes import error_line
 from hotshoe.core.errors import InputError, Reason, UnavailableError
+from hotshoe.core.paths import real
 from hotshoe.hub import cache, compatibility, failures, network
 from hotshoe.hub.builds import detect_target, parse_build
 from hotshoe.hub.deadline import Deadline
 from hotshoe.hub.rules import choose, client_too_old, explain_no_build, unusable_client
-from hotshoe.hub.sources import PREFIX, Source, is_version
+from hotshoe.hub.sources import ALIASES, PREFIX, Source, is_version
 
 _logger = logging.getLogger("hotshoe")
 _lock = threading.RLock()  # clients before 0.19 would import one build twice
@@ -64,6 +66,25 @@ class Loaded:
             return f"{self.repository} from LOCAL_KERNELS, {self.folder}"
         version = f" {self.version}" if self.version else ""
         return f"{self.repository}{version}, {self.folder.name}, commit {self.commit}"
+
+
+def kernel_at(file: str) -> tuple[str, str] | None:
+    """If `file` is part of a Hub kernel, the provider and the build that a receipt gives it."""
+    if found := IN_CACHE.match(Path(file).as_posix()):
+        repository, folder = f"{found['org']}/{found['name']}", Path(found["folder"])
+        version = None
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            version = f"v{cache.metadata_of(folder)['version']}"
+        build = str(Loaded(sys, repository, version, found["commit"], folder))
+        return ALIASES.get(repository, f"{PREFIX}{repository}@{found['commit']}"), build
+    for entry in os.environ.get("LOCAL_KERNELS", "").split(":"):
+        repository, _, root = entry.partition("=")
+        if root and real(Path(file)).is_relative_to(real(Path(root))):
+            folders = Path(file).parents
+            folder = next((it for it in folders if (it / "metadata.json").exists()), folders[0])
+            build = str(Loaded(sys, repository, None, None, folder))
+            return ALIASES.get(repository, f"{PREFIX}{repository}"), build
+    return None
 
 
 def load(source: Source) -> Loaded:

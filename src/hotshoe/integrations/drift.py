@@ -72,8 +72,7 @@ def never_compiled_alone(hook: _Hook) -> _Hook:
 
     Compiled on its own, a hook that all models share would use up torch's limit of recompilations.
     """
-    skip = _torch.SKIP_FRAME
-    _torch.set_frame_strategy(hook.__code__, _torch.FrameStrategy(skip, skip))
+    _torch.skip_frame(hook, and_callees=True)
     return hook
 
 

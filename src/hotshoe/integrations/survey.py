@@ -77,7 +77,7 @@ def walk(root: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     """Like `named_modules`, but torch.compile's wrappers appear in neither modules nor paths."""
     for name, module in root.named_modules(prefix=path):
         if not _torch.is_compiled_wrapper(module):
-            yield ".".join(part for part in name.split(".") if part != "_orig_mod"), module
+            yield _torch.without_compiled_parts(name), module
 
 
 def examine(path: str, module: nn.Module) -> Found | None:

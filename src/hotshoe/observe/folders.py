@@ -1,24 +1,27 @@
 """Reading the folders of receipts that other processes write, even while those processes run."""
 
 import contextlib
-import functools
 import os
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
 from hotshoe.core import paths
-from hotshoe.core.environment import receipts_folder
 from hotshoe.core.errors import InputError
-from hotshoe.observe import receipts
-from hotshoe.observe.receipts import FileContents, Receipt, kind_of
+from hotshoe.observe.files import (
+    FILE_PATTERN,
+    REMARK_PATTERN,
+    FileContents,
+    own_stem,
+    read_file,
+    read_remark,
+)
+from hotshoe.observe.log import Log
+from hotshoe.observe.receipts import OTHER_PROCESS, Kind, Receipt, Remark
 
 Folder = str | os.PathLike[str]
 
-_VARIABLE = "HOTSHOE_RECEIPTS"
 _SECONDS_TO_WAIT = 5.0  # for a file to settle, which the file of a killed process never does
 _SECONDS_TO_RETRY = 0.02
 
@@ -38,12 +41,12 @@ def read_files(files: Iterable[Path], notes: list[str]) -> dict[Path, list[Recei
 
 
 def is_receipts_file(file: Path) -> bool:
-    return fnmatch(file.name.lower(), receipts.FILE_PATTERN)
+    return fnmatch(file.name.lower(), FILE_PATTERN)
 
 
 def unread_note(file: Path) -> str:
     """Say why a file in a folder of receipts was not read."""
-    cause = f"it is not named {receipts.FILE_PATTERN}"
+    cause = f"it is not named {FILE_PATTERN}"
     if paths.is_broken_link(file):
         cause = "it is a broken link"
     elif fnmatch(file.name, "receipts-*.part"):
@@ -52,65 +55,55 @@ def unread_note(file: Path) -> str:
 
 
 @contextlib.contextmanager
-def other_processes(
-    folder: Folder | None, add: Callable[[Receipt], None], notes: list[str]
-) -> Iterator[None]:
-    """When the block ends, `add` the calls that other processes made during it.
+def growth(watched: str, servers: Sequence[Folder], log: Log) -> Iterator[None]:
+    """When the block ends, give `log` the calls that other processes made during it.
 
-    Those are child processes, and any that write to `folder`. Only the growth of a count is
-    reported, since what an earlier run left in the folder proves nothing.
+    Those are the children that write to `watched`, and any process that writes to one of
+    `servers`. Only the growth of a count is reported, since an earlier run proves nothing.
     """
-    named = [] if folder is None else [paths.user_path(folder)]
-    with _folder_for_children() as inherited:
-        own_name = receipts.writer_for(inherited).path.name
-
-        def snapshot(notes: list[str]) -> dict[tuple[Path, str], Receipt]:
-            files = []
-            # The children's folder does not exist until the first call.
-            for root in [*named, *filter(Path.exists, [paths.user_path(inherited)])]:
-                listing = paths.listing(root)
-                files += [it for it in listing.files if it.name != own_name]
-                notes += listing.skipped
-                notes += map(unread_note, filter(paths.is_broken_link, listing.files))
-            by_file = read_files(files, notes)
-            return {(file, kind_of(it)): it for file in by_file for it in by_file[file]}
-
-        before = {key: receipt.calls for key, receipt in snapshot([]).items()}
-        try:
-            yield
-        finally:
-            for key, receipt in snapshot(notes).items():
-                if (growth := receipt.calls - before.get(key, 0)) > 0:
-                    add(replace(receipt, calls=growth))
-
-
-@contextlib.contextmanager
-def _folder_for_children() -> Iterator[str]:
-    """Make sure that HOTSHOE_RECEIPTS names a folder during the block, and yield that folder."""
-    if (folder := receipts_folder()) is not None:
-        yield folder
-        return
-    os.environ[_VARIABLE] = _temporary_folder().name
+    roots = [paths.user_path(it) for it in servers]
+    before = {key: it.calls for key, it in _snapshot(Path(watched), roots, Log()).items()}
+    earlier_remarks = set(Path(watched).glob(REMARK_PATTERN))
     try:
-        yield _temporary_folder().name
+        yield
     finally:
-        os.environ.pop(_VARIABLE, None)
+        for key, receipt in _snapshot(Path(watched), roots, log).items():
+            if (calls := receipt.calls - before.get(key, 0)) > 0:
+                log._add(Kind(receipt, OTHER_PROCESS), calls, receipt.error)
+        for file in sorted(set(Path(watched).glob(REMARK_PATTERN)) - earlier_remarks):
+            log._remark(read_remark(file))
 
 
-@functools.cache
-def _temporary_folder() -> "tempfile.TemporaryDirectory[str]":
-    """The process keeps one folder, since a worker that one block starts may serve the next."""
-    return tempfile.TemporaryDirectory(prefix="hotshoe-receipts-", ignore_cleanup_errors=True)
+def _snapshot(watched: Path, servers: list[Path], log: Log) -> dict[tuple[Path, str], Receipt]:
+    """The receipts in each file, by kind. What cannot be read is remarked on in `log`."""
+    by_file, notes, others = {}, [], []
+    if not watched.is_dir():
+        log._remark(Remark("fault", f"the program removed {watched}, which held its receipts"))
+    for file in sorted(watched.glob(FILE_PATTERN)):
+        try:
+            by_file[file] = _read_when_settled(file, 0).receipts
+        except InputError as error:
+            log._remark(Remark("fault", str(error)))
+    # A process that is watched may write hotshoe's own calls to a server's folder as well.
+    counted = {own_stem(), *(it.stem.rpartition("-")[0] for it in by_file)}
+    for root in servers:
+        listing = paths.listing(root)
+        others += [it for it in listing.files if it.stem not in counted]
+        notes += [*listing.skipped, *map(unread_note, filter(paths.is_broken_link, listing.files))]
+    by_file |= read_files(others, notes)
+    for note in notes:
+        log._remark(Remark("unread", note))
+    return {(file, Kind(it).key): it for file in by_file for it in by_file[file]}
 
 
 def _read_when_settled(file: Path, deadline: float) -> FileContents:
     """Wait for the final counts, because those that arrive late would count for the next block."""
     while True:
         try:
-            contents = receipts.read_file(file)
+            contents = read_file(file)
         except InputError:  # the file's process may have been appending a receipt just then
             time.sleep(_SECONDS_TO_RETRY)
-            contents = receipts.read_file(file)
+            contents = read_file(file)
         if contents.is_settled or time.monotonic() > deadline or _is_abandoned(file):
             return contents
         time.sleep(_SECONDS_TO_RETRY)

@@ -35,12 +35,13 @@ class Choice(NamedTuple):
     kernel: Kernel
     request: Request
     forward: Forward
+    note: str | None = None  # why `auto` had only a slow provider left
 
     def prepared(self, call: Call, spans: Spans | None) -> "Choice":
         """The choice for calls with this one's signature. See `Kernel.prepare`."""
         if self.kernel.needs_op(call):
             return self
-        return Choice(*self[:3], self.kernel.prepare(call, spans))
+        return Choice(*self[:3], self.kernel.prepare(call, spans), self.note)
 
     def uses_spans(self) -> bool:
         return self.kernel.uses_spans(self.request)
@@ -73,9 +74,15 @@ def choose(
     _logger.info("%s -> %s (%s) for %s", backend, plan.provider, plan.build, request)
     if names.AUTO in names.parse(backend):
         _warn_of_fallbacks(plan)
-    return Choice(
-        plan.provider, kernel, request, functools.partial(_forward, plan.provider, kernel)
-    )
+    forward = functools.partial(_forward, plan.provider, kernel)
+    return Choice(plan.provider, kernel, request, forward, _why_slow(plan))
+
+
+def _why_slow(plan: Plan) -> str | None:
+    """The first thing about the call that a faster provider refused."""
+    reasons = (it for all in plan.rejected.values() for it in all if it.is_about_the_call)
+    reason = next(reasons, None) if plan.provider in ("torch-sdpa", "reference") else None
+    return None if reason is None else f"{reason.provider}: {reason.message}"
 
 
 @functools.lru_cache(maxsize=4096)

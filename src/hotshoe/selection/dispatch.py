@@ -14,7 +14,8 @@ from hotshoe.core.offsets import RawPacking
 from hotshoe.core.padding import Padding
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import NO_HINTS, Hints, Request
-from hotshoe.observe import receipts
+from hotshoe.observe import recording
+from hotshoe.observe.receipts import Kind
 from hotshoe.selection import scope, signatures
 from hotshoe.selection.choice import Choice, choose, has_a_provider, plan_for
 from hotshoe.selection.module_paths import ModulePath
@@ -22,7 +23,7 @@ from hotshoe.selection.names import Backend
 from hotshoe.selection.repeats import Repeats, spans_of
 from hotshoe.selection.signatures import signature
 
-Note = Callable[..., None]  # takes the arguments of `receipts.note`
+Count = Callable[[list[recording.Entry]], None]
 
 
 def attend(
@@ -134,37 +135,31 @@ def choice_for(
 
 
 def forward(
-    choice: Choice, call: Call, module: ModulePath | None = None, note: Note = receipts.note
+    choice: Choice, call: Call, module: ModulePath | None = None, count: Count = recording.count
 ) -> Result:
-    """Run a chosen kernel. A distributed call comes here for each block, with its own `note`."""
-    watcher = receipts.watcher.get()
-    if watcher is None and not receipts.are_wanted():
+    """Run a chosen kernel. A distributed call comes here for each block, with its own `count`."""
+    if not recording.is_wanted():
         return choice.forward(call)
-
-    def noted() -> Result:
-        result = choice.forward(call)
-        if receipts.are_wanted():
-            _leave_receipt(choice, call, module, note)
-        return result
-
-    return (
-        noted()
-        if watcher is None
-        else watcher(call, None if module is None else module.text, noted)
-    )
+    out, lse = choice.forward(call)
+    entries, out = recording.own_call(_kind_of(choice, call, module), call, out)
+    count(entries)
+    return out, lse
 
 
 def backward(
-    choice: Choice, call: Call, results: tuple[Tensor | None, ...], note: Note = receipts.note
+    choice: Choice, call: Call, results: tuple[Tensor | None, ...], count: Count = recording.count
 ) -> Gradients:
     """Run a chosen kernel's backward pass. `results` are `out`, `lse` and their gradients."""
     with torch.no_grad():
         gradients = choice.kernel.backward(call, *results)  # type: ignore[arg-type]
-    if receipts.are_wanted():
-        _leave_receipt(choice, call, None, note)
+    if recording.is_wanted():
+        count(recording.entries_for(_kind_of(choice, call, None)))
     return gradients
 
 
-def _leave_receipt(choice: Choice, call: Call, module: ModulePath | None, note: Note) -> None:
+def _kind_of(choice: Choice, call: Call, module: ModulePath | None) -> Kind:
     build, path = choice.kernel.build_for(call), None if module is None else module.text
-    note(choice.provider, build, choice.request, path, is_capturing(call.q))
+    is_captured = is_capturing(call.q)
+    return recording.kind_of_own(
+        choice.provider, build, choice.request, path, is_captured, choice.note
+    )

@@ -41,9 +41,9 @@ def spelled(backend: object) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def parse(backend: str) -> tuple[str, ...]:
-    """The canonical names in a backend, in the caller's order."""
-    canonical = ",".join(_canonical(name.strip()) for name in backend.split(","))
+def parse(backend: str, others: tuple[str, ...] = ()) -> tuple[str, ...]:
+    """The canonical names in a backend, in the caller's order. `others` count as names too."""
+    canonical = ",".join(_canonical(name.strip(), others) for name in backend.split(","))
     return tuple(dict.fromkeys(canonical.split(",")))
 
 
@@ -70,11 +70,11 @@ def provider_named(name: str) -> Provider:
     return PREFIXES[prefix](target) if colon else PROVIDERS[name]
 
 
-def _canonical(name: str) -> str:
+def _canonical(name: str, others: tuple[str, ...]) -> str:
     prefix, colon, target = name.partition(":")
     if colon and prefix.lower() in PREFIXES:
         return PREFIXES[prefix.lower()](target.strip()).name
-    known = [AUTO, *FAMILIES, *PROVIDERS]
+    known = [AUTO, *FAMILIES, *PROVIDERS, *others]
     folded = name.lower().replace("_", "-").removeprefix("-")
     if folded in known or folded in ALIASES:
         return ALIASES.get(folded, folded)

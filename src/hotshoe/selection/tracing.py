@@ -21,7 +21,7 @@ from hotshoe.core.call import Call, Result
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.errors import HotshoeError, Reason, UnavailableError, UnsupportedError
 from hotshoe.core.request import GEOMETRY, Hints, Request
-from hotshoe.observe import receipts
+from hotshoe.observe import recording
 from hotshoe.selection import scope
 from hotshoe.selection.choice import choose
 from hotshoe.selection.module_paths import ModulePath, text_of
@@ -99,11 +99,12 @@ def _receipt_from_json(text: str, isa: str | None) -> tuple[str, str, Request]:
 
 @torch.library.custom_op("hotshoe::note", mutates_args=())
 def _note(out: Tensor, kind: str, module: Tensor | None) -> None:
-    if receipts.are_wanted():
+    if recording.is_wanted():
         provider, build, request = _receipt_from_json(kind, forced_isa())
         request = request._replace(device=str(out.device))  # a saved program can be moved
         path = None if module is None else text_of(module)
-        receipts.note(provider, build, request, path, modes.is_capturing(out))
+        is_captured = modes.is_capturing(out)
+        recording.compiled_call(recording.kind_of_own(provider, build, request, path, is_captured))
 
 
 @torch.library.custom_op("hotshoe::refuse", mutates_args=())
