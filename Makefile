@@ -38,7 +38,7 @@ gpu-kit:
 cpu-results: $(VENV)/.dev
 	rm -f gpu/results/cpu-*.jsonl
 	$(BIN)/python -m gpu --device cpu --kit none --budget 3600 --timeout 600 \
-		--case packed: --case verify: --case compile: --case model:
+		--case packed: --case verify: --case compile: --case model: --case watch:
 	$(BIN)/python tests/support_table.py
 
 lint: $(VENV)/.dev

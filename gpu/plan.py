@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpu import calls, models, timings
+from gpu import calls, models, timings, watching
 from hotshoe.core.host import detect_host
 from hotshoe.providers.registry import PROVIDERS, auto_order
 from hotshoe.verify import runner, workers
@@ -34,6 +34,7 @@ def stages(device: str) -> list[Stage]:
         Stage("compile", calls.compiled, list(calls.COMPILED)),
         Stage("capture", calls.captured, list(calls.CAPTURED), ("reference",), no_graphs),
         Stage("model", models.attached, list(models.MODELS), ("reference",)),
+        Stage("watch", watching.watched, watching.CASES, ("reference",)),
         Stage(TIMINGS, timings.timed, timings.cases(device), ("reference",)),
     ]
 

@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from hotshoe.selection import choice
 
+pytest_plugins = ["real_layers"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -52,3 +52,13 @@ def cuda_python():
         lanes.pip("install", "--no-compile", *CUDA_STACK, python=folder / "bin/python")
 
     return lanes.built_once("cuda-stack", CUDA_STACK, build) / "bin/python"
+
+
+def run_on_a_fake_hopper(script):
+    paths = os.pathsep.join(str(lanes.ROOT / folder) for folder in ("src", "tests"))
+    hopper = dict(
+        FLASH_ATTENTION_ARCH="sm_90", CUTE_DSL_ARCH="sm_90a", FLASH_ATTENTION_NUM_SMS="132"
+    )
+    subprocess.run(
+        [cuda_python(), script], check=True, env=os.environ | hopper | {"PYTHONPATH": paths}
+    )

@@ -2,15 +2,17 @@
 
 import re
 import runpy
+import subprocess
 
 import pytest
 
 from hotshoe.conformance import matrix
 from lanes import ROOT
+from watching import COMMAND
 
 RUNNABLE_PAGES = (
     "README.md",
-    *(f"docs/{page}.md" for page in ("contract", "gate", "receipts", "stand-in")),
+    *(f"docs/{page}.md" for page in ("contract", "gate", "receipts", "stand-in", "watch")),
 )
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
@@ -48,6 +50,15 @@ def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
     assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
+
+
+def test_the_readme_shows_what_watch_prints():
+    def words(text):
+        return re.sub(r"torch \d\S+|─+", "", text).split()
+
+    script, shown = re.search(r"\$ hotshoe watch (\S+)([^`]*)", PAGES[0].read_text()).groups()
+    done = subprocess.run([*COMMAND, script], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert words(done.stderr) == words(shown)
 
 
 def test_the_demo_shows_a_receipt_an_error_and_a_speed(capsys):

@@ -70,8 +70,6 @@ def imported(monkeypatch, folder, name, code=KERNEL):
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setitem(sys.modules, name, None)  # so that the import is undone
     del sys.modules[name]
-    if tracer := sys.modules.get("torch._dynamo.symbolic_convert"):
-        tracer._import_module.cache_clear()  # it may hold another test's module of that name
     return importlib.import_module(name)
 
 

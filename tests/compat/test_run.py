@@ -71,7 +71,7 @@ def test_a_flash_attn_script_runs_and_the_hosts_work_beside_it(run, tmp_path):
     assert_close(torch.load(tmp_path / "out.pt")[made], expected[made])
     calls = {"bfloat16": 0, "float32": 0}
     for receipt in report_of(done)["receipts"]:
-        assert receipt["provider"] in ("cpu", "torch-flash", "torch-sdpa")
+        assert receipt["provider"] in ("cpu", "torch-flash", "torch-sdpa", "eager")
         calls[receipt["dtype"]] += receipt["calls"]
     assert calls["bfloat16"] == 1 + 4
     assert calls["float32"] > 0  # diffusers' own FlashAttention backends

@@ -88,7 +88,7 @@ def test_one_stray_call_is_enough():
     report = run(on("cpu"), mostly, expect="cpu")
     assert report.verdict == "wrong-kernel"
     assert "ran torch-flash" in detail(report, "kernels")
-    assert kernels(report) == [[("cpu", 2)], [("cpu", 2), ("torch-flash", 1)]]
+    assert kernels(report) == [[("cpu", 2)], [("torch-flash", 1), ("cpu", 2)]]
 
 
 def test_a_fallback_on_the_repeat_alone_is_caught():
@@ -105,7 +105,7 @@ def test_a_vae_on_another_kernel_must_be_declared():
     report = run(a, b, expect={"": "cpu", "vae": "torch-sdpa"})
     assert report.passed, report
     found = [(it.component, it.provider, it.calls) for it in report.kernels["candidate"]]
-    assert found == [("vae", "torch-flash", 2), ("", "cpu", 4)]
+    assert found == [("", "cpu", 4), ("vae", "torch-flash", 2)]
 
 
 def test_a_declared_component_must_make_a_call():
@@ -195,12 +195,12 @@ def test_torchs_own_attention_layer_is_seen():
             assert report.passed, report
 
 
-def test_compiled_sides_prove_their_kernels_and_the_rest_is_not_run():
+def test_compiled_sides_prove_their_kernels_and_are_not_sampled():
     stock, ours = Toy(), attached("cpu")
     for toy in (stock, ours):
         toy.denoiser.compile(backend="aot_eager", fullgraph=True)
     report = run(stock, ours, expect=("torch-flash", "cpu"))
-    assert (report.verdict, report.not_run) == ("pass", ("latents", "calls", "sensitivity")), report
+    assert (report.verdict, report.not_run) == ("pass", ("latents", "calls")), report
     assert kernels(report) == [[("torch-flash", 4)], [("cpu", 4)]]
     assert run(stock, ours, expect="cpu").verdict == "wrong-kernel"
 

@@ -20,13 +20,14 @@ import doubles
 import hotshoe
 import models as planting
 import support_table
-from gpu import calls, kit, models, plan, run, timings
+from gpu import calls, kit, models, plan, run, timings, watching
 from gpu.summary import summary
 from hotshoe.bench.shapes import parse_shape
 from hotshoe.core import devices
 from hotshoe.verify import workers
 from hotshoe.verify.results import Finding, Result, ResultFile, describe_setup, read_runs
 from lanes import ROOT
+from machines import H100
 
 COMMAND = [sys.executable, "-m", "gpu"]
 
@@ -240,6 +241,17 @@ def test_each_model_agrees_with_stock_and_shows_a_wrong_scale(name):
     assert found.data["difference"] < found.data["tolerance"] / 2
     with planting.planted("scale x1.05"):
         assert models.attached("cpu", "cpu", name).status == "wrong"
+
+
+@pytest.mark.parametrize("case", [watching.OURS, watching.STOCK])
+@pytest.mark.parametrize("backend", ["auto", "torch-flash", "fa3-standalone"])
+def test_a_watch_is_held_to_what_ran(monkeypatch, backend, case):
+    doubles.install_as(monkeypatch, "fa3-standalone")
+    if backend == "fa3-standalone":
+        doubles.pretend(monkeypatch, H100)
+    assert watching.watched(backend, "cpu", case).status == "passed"
+    monkeypatch.setattr("hotshoe.observe.log.Log._add", lambda *arguments: None)
+    assert watching.watched(backend, "cpu", case).status == "wrong"
 
 
 def test_a_missing_library_is_skipped_with_its_reason(monkeypatch):

@@ -1,8 +1,6 @@
 """The adapters against the real packages, as far as each goes without a GPU."""
 
 import importlib
-import os
-import subprocess
 import sys
 import types
 from pathlib import Path
@@ -12,104 +10,15 @@ import torch
 
 import doubles
 import hotshoe
-import lanes
 import real_packages
 from comparing import assert_backward_from_lse, assert_matches, codes, tensors
 from counting import Counts
 from hotshoe.conformance import matrix
-from hotshoe.core import modes
-from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.providers.registry import PROVIDERS
 from machines import H100, plan_on
+from real_layers import fa3_ops, on_the_cpu_too
 
-pytestmark = pytest.mark.slow
-
-PACKAGES = ("flash_attn", "fa3_fwd", "vllm.")
-
-
-@pytest.fixture(autouse=True)
-def _unimported_afterwards():
-    yield
-    for name in [name for name in sys.modules if name.startswith(PACKAGES)]:
-        del sys.modules[name]
-
-
-def on_the_cpu_too(module):
-    for op in vars(module).values():
-        if isinstance(op, torch.library.CustomOpDef) and "cpu" not in op._backend_fns:
-            op.register_kernel("cpu")(op._init_fn)
-
-
-def options_of(scale, causal, left, right, softcap):
-    return dict(softmax_scale=scale, causal=causal, window_size=(left, right), softcap=softcap)
-
-
-def fa2_extension():
-    """`flash_attn_2_cuda`, with its arguments in the order of its C++."""
-
-    def compute(inputs, packing, options, seed, **more):
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
-            return doubles.compute(doubles.FA2, *inputs, *packing, **options_of(*options), **more)
-
-    def forward(inputs, packing, options, **more):
-        state = torch.randint(2**62, (2,)) if more["dropout_p"] else torch.zeros(2).long()
-        out, lse = compute(inputs, packing, options, state[0], **more)
-        return out.contiguous(), lse.contiguous(), out.new_empty(0), state
-
-    def backward(given, packing, options, state, **more):
-        if more["dropout_p"] or more["alibi_slopes"] is not None:
-            with modes.with_autograd():
-                inputs = [it.detach().requires_grad_() for it in given[1:4]]
-                out = compute(inputs, packing, options, state[0], **more)[0]
-                found = torch.autograd.grad(out, inputs, given[0])
-            for target, gradient in zip(given[6:], found, strict=True):
-                target.copy_(gradient)
-        else:
-            named = options_of(*options)
-            doubles.differentiate(doubles.FA2, *given[:6], given[6:], *packing, **named)
-        *batch, heads, length = given[5].shape
-        padded = length + 128 * (len(packing[0]) - 1) if packing else -(-length // 128) * 128
-        return *given[6:], given[5].new_empty(*batch, heads, padded)
-
-    extension = types.ModuleType("flash_attn_2_cuda")
-    extension.fwd = lambda *a: forward(a[:3], (), a[6:11], alibi_slopes=a[4], dropout_p=a[5])
-    extension.varlen_fwd = lambda *a: forward(
-        a[:3], a[4:6] + a[10:12], (a[13], *a[15:19]),
-        block_table=a[8], alibi_slopes=a[9], dropout_p=a[12],
-    )  # fmt: skip
-    extension.bwd = lambda *a: backward(
-        a[:9], (), a[11:16], a[-1], alibi_slopes=a[9], dropout_p=a[10]
-    )
-    extension.varlen_bwd = lambda *a: backward(
-        a[:9], a[9:11] + a[12:14], (a[15], *a[17:21]), a[-1], alibi_slopes=a[11], dropout_p=a[14]
-    )
-    return extension
-
-
-def fa3_ops():
-    """`torch.ops.flash_attn_3`, likewise."""
-
-    def forward(*a):
-        options = dict(options_of(*a[23:27], a[28]), seqused_k=a[11], block_table=a[14])
-        out, lse = doubles.compute(doubles.FA3, *a[:3], *a[7:9], *a[12:14], **options)
-        return out.contiguous(), lse.contiguous(), None, None
-
-    def backward(*a):
-        packing, options = a[9:11] + a[13:15], options_of(*a[15:20])
-        doubles.differentiate(doubles.FA3, *a[:6], a[6:9], *packing, **options)
-        return *a[6:9], None
-
-    return types.SimpleNamespace(fwd=forward, bwd=backward)
-
-
-@pytest.fixture
-def fa2(monkeypatch):
-    monkeypatch.syspath_prepend(real_packages.fa2_source())
-    doubles.install(monkeypatch, "flash_attn_2_cuda", fa2_extension())
-    on_the_cpu_too(importlib.import_module("flash_attn.flash_attn_interface"))
-    doubles.pretend(monkeypatch, H100)
-    monkeypatch.setattr(matrix, "detect_host", lambda device: H100)
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unimported_afterwards")]
 
 
 def refused_in_the_matrix(provider, directions=("forward", "backward")):
@@ -202,11 +111,6 @@ def test_the_output_only_fa3(monkeypatch):
     assert codes(caught) == {"unsupported-lse"}
 
 
-@pytest.fixture
-def fa3_fwd(monkeypatch):
-    monkeypatch.syspath_prepend(lanes.overlay("fa3-fwd", "fa3-fwd==0.0.3"))
-
-
 @pytest.mark.skipif(torch.version.cuda is not None, reason="it is broken only beside a CPU torch")
 def test_fa3_fwd_as_a_broken_install(fa3_fwd):
     with pytest.raises(hotshoe.UnavailableError, match="fa3_fwd_interface is installed") as caught:
@@ -250,53 +154,6 @@ def test_fa3_fwds_python_layer_and_build_flags(fa3_fwd, monkeypatch):
     torch.compiler.reset()
 
 
-@pytest.fixture
-def vllm(monkeypatch):
-    """Its real Python layer. Returns the generations whose kernels were launched."""
-    launched = set()
-
-    def launch(generation, tensors, packing, options, **more):
-        launched.add(generation)
-        release = {2: doubles.FA2, 3: doubles.FA3, 4: doubles.FA4}[generation]
-        return doubles.compute(release, *tensors, *packing, **more, **options_of(*options))
-
-    def fa2(*a):
-        more = dict(seqused_k=a[6], block_table=a[8], alibi_slopes=a[9])
-        return launch(2, a[:3], a[4:6] + a[10:12], (a[13], *a[15:19]), **more)
-
-    def fa3(*a):
-        more = dict(seqused_k=a[11], block_table=a[14], s_aux=a[33])
-        return *launch(3, a[:3], a[7:9] + a[12:14], a[23:28], **more), None, None
-
-    def fa4(*tensors, **given):
-        packing = [given[name] for name in PACK_ARGUMENTS]
-        names = ("softmax_scale", "causal", "window_size_left", "window_size_right", "softcap")
-        options = [given[name] for name in names]
-        more = {name: given[name] for name in ("learnable_sink", "seqused_k", "page_table")}
-        return *launch(4, tensors, packing, options, **more), None, None, None
-
-    hopper = types.SimpleNamespace(
-        has_device_capability=lambda least: least <= 90,
-        is_device_capability_family=lambda family: family == 90,
-    )
-    for name, members in {
-        "vllm": dict(__path__=[str(real_packages.vllm_source())]),
-        "vllm.platforms": dict(current_platform=hopper),
-    }.items():
-        doubles.install(monkeypatch, name, doubles.module_of(**members))
-    for name, members in {
-        "_vllm_fa2_C": {},
-        "_vllm_fa3_C": {},
-        "cute.interface": dict(_flash_attn_fwd=fa4),
-    }.items():
-        sys.modules[f"vllm.vllm_flash_attn.{name}"] = doubles.module_of(**members)
-    monkeypatch.setattr(torch.ops._vllm_fa2_C, "varlen_fwd", fa2, raising=False)
-    monkeypatch.setattr(torch.ops._vllm_fa3_C, "fwd", fa3, raising=False)
-    doubles.pretend(monkeypatch, H100)
-    monkeypatch.setattr(matrix, "detect_host", lambda device: H100)
-    return launched
-
-
 @pytest.mark.parametrize("generation", [2, 3, 4])
 def test_vllms_python_layer_passes_the_matrix(vllm, generation):
     refused = refused_in_the_matrix(f"fa{generation}-vllm", directions=["forward"])
@@ -312,20 +169,6 @@ def test_vllms_python_layer_compiles_to_one_graph(vllm, generation):
     assert_matches(f"fa{generation}-vllm", *tensors(dtype=torch.bfloat16), run=run, causal=True)
     assert vllm == {generation}
     torch.compiler.reset()
-
-
-@pytest.fixture(params=["fa2-standalone", "fa3-standalone", "fa2-vllm", "fa3-vllm", "fa4-vllm"])
-def real_layer(request, monkeypatch):
-    if request.param == "fa3-standalone":
-        request.getfixturevalue("fa3_fwd")
-        doubles.install(monkeypatch, "fa3_fwd._C", types.ModuleType("_C"))
-        interface = importlib.import_module("fa3_fwd_interface")
-        interface.fa3_fwd_cuda = fa3_ops()
-        on_the_cpu_too(interface)
-        doubles.pretend(monkeypatch, H100)
-    else:
-        request.getfixturevalue("vllm" if request.param.endswith("vllm") else "fa2")
-    return request.param
 
 
 @pytest.mark.parametrize("kind", ["dense", "decoding", "pack", "padded", "padded decoding"])
@@ -357,10 +200,4 @@ def test_a_real_python_layer_launches_once_and_gets_the_callers_keys(real_layer,
 
 
 def test_fa4_and_torchs_cuda_ops_on_fake_tensors():
-    paths = os.pathsep.join(str(lanes.ROOT / folder) for folder in ("src", "tests"))
-    hopper = dict(
-        FLASH_ATTENTION_ARCH="sm_90", CUTE_DSL_ARCH="sm_90a", FLASH_ATTENTION_NUM_SMS="132"
-    )
-    script = Path(__file__).with_name("on_fake_hopper.py")
-    environment = os.environ | hopper | {"PYTHONPATH": paths}
-    subprocess.run([real_packages.cuda_python(), script], check=True, env=environment)
+    real_packages.run_on_a_fake_hopper(Path(__file__).with_name("on_fake_hopper.py"))

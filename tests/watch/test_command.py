@@ -44,7 +44,11 @@ def test_the_program_runs_as_it_would_and_the_report_explains(tmp_path, flags):
     assert found.calls == {"torch-math": 1, "torch-flash": 3}
     rows = [line.split()[:3] for line in found.stderr.splitlines() if line.startswith("torch-")]
     assert rows == [["torch-flash", "75%", "3"], ["torch-math", "25%", "1"]]
-    for words in ("has no dropout; call model.eval()", "watch cannot see", "exited with status 7"):
+    for words in (
+        "has no dropout\n    fix: call model.eval()",
+        "watch cannot see",
+        "exited with status 7",
+    ):
         assert words in found.stderr
     assert ("not audited: 1 call" in found.stderr) == bool(flags)
 
@@ -105,7 +109,11 @@ def test_torchrun_ranks_add_up(tmp_path):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_a_server_that_is_stopped_is_reported_on(tmp_path, name):
-    code = f"{PROLOGUE}\nimport time\nprint(attend(50), flush=True)\ntime.sleep(60)"
+    code = f"""{PROLOGUE}
+import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+print(attend(50), flush=True)
+time.sleep(60)"""
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     words = [*COMMAND, "--output", tmp_path / "out.json", "--", sys.executable, "-c", code]
     with subprocess.Popen(words, start_new_session=True, **pipes) as process:

@@ -100,7 +100,7 @@ def test_a_python_kernel_that_is_inlined_is_counted(monkeypatch, tmp_path):
 
 def test_one_that_only_has_a_kernels_name_is_the_kernel_that_it_calls(monkeypatch, tmp_path):
     code = f"{PROLOGUE}\ndef flash_attn_func(q, k, v): return sdpa(q, k, v)"
-    attend = imported(monkeypatch, tmp_path, "flash_attn", code).flash_attn_func
+    attend = imported(monkeypatch, tmp_path, "flash_attn_shim", code).flash_attn_func
     found, _ = watched_as_plain(lambda q: attend(q, q, q) + 1, backend="aot_eager", fullgraph=True)
     assert found == [("torch-flash", 3, False)]
 

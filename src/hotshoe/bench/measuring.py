@@ -26,7 +26,7 @@ def best_times(
     group: Callable[[_Key], object] = lambda key: key,
 ) -> dict[_Key, float]:
     """Returns each candidate's least seconds per call, over `rounds` rounds of turns."""
-    best = {key: _sample(run, 1, device) for key, run in candidates.items()}
+    best = {key: mean_time(run, 1, device) for key, run in candidates.items()}
     for done in range(rounds):
         for key, run in candidates.items():
             rival = min(seconds for other, seconds in best.items() if group(other) == group(key))
@@ -35,11 +35,11 @@ def best_times(
             time.sleep(_SETTLE)
             repeats = math.ceil(_SHORTEST_SAMPLE / best[key])
             for _ in range(1 if best[key] > 10 * _SHORTEST_SAMPLE else 2):  # the first warms up
-                best[key] = min(best[key], _sample(run, repeats, device))
+                best[key] = min(best[key], mean_time(run, repeats, device))
     return best
 
 
-def _sample(run: Callable[[], object], repeats: int, device: str) -> float:
+def mean_time(run: Callable[[], object], repeats: int, device: str) -> float:
     synchronize(device)
     start = time.perf_counter()
     for _ in range(repeats):

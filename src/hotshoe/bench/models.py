@@ -4,12 +4,11 @@ The models have the published shapes and random weights, so nothing is downloade
 forward pass does not depend on the values.
 """
 
-import contextlib
 import copy
-import functools
 import importlib
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +17,12 @@ import torch
 from torch import Tensor, nn
 
 import hotshoe
-from hotshoe.bench.measuring import best_times
+from hotshoe.bench.measuring import best_times, mean_time
 from hotshoe.conformance.comparison import MODEL_TOLERANCES
 from hotshoe.core.errors import Reason, UnavailableError
+from hotshoe.observe.stock import observer
 
-_WATCHED_SECONDS = 1.0  # a short program, in which an audit's first samples weigh the most
+_WATCHED_SECONDS, _MOST_PASSES = 3.0, 32  # of one turn under a watch
 
 Forward = Callable[[Any], Tensor]
 Workload = Callable[[torch.dtype], tuple[nn.Module, Forward]]
@@ -74,25 +74,24 @@ def time_model(name: str, dtype: str, backend: str, device: str, rounds: int) ->
     pair = paired((WORKLOADS | SLOW_WORKLOADS)[name], dtype, backend, device)
     times = best_times({"stock": pair.stock, "attached": pair.attached}, rounds, device)
     provider = ", ".join(dict.fromkeys(f"{r.provider} ({r.build})" for r in pair.receipts))
-    kept = _speeds_kept(pair.stock, math.ceil(_WATCHED_SECONDS / times["stock"]), rounds, device)
+    passes = min(_MOST_PASSES, math.ceil(_WATCHED_SECONDS / times["stock"]))
+    kept = [
+        statistics.median(_speed_kept(pair.stock, passes, device, audit) for _ in range(rounds))
+        for audit in (False, True)
+    ]
     seconds = times["stock"], times["attached"]
     return ModelTimes(name, dtype, provider, *seconds, pair.difference, *kept)
 
 
-def _speeds_kept(
-    forward: Callable[[], Tensor], passes: int, rounds: int, device: str
-) -> tuple[float, float]:
-    """Each turn starts and ends a watch of its own, and is timed with that."""
-
-    def run(context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
-        with context():
-            for _ in range(passes):
-                forward()
-
-    contexts = contextlib.nullcontext, hotshoe.watch, lambda: hotshoe.watch(audit=True)
-    turns = {it: functools.partial(run, it) for it in contexts}
-    plain, watched, audited = best_times(turns, rounds, device).values()
-    return plain / watched, plain / audited
+def _speed_kept(forward: Callable[[], Tensor], passes: int, device: str, audit: bool) -> float:
+    """Under a new watch. Every pass counts, since the first ones are audited the most."""
+    plain = watched = 0.0
+    with hotshoe.watch(audit=audit):
+        for _ in range(passes):
+            with observer.paused():
+                plain += mean_time(forward, 1, device)
+            watched += mean_time(forward, 1, device)
+    return plain / watched
 
 
 def host_library(package: str) -> Any:

@@ -114,7 +114,8 @@ def _explanations(receipts: list[Receipt], is_audited: bool) -> Iterator[str]:
     for group in grouped(receipts, lambda it: (it.provider, it.component, it.note)):
         if (one := folded(group)).note:
             yield f"slower path: {_named(one)}"
-            yield from (f"    {reason}" for reason in one.note.split(REASONS_APART))
+            for reason in one.note.split(REASONS_APART):
+                yield "    " + "\n    fix: ".join(reason.split("; ", 1))
     for group in grouped(filter(is_wrong, receipts), lambda it: (it.provider, it.component)):
         one = folded(group)
         fault = f"is off by {one.error:.2g}, which rounding cannot explain"

@@ -201,9 +201,6 @@ def _isolated(device: torch.device) -> Iterator[None]:
         if (tracing := _torch.jit_trace()) is not None:
             stack.callback(_torch.set_jit_trace, tracing)
             _torch.set_jit_trace(None)
-        enter(
-            torch.profiler.record_function("hotshoe::first_use_check")
-        )  # a watcher leaves these ops out
         device_type = device.type if accelerators else "cuda"
         enter(torch.random.fork_rng(accelerators, device_type=device_type))
         yield

@@ -79,9 +79,9 @@ class LocalKernel:
         recording.count(self._entries.values())
 
     def _keep(self, entries: list[recording.Entry]) -> None:
-        for audience, entry in enumerate(entries):
-            earlier = self._entries.get(key := (audience, entry.kind.key), entry)
-            self._entries[key] = entry._replace(error=worse(entry.error, earlier.error))
+        for audience, (listeners, kind, error) in enumerate(entries):
+            _, _, earlier = self._entries.get(key := (audience, kind.key), (None, None, None))
+            self._entries[key] = listeners, kind, worse(error, earlier)
 
     def _for_provider(self, call: Call, lengths: Lengths) -> Call:
         if not self.choice.request.packed:

@@ -2,8 +2,7 @@
 
 import math
 import numbers
-from collections import Counter
-from collections.abc import Hashable
+from dataclasses import dataclass
 
 from hotshoe.core.environment import audit_setting
 from hotshoe.core.errors import ConformanceError, InputError, Reason
@@ -11,7 +10,7 @@ from hotshoe.observe.receipts import Kind, Receipt
 
 _PERIOD = 512  # once the numbers below have grown this far apart, they stay so
 _NUMBERS_IN_A_MODEL = frozenset(2**n for n in range(9))
-_NUMBERS_IN_A_MODULE = frozenset({1, 8, 64})
+_NUMBERS_IN_A_MODULE = frozenset({1, 32})
 _DECODING_STRIDE = 16  # a cache that grows key by key counts as longer after so many
 _FEW_QUERIES = 16
 # A right kernel stays below these, on real models too. Past them, a report calls it wrong.
@@ -39,32 +38,45 @@ def checked_limit(audit: object) -> float | None:
     return float(audit)
 
 
+@dataclass(slots=True)
+class _Progress:
+    """The calls of one kind so far, and their greatest lengths."""
+
+    calls: int = 0
+    keys: int = 0
+    sampled_queries: int = 0
+    sampled_keys: int = 0
+
+
 class Audit:
     """The sampling of one log. It keeps a few numbers for each kind of call, and no tensor."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
-        self._counts: Counter[Hashable] = Counter()
-        self._most: dict[str, tuple[int, int, int]] = {}  # queries and keys sampled; keys seen
+        self._progress: dict[str, tuple[list[int], _Progress]] = {}  # by kind
+        self._in_model: dict[str, _Progress] = {}  # by kind, whatever its module
 
     def is_due(self, kind: Kind, queries: int, keys: int) -> bool:
         """Count a call, and say whether to sample it. Kernels go wrong at new lengths."""
-        shared, own = kind.key_without_module, (kind.key, queries <= _FEW_QUERIES)
-        in_model = self._counts[shared] = self._counts[shared] + 1
-        in_module = self._counts[own] = self._counts[own] + 1
-        most_queries, most_keys, seen = self._most.get(shared, (0, 0, 0))
+        if (known := self._progress.get(kind.key)) is None:
+            shared = self._in_model.setdefault(kind.key_without_module, _Progress())
+            known = self._progress[kind.key] = [0, 0], shared
+        (in_module, model), is_decoding = known, queries <= _FEW_QUERIES
+        in_module[is_decoding] = number = in_module[is_decoding] + 1
+        model.calls += 1
         is_due = (
-            in_module in _NUMBERS_IN_A_MODULE
-            or in_model in _NUMBERS_IN_A_MODEL
-            or not (in_module % _PERIOD and in_model % _PERIOD)
-            or queries > most_queries
-            or keys > seen + 1
-            or keys >= most_keys + _DECODING_STRIDE
+            number in _NUMBERS_IN_A_MODULE
+            or model.calls in _NUMBERS_IN_A_MODEL
+            or not (number % _PERIOD and model.calls % _PERIOD)
+            or queries > model.sampled_queries
+            or keys > model.keys + 1
+            or keys >= model.sampled_keys + _DECODING_STRIDE
         )
+        if keys > model.keys:
+            model.keys = keys
         if is_due:
-            self._most[shared] = max(queries, most_queries), max(keys, most_keys), max(keys, seen)
-        elif keys > seen:
-            self._most[shared] = most_queries, most_keys, keys
+            model.sampled_queries = max(queries, model.sampled_queries)
+            model.sampled_keys = max(keys, model.sampled_keys)
         return is_due
 
     def failure(self, receipt: Receipt, place: str, error: float) -> ConformanceError:

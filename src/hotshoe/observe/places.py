@@ -3,13 +3,14 @@
 import sys
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
 from hotshoe import _torch
 
 # These call kernels for hotshoe, which leaves its own receipt.
-_HOTSHOES_OWN = ("hotshoe.providers.", "hotshoe.conformance.")
+_HOTSHOES_OWN = tuple(str(Path(__file__).parents[1] / it) for it in ("providers", "conformance"))
 
 
 class Place(NamedTuple):
@@ -34,9 +35,9 @@ def of_stock_call(frame: FrameType | None) -> Place | None:
     """The place of the call that `frame` makes, or None if it is made for hotshoe."""
     module_call = _torch.module_call
     while frame is not None:
-        if frame.f_code is module_call:
+        if (code := frame.f_code) is module_call:
             return _of_module(frame)
-        if frame.f_globals.get("__name__", "").startswith(_HOTSHOES_OWN):
+        if code.co_filename.startswith(_HOTSHOES_OWN):
             return None
         frame = frame.f_back
     return NOWHERE
@@ -47,8 +48,7 @@ def here() -> Place:
 
 
 def is_for_hotshoe() -> bool:
-    names = (str(it.f_globals.get("__name__")) for it in _stack(sys._getframe()))
-    return any(name.startswith(_HOTSHOES_OWN) for name in names)
+    return any(it.f_code.co_filename.startswith(_HOTSHOES_OWN) for it in _stack(sys._getframe()))
 
 
 def module_calls(frame: FrameType | None) -> Iterator[FrameType]:

@@ -79,7 +79,7 @@ def _report_to_folders() -> None:
     """A forked child does this too, since no one would read its copy of its parent's logs."""
     global _lock
     _lock = threading.RLock()
-    recording.thread.latest.clear()
+    recording.thread.tally.latest.clear()
     recording.watchers = tuple(map(_writing_to, {it.folder: it for it in _settings}.values()))
 
 

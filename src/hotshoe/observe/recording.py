@@ -42,20 +42,25 @@ class Listener(NamedTuple):
     inspect: Inspect | None = None
 
 
-class Entry(NamedTuple):
-    """A call that is yet to be counted for some listeners."""
+# A call that is yet to be counted: for whom, its kind, and its error.
+Entry = tuple[Sequence[Listener], Kind, float | None]
 
-    listeners: Sequence[Listener]
-    kind: Kind
-    error: float | None
+
+class Tally:
+    """What a watch knows of one thread."""
+
+    __slots__ = ("calls", "latest", "open", "providers")
+
+    def __init__(self) -> None:
+        self.calls = 0  # counted so far, by which a function sees that it passed its work on
+        self.open: Any = None  # the innermost stock function or op that is running
+        self.latest: collections.deque[Entry] = collections.deque(maxlen=8)  # of stock calls
+        self.providers: dict[str, int] = collections.defaultdict(int)  # the stock calls of each
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.calls = 0  # counted so far, by which a function sees that it passed its work on
-        self.providers: collections.Counter[str] = collections.Counter()  # of stock calls
-        self.open: Any = None  # the innermost stock function or op that is running
-        self.latest: collections.deque[Entry] = collections.deque(maxlen=8)  # of stock calls
+        self.tally = Tally()
 
 
 thread = _Thread()
@@ -100,22 +105,23 @@ def own_call(kind: Kind, call: "Call", out: "Tensor") -> tuple[list[Entry], "Ten
     """The entries for an eager call of hotshoe's, and the output that the model gets."""
     entries = entries_for(kind)
     for number, (listeners, placed, _) in enumerate(entries):
-        if is_due(listeners, placed, *call.longest()):
-            entries[number] = Entry(listeners, placed, audited(lambda: (call, out)))
+        if _is_due(listeners, placed, *call.longest()):
+            entries[number] = listeners, placed, audited(lambda: (call, out))
     if len(entries) == 1:
         return entries, out
-    place = Place(entries[1].kind.receipt.component, entries[1].kind.receipt.module)
-    return entries, inspected(place, lambda: (call, out), out)
+    receipt = entries[1][1].receipt
+    return entries, inspected(Place(receipt.component, receipt.module), lambda: (call, out), out)
 
 
 def compiled_call(kind: Kind) -> None:
     """Count a call of hotshoe's in compiled code, where its kernel may have passed for stock."""
-    for entry in reversed(thread.latest if watchers else ()):
-        if kernels.is_same_call(kind.receipt, entry.kind.receipt):
-            thread.latest.remove(entry)
-            for listener in entry.listeners:
-                listener.add(entry.kind, -1, None)
-            return count(entries_for(kind, entry.error))
+    for entry in reversed(thread.tally.latest if watchers else ()):
+        listeners, stock, error = entry
+        if kernels.is_same_call(kind.receipt, stock.receipt):
+            thread.tally.latest.remove(entry)
+            for listener in listeners:
+                listener.add(stock, -1, None)
+            return count(entries_for(kind, error))
     return count(entries_for(kind))
 
 
@@ -124,11 +130,11 @@ def entries_for(kind: Kind, error: float | None = None) -> list[Entry]:
     listeners = _records.get()
     if (folder := receipts_folder()) or audit_setting():
         listeners += (_of_environment(folder, audit_setting(), os.getpid()),)
-    entries = [Entry(listeners, kind, error)]
+    entries: list[Entry] = [(listeners, kind, error)]
     if watchers:
-        thread.calls += 1
+        thread.tally.calls += 1
         try:
-            entries.append(Entry(watchers, _placed(kind, places.here()), error))
+            entries.append((watchers, _placed(kind, places.here()), error))
         except Exception as fault:
             note_fault(fault)
     return entries
@@ -146,7 +152,7 @@ def count(entries: Iterable[Entry]) -> None:
         raise failure
 
 
-def is_due(listeners: Sequence[Listener], kind: Kind, queries: int, keys: int) -> bool:
+def _is_due(listeners: Sequence[Listener], kind: Kind, queries: int, keys: int) -> bool:
     """Whether any listener's audit samples this call. Each of them has to count it."""
     return any([it.audit.is_due(kind, queries, keys) for it in listeners if it.audit])  # noqa: C419
 

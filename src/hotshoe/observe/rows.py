@@ -14,7 +14,7 @@ from hotshoe.core import modes, visibility
 from hotshoe.core.call import Call
 
 _SEQUENCES, _HEADS, _ROWS = 4, 4, 32  # the most that are taken from one call
-_MOST_KEYS = 2**16  # over the heads that are taken, since each needs a copy of its keys and values
+_MANY_KEYS = 2048  # each head that is taken needs a copy of its keys and values
 _HIDING = -1e4  # models hide a key by adding this or less to its score
 _CANCELLATION = 1e-3  # an output this much smaller than the values that it averages is about zero
 
@@ -59,11 +59,14 @@ def error_of(call: Call, out: Tensor) -> float | None:
     if not can_recompute(call, out):
         return None
     rng = random.Random(hash((call.q.shape, call.k.shape)))
-    errors = (rows.relative_error(out.dtype) for rows in sampled(call, out, rng))
+    sequences = _SEQUENCES if call.longest()[0] > 1 else 1  # a step of decoding is quick
+    errors = (it.relative_error(out.dtype) for it in sampled(call, out, rng, sequences))
     return max((it for it in errors if it is not None), default=None)
 
 
-def sampled(call: Call, out: Tensor, rng: random.Random) -> Iterator[Rows]:
+def sampled(
+    call: Call, out: Tensor, rng: random.Random, sequences: int = _SEQUENCES
+) -> Iterator[Rows]:
     """Take a few sequences, with the longest, and the first whose output is not finite."""
     out = out.detach().flatten(0, -3)
     if call.packing is None:
@@ -73,10 +76,10 @@ def sampled(call: Call, out: Tensor, rng: random.Random) -> Iterator[Rows]:
         lists = (it.tolist() for side in call.packing[:2] for it in (side.starts(), side.lengths()))
         spans = list(zip(*lists, strict=True))
     used = [n for n, (_, queries, _, keys) in enumerate(spans) if queries and keys]
-    picked = [used[n] for n in _pick(len(used), _SEQUENCES, rng)]
+    picked = [used[n] for n in _pick(len(used), sequences, rng)]
     picked += sorted(used, key=lambda n: -spans[n][3])[:1]
     spoilt = []
-    if not out.isfinite().all():
+    if not all(it.isfinite() for it in out.aminmax()):
         spoilt = [n for n in used if not out.narrow(0, *spans[n][:2]).isfinite().all()]
     for n in dict.fromkeys(picked + spoilt[:1]):
         sequence = _sequence(call, n, *spans[n])
@@ -113,7 +116,8 @@ def _has_finite_inputs(call: Call) -> bool:
 def _rows(call: Call, out: Tensor, rng: random.Random, is_overflow: bool) -> Rows:
     q, k, v = (tensor.detach()[0] for tensor in call[:3])
     rows = _pick(len(q), _ROWS, rng)
-    heads = _pick(q.shape[1], _HEADS if len(k) * _HEADS <= _MOST_KEYS else 2, rng)
+    is_cheap = len(k) <= min(_MANY_KEYS, len(q) * _ROWS)  # beside the call itself
+    heads = _pick(q.shape[1], _HEADS if is_cheap else 2, rng)
 
     def taken(tensor: Tensor) -> Tensor:
         """The sampled heads of a (tokens, heads, size) tensor, with the heads first."""
@@ -121,7 +125,7 @@ def _rows(call: Call, out: Tensor, rng: random.Random, is_overflow: bool) -> Row
         return _float64(torch.stack([tensor[:, head // group] for head in heads]))
 
     q, k, v, found = taken(q[rows]), taken(k), taken(v), taken(out[rows])
-    scores = q @ k.mT * call.scale()
+    inputs, scores = (q, k, v), q @ k.mT * call.scale()
     if call.softcap:
         scores = (scores / call.softcap).tanh() * call.softcap
     largest_bias = torch.zeros(q.shape[:2], dtype=q.dtype, device="cpu")
@@ -135,7 +139,7 @@ def _rows(call: Call, out: Tensor, rng: random.Random, is_overflow: bool) -> Row
         total = total.logaddexp(_float64(call.sinks[heads])[:, None, None])
     weights = (scores - total.masked_fill(total.isneginf(), 0.0)).exp()
     exact, magnitude = (weights @ v).cpu(), (weights @ v.abs()).cpu()
-    return Rows(found.cpu(), exact, magnitude, largest_bias, (q, k, v), is_overflow)
+    return Rows(found.cpu(), exact, magnitude, largest_bias, inputs, is_overflow)
 
 
 def _bias(call: Call, rows: list[int], heads: list[int]) -> Tensor | None:
@@ -155,9 +159,11 @@ def _bias(call: Call, rows: list[int], heads: list[int]) -> Tensor | None:
 
 
 def _pick(count: int, most: int, rng: random.Random) -> list[int]:
-    """Pick up to `most` indices, always with the first and the last, where kernels go wrong."""
+    """Pick up to `most` indices. Two or more include both ends, where kernels go wrong."""
     if count <= most:
         return list(range(count))
+    if most == 1:
+        return [rng.randrange(count)]
     return [0, *sorted(rng.sample(range(1, count - 1), most - 2)), count - 1]
 
 

@@ -1,10 +1,11 @@
 """Reads the arguments of other packages' attention functions, which are known by their names.
 
 Describing a call reads only shapes, dtypes and flags. Values would synchronise an accelerator.
+It runs on cold caches, between a model's matrix products, so each step here costs a microsecond.
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hotshoe.core.options import NO_WINDOW
@@ -31,6 +32,8 @@ _SPELLINGS = {
     "out": ("out_", "output"),
 }
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
+_USUAL = frozenset({"q", "k", "v", "causal", "softmax_scale", "dropout_p", "mask"})
+_NUMBERS = (float, int)
 
 
 class Signature:
@@ -44,7 +47,7 @@ class Signature:
         self.defaults = {self._names.get(name, name): it for name, it in defaults.items()}
 
     def bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
-        given = dict(zip(self._positional, args, strict=False))
+        given = dict(zip(self._positional, args))  # noqa: B905  a keyword would double its cost
         for name, value in kwargs.items():
             given[self._names.get(name, name)] = value
         return given if "q" in given else _unpacked(given)
@@ -62,44 +65,55 @@ class Description(NamedTuple):
     options: tuple[tuple[str, Any], ...] = ()
 
 
-def described(given: Arguments, heads_first: bool) -> Description:
+def described(given: Arguments, heads_first: bool) -> tuple[tuple[Any, ...], int, int]:
+    """The fields of a `Description`, and bounds on the queries and the keys of one sequence."""
     get, q = given.get, given["q"]
     if "embed_dim" in given:  # torch.nn's fast path, which projects q, k and v itself
         heads, size = given["num_head"], given["embed_dim"] // given["num_head"]
-        return Description(q.device, q.dtype, heads, heads, size, size)
+        return (q.device, q.dtype, heads, heads, size, size, ()), 0, 0
     k, v = get("k"), get("v")
     if k is None and (packed := get("kv")) is not None:
         k = v = packed
-    axis = -3 if heads_first else -2
+    of_q, of_k, of_v = _sizes(q), _sizes(k), _sizes(v)
+    heads, length = (-3, -2) if heads_first else (-2, -3)
+    queries, keys = of_q[length], of_k[length]
     options: list[tuple[str, Any]] = []
-    if get("block_table") is not None:
-        options.append(("paged", True))
-    elif get("cu_seqlens_q") is not None or get("cu_seqlens") is not None or q.is_nested:
+    if not _USUAL.issuperset(given):
+        queries = most if type(most := get("max_seqlen_q")) is int else queries
+        keys = most if type(most := get("max_seqlen_k")) is int else keys
+        options += _rarer_options(given)
+    if not (queries and of_q[heads]) and q.is_nested:
         options.append(("packed", True))
-    if get("causal") or get("custom_mask_type"):
+    if get("causal"):
         options.append(("causal", True))
-    for name in ("softmax_scale", "softcap", "dropout_p"):
-        if type(value := get(name)) in (float, int) and value:
-            options.append((name, value))
-    if (window := window_of(given)) != NO_WINDOW:
-        options.append(("window_size", window))
-    for name in ("mask", "sinks", "alibi_slopes"):
-        if (value := get(name)) is not None:
-            options.append((name, name == "alibi_slopes" or getattr(value, "dtype", type(value))))
+    if type(scale := get("softmax_scale")) in _NUMBERS and scale:
+        options.append(("softmax_scale", scale))
+    if type(dropout := get("dropout_p")) in _NUMBERS and dropout:
+        options.append(("dropout_p", dropout))
+    if (mask := get("mask")) is not None:
+        options.append(("mask", getattr(mask, "dtype", type(mask))))
     if q.requires_grad and sys.modules["torch"].is_grad_enabled():
         options.append(("gradients", True))
-    sizes = _size(q, axis), _size(k, axis), _size(q, -1), _size(v, -1)
-    return Description(q.device, q.dtype, *sizes, tuple(options))
+    fields = (q.device, q.dtype, of_q[heads], of_k[heads], of_q[-1], of_v[-1], tuple(options))
+    return fields, queries, keys
 
 
-def lengths_of(given: Arguments, heads_first: bool) -> tuple[int, int]:
-    """Bounds on the queries and on the keys of one sequence."""
-    axis = -2 if heads_first else -3
-    queries, keys = given.get("max_seqlen_q"), given.get("max_seqlen_k")
-    return (
-        queries if type(queries) is int else _size(given["q"], axis),
-        keys if type(keys) is int else _size(given.get("k"), axis),
-    )
+def _rarer_options(given: Arguments) -> Iterator[tuple[str, Any]]:
+    get = given.get
+    if get("block_table") is not None:
+        yield "paged", True
+    elif get("cu_seqlens_q") is not None or get("cu_seqlens") is not None:
+        yield "packed", True
+    if get("custom_mask_type"):
+        yield "causal", True
+    if type(softcap := get("softcap")) in _NUMBERS and softcap:
+        yield "softcap", softcap
+    if (window := window_of(given)) != NO_WINDOW:
+        yield "window_size", window
+    if (sinks := get("sinks")) is not None:
+        yield "sinks", getattr(sinks, "dtype", type(sinks))
+    if get("alibi_slopes") is not None:
+        yield "alibi_slopes", True
 
 
 def window_of(given: Arguments) -> tuple[int, int]:
@@ -114,11 +128,15 @@ def window_of(given: Arguments) -> tuple[int, int]:
     )
 
 
-def _size(tensor: Any, axis: int) -> int:
+def _sizes(tensor: Any) -> Sequence[int]:
+    """At least three sizes, of which those that are unknown are 0."""
     try:
-        return tensor.size(axis)  # type: ignore[no-any-return]
-    except (AttributeError, IndexError, RuntimeError):  # no tensor, no such axis, or a ragged one
-        return 0
+        shape = tensor.shape
+    except (AttributeError, RuntimeError):  # no tensor, or a ragged one
+        return 0, 0, 0
+    if len(shape) > 2 and type(shape[-2]) is type(shape[-3]) is int:
+        return shape  # type: ignore[no-any-return]
+    return [it if type(it) is int else 0 for it in (0, 0, 0, *shape)]
 
 
 def _unpacked(given: Arguments) -> Arguments:

@@ -3,6 +3,7 @@
 Functions and ops nest. A call counts for the innermost kernel, which did the work.
 """
 
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from hotshoe import _torch
 from hotshoe.observe import places, recording
 from hotshoe.observe.places import Place
 from hotshoe.observe.receipts import Kind, Receipt
-from hotshoe.observe.recording import Entry, Translate, thread
+from hotshoe.observe.recording import thread
 from hotshoe.observe.stock import arguments
 from hotshoe.observe.stock.arguments import Arguments, Description, Signature
 
@@ -54,21 +55,22 @@ def observed(
     kwargs: dict[str, Any],
 ) -> Any:
     """`run(*args, **kwargs)`. It calls no other Python function that torch.compile could see."""
-    outer = thread.open
+    tally = thread.tally
+    outer = tally.open
     if outer is not None and outer.is_innermost:
         return run(*args, **kwargs)
-    thread.open, before = kernel, thread.calls
+    tally.open, before = kernel, tally.calls
     try:
         result = run(*args, **kwargs)
     except Exception as error:
         # Checkpointing ends a recomputation with an exception, once it has what backward needs.
-        if type(error).__name__ == _torch.END_OF_RECOMPUTATION and thread.calls == before:
+        if type(error).__name__ == _torch.END_OF_RECOMPUTATION and tally.calls == before:
             _after(kernel, signature, evidence, args, kwargs, None)
         raise
     finally:
-        thread.open = outer
+        tally.open = outer
     # Of two layers of one kernel, the outer one counts, since it has the caller's own arguments.
-    if thread.calls != before or (outer is not None and outer.provider == kernel.provider):
+    if tally.calls != before or (outer is not None and outer.provider == kernel.provider):
         return result
     return _after(kernel, signature, evidence, args, kwargs, result)
 
@@ -86,29 +88,27 @@ def _after(
         if not (recording.watchers and is_real(given["q"])):
             return result
         if (place := places.of_stock_call(sys._getframe(2))) is None:
-            thread.latest.clear()  # so that hotshoe's receipt takes no other call for its own
+            thread.tally.latest.clear()  # so that hotshoe's receipt takes no other call for its own
             return result
         layout = given.get("tensor_layout")
         heads_first = kernel.heads_first if layout is None else layout == "HND"
-        names = kernel.identify(given) if kernel.identify else (kernel.provider, kernel.build)
+        provider, build = (
+            kernel.identify(given) if kernel.identify else (kernel.provider, kernel.build)
+        )
         note = kernel.explain and kernel.explain(given)
-        kind = kind_for(*names, arguments.described(given, heads_first), place, note, evidence)
-        out = result[0] if isinstance(result, (tuple, list)) and result else result
-
-        def translate() -> Any:
-            from hotshoe.observe.stock import translation
-
-            if not kernel.can_translate or out is None:
-                return None
-            return translation.as_call(given, signature.defaults, out, heads_first, kernel.top_left)
-
+        call, queries, keys = arguments.described(given, heads_first)
+        kind = kind_for(provider, build, call, place, note, evidence, given["q"].is_cuda)
+        is_due = is_shown = False
+        for listener in recording.watchers:  # each audit has to count the call
+            is_due |= listener.audit is not None and listener.audit.is_due(kind, queries, keys)
+            is_shown |= listener.inspect is not None
         error = None
-        if any(it.audit for it in recording.watchers):
-            lengths = arguments.lengths_of(given, heads_first)
-            if recording.is_due(recording.watchers, kind, *lengths):
-                error = recording.audited(translate)
-        if (replaced := shown(place, translate, out)) is not out:
-            result = replaced if result is out else type(result)([replaced, *result[1:]])
+        if is_due or is_shown:
+            out = result[0] if isinstance(result, (tuple, list)) and result else result
+            translate = functools.partial(_translated, kernel, signature, given, out, heads_first)
+            error = recording.audited(translate) if is_due else None
+            if out is not None and (shown := recording.inspected(place, translate, out)) is not out:
+                result = shown if result is out else type(result)([shown, *result[1:]])
     except Exception as fault:
         recording.note_fault(fault)
         return result
@@ -116,40 +116,58 @@ def _after(
     return result
 
 
-def shown(place: Place, translate: Translate, out: Any) -> Any:
-    return out if out is None else recording.inspected(place, translate, out)
+def _translated(
+    kernel: Kernel, signature: Signature, given: Arguments, out: Any, heads_first: bool
+) -> Any:
+    from hotshoe.observe.stock import translation
+
+    if not kernel.can_translate or out is None:
+        return None
+    return translation.as_call(given, signature.defaults, out, heads_first, kernel.top_left)
 
 
 def count(kind: Kind, error: float | None = None) -> None:
-    entry = Entry(recording.watchers, kind, error)
-    thread.calls += 1
-    thread.providers[kind.receipt.provider] += 1
-    thread.latest.append(entry)
-    recording.count((entry,))
+    tally, entry = thread.tally, (recording.watchers, kind, error)
+    tally.calls += 1
+    tally.providers[kind.receipt.provider] += 1
+    tally.latest.append(entry)
+    if error is not None:
+        return recording.count((entry,))
+    for listener in entry[0]:
+        listener.add(kind, 1, None)
+    return None
 
 
 def is_real(tensor: Any) -> bool:
     """Whether this is the program's own work, and not a compiler's or a fake tensor's."""
     if tensor is None or tensor.is_meta or _torch.compile_context() is not None:
         return False
-    return type(tensor) is sys.modules["torch"].Tensor or not _torch.is_fake(tensor)
+    return type(tensor).__name__ == "Tensor" or not _torch.is_fake(tensor)
 
 
 def kind_for(
-    provider: str, build: str, call: Description, place: Place, note: str | None, evidence: str
+    provider: str,
+    build: str,
+    fields: tuple[Any, ...],
+    place: Place,
+    note: str | None,
+    evidence: str,
+    is_cuda: bool,
 ) -> Kind:
-    is_captured = call.device.type == "cuda" and _is_capturing()
-    key = (provider, build, call, place, note, is_captured)
+    """`fields` are those of a `Description`."""
+    is_captured = is_cuda and _is_capturing()
+    key = (provider, build, fields, place, note, is_captured)
     if (kind := _kinds.get(key)) is not None:
         return kind
+    call = Description(*fields)
     numbers = [name for name, it in call.options if type(it) in (int, float, tuple)]
     if numbers and _variants[build, place] >= _MOST_VARIANTS:
         options = tuple((name, "various" if name in numbers else it) for name, it in call.options)
-        return kind_for(provider, build, call._replace(options=options), place, note, evidence)
+        return kind_for(provider, build, (*call[:-1], options), place, note, evidence, is_cuda)
     _variants[build, place] += 1
     named = {name: _plain(it) for name, it in call.options}
-    fields: Any = (str(call.device), _plain(call.dtype), *call[2:-1], named, is_captured, note)
-    receipt = replace(Receipt(provider, build, 0, place.module, *fields), component=place.component)
+    plain: Any = (str(call.device), _plain(call.dtype), *call[2:-1], named, is_captured, note)
+    receipt = replace(Receipt(provider, build, 0, place.module, *plain), component=place.component)
     return _kinds.setdefault(key, Kind(receipt, evidence))
 
 

@@ -35,8 +35,6 @@ class Site(NamedTuple):
 
 _FUSED, _UNKNOWN_SOFTMAX = Site("a fused kernel of SDPA's"), Site("a softmax")
 _math_nodes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # with their notes
-# For each graph that is being traced: the kernels that were inlined, each with its file.
-_inlined: weakref.WeakKeyDictionary[Any, list[tuple[Site, str]]] = weakref.WeakKeyDictionary()
 
 
 def flex_build() -> str:
@@ -58,7 +56,12 @@ def note_inlined(provider: str, build: str, file: str) -> None:
     """torch.compile runs this as it traces, and leaves nothing of it in the graph."""
     with recording.faults_noted():
         if provider and not any(_IN_PROVIDER.search(it.filename) for it in _torch.traced_stack()):
-            _inlined.setdefault(_torch.tracer().output, []).append((Site(provider, build), file))
+            _inlined_in(_torch.tracer().output).append((Site(provider, build), file))
+
+
+def _inlined_in(output_graph: Any) -> list[tuple[Site, str]]:
+    """The kernels that were inlined into a graph that is being traced, each with its file."""
+    return vars(output_graph).setdefault("_hotshoe_inlined", [])  # type: ignore[no-any-return]
 
 
 def around_backend(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -66,7 +69,7 @@ def around_backend(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     sites: Counter[Site] = Counter()
     with recording.faults_noted():
         if not (places.is_for_hotshoe() or sys.modules["torch"].compiler.is_exporting()):
-            sites.update(_sites_in(args[1], _inlined.pop(args[0], [])))
+            sites.update(_sites_in(args[1], _inlined_in(args[0])))
     generated = run(*args, **kwargs)
     return _counting(generated, sites) if sites.keys() - {_FUSED} else generated
 
@@ -79,13 +82,13 @@ def _counting(generated: Callable[..., Any], sites: Counter[Site]) -> Callable[.
         nonlocal hidden
         if not recording.watchers:
             return generated(*args, **kwargs)
-        before = recording.thread.providers.copy()
+        before = Counter(recording.thread.tally.providers)
         result = generated(*args, **kwargs)
         with recording.faults_noted():
             tensors = (it for it in args if isinstance(it, sys.modules["torch"].Tensor))
             if (tensor := next(tensors, None)) is None or calls.is_real(tensor):
                 if hidden is None:
-                    hidden = _hidden(sites, recording.thread.providers - before)
+                    hidden = _hidden(sites, Counter(recording.thread.tally.providers) - before)
                 _count(hidden)
         return result
 

@@ -1,8 +1,9 @@
 """Puts the observer into this process, into what is imported now and later, and takes it out."""
 
+import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import PathFinder
 from types import FunctionType, ModuleType
 from typing import Any
@@ -46,6 +47,16 @@ def uninstall() -> None:
         undo()
     _named.clear()
     _examined.clear()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Let torch's kernels run as if there were no watch, so that its cost can be timed in turns."""
+    ops.undo()
+    try:
+        yield
+    finally:
+        _watch_torchs_ops()
 
 
 def _is_wanted(name: str) -> bool:
@@ -96,9 +107,17 @@ def _examine(name: str) -> None:
 
 
 def _watch_torch() -> None:
-    version = f"torch {sys.modules['torch'].__version__}"
     calls.hide_from_dynamo()
     _examined["torch"] = id(sys.modules["torch"])
+    _watch_torchs_ops()
+    recording.remark("python", sys.prefix)
+    for name in _FLASH_PACKAGES:
+        for provider in _installed_as(name):
+            recording.remark("installed", provider)
+
+
+def _watch_torchs_ops() -> None:
+    version = f"torch {sys.modules['torch'].__version__}"
 
     def behind_sdpa(provider: str, kernel: str, **more: Any) -> Kernel:
         return Kernel(provider, f"{version}, {kernel}", is_innermost=False, **more)
@@ -140,10 +159,6 @@ def _watch_torch() -> None:
 
     ops.intercept_composite(_MATH_OP, around_math)
     ops.intercept(eager.OP, eager.around_softmax)
-    recording.remark("python", sys.prefix)
-    for name in _FLASH_PACKAGES:
-        for provider in _installed_as(name):
-            recording.remark("installed", provider)
 
 
 def _installed_as(name: str) -> Iterable[str]:

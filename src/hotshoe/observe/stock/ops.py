@@ -6,11 +6,11 @@ later registration, such as `activate_flash_attention_impl`, displaces it.
 """
 
 import collections
-import functools
 import sys
-import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
+from threading import get_ident
 from typing import Any
 
 from hotshoe import _torch
@@ -34,7 +34,7 @@ _retired: collections.deque[Any] = collections.deque(maxlen=256)
 def watch(name: str, kernel: Kernel) -> None:
     """Count the calls of the op `namespace::name` or `namespace::name.overload`, if it exists."""
     if name not in _libraries and _torch.has_op(name):
-        intercept(name, functools.partial(calls.observed, kernel, signature_of(name), DISPATCHER))
+        intercept(name, partial(calls.observed, kernel, signature_of(name), DISPATCHER))
 
 
 def signature_of(name: str) -> Signature:
@@ -46,32 +46,25 @@ def signature_of(name: str) -> Signature:
 def intercept(name: str, around: Around) -> None:
     """Have `around(run, args, kwargs)` called in place of the op."""
     if name not in _libraries:
-        redispatch = _handle(name).redispatch_boxed
         below = _torch.keys_after(_torch.DispatchKey.BackendSelect)
-        _register(
-            name, around, _KEY, _KEY, lambda keys: functools.partial(redispatch, keys & below)
-        )
+        _register(name, around, _KEY, _handle(name).redispatch_boxed, below)
 
 
 def intercept_composite(name: str, around: Around) -> None:
     if name not in _libraries:
         for key, fetched_by in _COMPOSITE_KEYS.items():
-            kernel = sys.modules["torch"].library.get_kernel(name, fetched_by).call_boxed
+            kernel = sys.modules["torch"].library.get_kernel(name, fetched_by)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns that the op's kernel is overridden
-                _register(
-                    name, around, key, fetched_by, functools.partial(functools.partial, kernel)
-                )
+                _register(name, around, key, kernel.call_boxed, None)
 
 
-def _register(
-    name: str, around: Around, key: str, fetched_by: str, rest: Callable[[Any], Callable[..., Any]]
-) -> None:
-    """`rest` takes a call's dispatch keys, and gives what would have run without us."""
+def _register(name: str, around: Around, key: str, run: Callable[..., Any], below: Any) -> None:
+    """`run` takes dispatch keys and then the op's arguments. `below` are the keys that it gets."""
 
     def intercepted(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        _callers.add(threading.get_ident())
-        return around(rest(keys), args, kwargs)
+        _callers.add(get_ident())
+        return around(partial(run, keys if below is None else keys & below), args, kwargs)
 
     _torch.skip_frame(intercepted, and_callees=True)
     library, (namespace, _, op) = sys.modules["torch"].library, name.partition("::")
@@ -79,7 +72,7 @@ def _register(
         _libraries[name] = library.Library(namespace, "IMPL")
     _libraries[name].impl(op, intercepted, key, with_keyset=True)
     # A thread may be waiting for the GIL inside this kernel at the moment when it is removed.
-    _retired.append(library.get_kernel(name, fetched_by))
+    _retired.append(library.get_kernel(name, _COMPOSITE_KEYS.get(key, key)))
 
 
 def is_watched(namespace: str) -> bool:
@@ -91,7 +84,7 @@ def undo() -> None:
     on, while another thread that uses them is alive.
     """
     _callers.intersection_update(sys._current_frames())
-    if _callers <= {threading.get_ident()}:
+    if _callers <= {get_ident()}:
         while _libraries:
             _torch.destroy_library(_libraries.popitem()[1])
 
