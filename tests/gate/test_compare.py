@@ -192,7 +192,7 @@ def test_drift_exits_with_1_and_names_the_file(compare):
 )
 def test_receipts_prove_the_kernels(monkeypatch, compare, backends, options, verdict):
     monkeypatch.setattr("hotshoe.observe.files._SECONDS_TO_SETTLE", 0.01)
-    monkeypatch.setattr("hotshoe.observe.receipts._writers", {})
+    monkeypatch.setattr("hotshoe.observe.files._writers", {})
     for folder, backend in zip("ab", backends, strict=False):
         monkeypatch.setenv("HOTSHOE_RECEIPTS", folder)
         hotshoe.attention(*torch.ones(3, 1, 2, 1, 8), backend=backend)
