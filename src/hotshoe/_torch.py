@@ -223,7 +223,7 @@ def is_compiled_wrapper(module: object) -> bool:
 
 
 def without_compiled_wrapper(module: Any) -> Any:
-    return children(module).get("_orig_mod", module)
+    return children(module)["_orig_mod"] if is_compiled_wrapper(module) else module
 
 
 def without_compiled_parts(path: str) -> str:

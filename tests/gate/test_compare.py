@@ -7,6 +7,7 @@ import struct
 import zlib
 from functools import partial
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -192,9 +193,8 @@ def test_drift_exits_with_1_and_names_the_file(compare):
 )
 def test_receipts_prove_the_kernels(monkeypatch, compare, backends, options, verdict):
     monkeypatch.setattr("hotshoe.observe.files._SECONDS_TO_SETTLE", 0.01)
-    monkeypatch.setattr("hotshoe.observe.files._writers", {})
     for folder, backend in zip("ab", backends, strict=False):
-        monkeypatch.setenv("HOTSHOE_RECEIPTS", folder)
+        monkeypatch.setenv("HOTSHOE_RECEIPTS", str(Path(folder).absolute()))
         hotshoe.attention(*torch.ones(3, 1, 2, 1, 8), backend=backend)
     _, out, _ = compare("a", "b", "--receipts-a", "a", "--receipts-b", "b", *options.split())
     assert f"verdict: {verdict} " in out

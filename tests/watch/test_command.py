@@ -89,12 +89,14 @@ if __name__ == "__main__":
     assert (found.stdout, found.calls) == ("[11111]\n", {"torch-flash": 11_113})
 
 
-def test_a_child_with_a_pythonpath_of_its_own_is_seen_once_it_imports_hotshoe():
-    code = f"import hotshoe\n{PROLOGUE}\nattend(2)"
+def test_a_child_with_an_environment_of_its_own_is_seen_or_remarked_on():
+    code = f"{PROLOGUE}\nattend(2)"
     with hotshoe.watch(audit=True) as log:
         subprocess.run(
             [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": ""}, check=True
         )
+        subprocess.run([sys.executable, "-c", ""], env={}, check=True)
+    assert "not seen: a Python that was given an environment of its own" in str(log)
     assert [(it.provider, it.calls, it.error < 1e-6) for it in log.receipts] == [
         ("torch-flash", 2, True)
     ]
@@ -170,6 +172,12 @@ def test_a_wrong_kernel_is_named(tmp_path):
     assert (found.status, found.calls) == (0, {"fa2-standalone": 1})
     assert "wrong answer: fa2-standalone is off by 0." in found.stderr
     assert "never ran" not in found.stderr
+
+
+def test_an_error_past_the_limit_fails_the_run_even_if_it_is_caught(tmp_path):
+    code = f"{PROLOGUE}\ntry: sdpa(*torch.randn(3, 1, 2, 9, 8).half())\nexcept Exception: pass"
+    found = watched(tmp_path, code=code, environment=os.environ | {"HOTSHOE_AUDIT": "1e-6"})
+    assert (found.status, found.calls) == (1, {"torch-flash": 1})
 
 
 def test_a_broken_install_that_never_ran_gets_doctors_cause(tmp_path):

@@ -1,6 +1,7 @@
 """Compiled code under a watch: the same graphs, and a count or a word on why there is none."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -121,3 +122,11 @@ def test_an_exported_program_is_the_same_and_is_seen():
         assert seen(log) == []
         program.module()(Q[0])
     assert (str(program.graph), calls_by_kernel(log.receipts)) == (expected, {"torch-flash": 1})
+
+
+@pytest.mark.parametrize(("weights", "expected"), [(True, "eager"), (False, "torch-flash")])
+def test_torchs_multi_head_attention_is_one_node_and_is_counted(weights, expected):
+    layer = torch.nn.MultiheadAttention(16, 2)
+    attend = partial(layer, key=Q[0], value=Q[0] + 1, need_weights=weights)
+    found, _ = watched_as_plain(lambda q: attend(q[0])[0], backend="aot_eager")
+    assert found == [(expected, 3, weights)]

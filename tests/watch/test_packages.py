@@ -151,3 +151,20 @@ def test_xformers_and_flashinfer_name_their_kernels(monkeypatch):
         ("cutlassF-pt", 4, False),
         ("BatchDecodeWithPagedKVCacheWrapper", 4, True),
     ]
+
+
+WRONG_IN_A_LONG_CACHE = f"""{KERNEL}
+def flash_attn_with_kvcache(q, k_cache, v_cache, cache_seqlens):
+    used = min(int(cache_seqlens), 1500)
+    return _attend(q, k_cache[:, :used], v_cache[:, :used], None, False, (-1, -1), 0.0)[0]
+"""
+
+
+@pytest.mark.parametrize("length", [int, lambda it: torch.tensor([it])])
+def test_the_audit_follows_the_keys_that_a_cache_holds(monkeypatch, tmp_path, length):
+    module = imported(monkeypatch, tmp_path, "flash_attn_interface", WRONG_IN_A_LONG_CACHE)
+    q, (k, v) = torch.randn(1, 1, 2, 16), torch.randn(2, 1, 4096, 2, 16)
+    with hotshoe.watch(audit=True) as log:
+        for used in (100, 100, 100, 100, 100, 4000):
+            module.flash_attn_with_kvcache(q, k, v, cache_seqlens=length(used))
+    assert log.receipts[0].error > 0.5

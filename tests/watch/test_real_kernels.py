@@ -121,9 +121,9 @@ q, k, v = torch.randn(3, 1, 2, 128, 64).half().as_subclass(OnCuda)
 sageattention.sageattn(q, k, v)
 sageattention.sageattn(q, k, v, is_causal=True)
 sageattention.sageattn(*(it.transpose(1, 2) for it in (q, k, v)), tensor_layout="NHD")
-offsets = torch.tensor([0, 28, 128]).int()
+offsets = torch.tensor([0, 64, 128]).int()
 packed = (it[0].transpose(0, 1) for it in (q, k, v))
-sageattention.sageattn_varlen(*packed, offsets, offsets, 100, 100)
+sageattention.sageattn_varlen(*packed, offsets, offsets, 64, 64)
 print(launches.count("_attn_fwd"))
 """
 

@@ -196,7 +196,7 @@ def test_a_softmax_in_unknown_code_is_named_and_not_counted():
             return (x @ x.mT).softmax(-1) @ x
 
     with hotshoe.watch() as log:
-        nn.Sequential(SelfAttention(), SelfAttention(), nn.Softmax(-1))(Q)
+        nn.Sequential(SelfAttention(), SelfAttention(), nn.Softmax(-1))(Q[0])
     assert seen(log) == []
     assert "a softmax in * (2 modules), which may be attention written by hand" in str(log)
 
@@ -321,3 +321,38 @@ def test_memory_does_not_grow_with_the_calls():
         tracemalloc.stop()
     assert calls_by_kernel(log.receipts) == {"torch-flash": 2000}
     assert (len(log.receipts), grown < 30_000) == (33, True), grown
+
+
+class Plain(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_is_seen():
+    scripted = torch.jit.trace(Plain(), Q)
+    with hotshoe.watch("torch-flash") as log:
+        scripted(Q)
+    assert seen(log) == [("torch-flash", 1, None)]
+
+
+def test_a_schedule_of_dropout_makes_a_bounded_number_of_kinds():
+    with hotshoe.watch() as log:
+        for step in range(1, 200):
+            sdpa(Q, K, V, dropout_p=step / 400)
+    assert (len(log.receipts), sum(it.calls for it in log.receipts)) == (33, 199)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "is_named"),
+    [
+        ((1, 2, 5, 7), -1, True),
+        ((2, 5, 5), 2, True),
+        ((1, 2, 5, 5), 1, False),
+        ((1, 5, 9), -1, False),
+    ],
+)
+def test_a_softmax_of_any_name_is_remarked_on_by_its_shape(shape, axis, is_named):
+    with hotshoe.watch() as log:
+        torch.ones(shape).softmax(axis)
+    assert ("not counted" in str(log)) == is_named

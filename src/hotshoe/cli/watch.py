@@ -54,6 +54,8 @@ def watch(
     status, log = launch.run(command, os.environ, names, limit)
     receipts, remarks = log.receipts, list(log._remarks)
     unmet = expectation.unmet(receipts, remarks, names) if names else None
+    if limit is not None and any((it.error or 0.0) > limit for it in receipts):
+        unmet = unmet or f"the audit found an error past {limit:g}"  # even if the program went on
     try:
         if file is not None:
             file.write_text(receipts_json(1 if unmet else status, receipts) + "\n")
@@ -66,8 +68,10 @@ def watch(
         _print(_blind_spots(receipts, remarks))
         if status:
             _print([f"the program exited with status {status}"])
-        if names:
-            _print([f"FAILED: {unmet}" if unmet else f"passed: only {' or '.join(names)} ran"])
+        if unmet:
+            _print([f"FAILED: {unmet}"])
+        elif names:
+            _print([f"as expected, every call that was counted ran {' or '.join(names)}"])
     raise typer.Exit(1 if unmet else status)
 
 
@@ -122,6 +126,7 @@ def _explanations(receipts: list[Receipt], is_audited: bool) -> Iterator[str]:
         if one.error == math.inf:
             fault = "gave an output that is not finite, from finite inputs"
         yield f"wrong answer: {_named(one)} {fault}; use another kernel there"
+        yield "    to make this fail the run, set HOTSHOE_AUDIT=0.05"
     if is_audited and (calls := sum(it.calls for it in receipts if it.error is None)):
         yield (
             f"not audited: {counted(calls, 'call')} that cannot be computed again, such as those "

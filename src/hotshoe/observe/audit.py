@@ -8,8 +8,8 @@ from hotshoe.core.environment import audit_setting
 from hotshoe.core.errors import ConformanceError, InputError, Reason
 from hotshoe.observe.receipts import Kind, Receipt
 
-_PERIOD = 512  # once the numbers below have grown this far apart, they stay so
-_NUMBERS_IN_A_MODEL = frozenset(2**n for n in range(9))
+_PERIOD = 127  # calls in a model. It is a prime, so that the samples go round its layers
+_NUMBERS_IN_A_MODEL = frozenset(2**n for n in range(7))
 _NUMBERS_IN_A_MODULE = frozenset({1, 32})
 _DECODING_STRIDE = 16  # a cache that grows key by key counts as longer after so many
 _FEW_QUERIES = 16
@@ -67,7 +67,7 @@ class Audit:
         is_due = (
             number in _NUMBERS_IN_A_MODULE
             or model.calls in _NUMBERS_IN_A_MODEL
-            or not (number % _PERIOD and model.calls % _PERIOD)
+            or not model.calls % _PERIOD
             or queries > model.sampled_queries
             or keys > model.keys + 1
             or keys >= model.sampled_keys + _DECODING_STRIDE

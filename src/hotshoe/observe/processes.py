@@ -5,8 +5,11 @@ startup/sitecustomize.py on its PYTHONPATH, and writes to the folder of each.
 """
 
 import contextlib
+import functools
 import json
 import os
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -20,6 +23,7 @@ from hotshoe.observe.stock import observer
 
 VARIABLE = "HOTSHOE_WATCH"
 _STARTUP = str(Path(__file__).absolute().with_name("startup"))
+_START_CHILD = subprocess.Popen.__init__
 
 
 class Setting(NamedTuple):
@@ -37,7 +41,7 @@ _lock = threading.RLock()
 def with_settings(environment: Mapping[str, str], settings: list[Setting]) -> dict[str, str]:
     """The two variables that put a child under these watches."""
     path = environment.get("PYTHONPATH")
-    others = [it for it in path.split(os.pathsep) if it != _STARTUP] if path else []
+    others = [it for it in os.fspath(path).split(os.pathsep) if it != _STARTUP] if path else []
     unique = {it.folder: it for it in settings}.values()
     return {VARIABLE: json.dumps([*unique]), "PYTHONPATH": os.pathsep.join([_STARTUP, *others])}
 
@@ -54,6 +58,9 @@ def listening(listener: Listener, setting: Setting) -> Iterator[None]:
         _settings.append(setting)
         os.environ.update(with_settings(os.environ, _settings))
         observer.install(setting.named)
+        _follow_children()
+        if len(_settings) == 1 and "multiprocessing.popen_forkserver" in sys.modules:
+            recording.remark("unseen", "children of a fork server that was started before")
     try:
         yield
     finally:
@@ -63,6 +70,8 @@ def listening(listener: Listener, setting: Setting) -> Iterator[None]:
             _restore_environment()
             if not recording.watchers:
                 observer.uninstall()
+                if subprocess.Popen.__init__ is _start_child:
+                    subprocess.Popen.__init__ = _START_CHILD  # type: ignore[method-assign]
 
 
 def join_watches() -> None:
@@ -73,6 +82,25 @@ def join_watches() -> None:
         raise InputError(f"{VARIABLE} is set by `hotshoe watch` alone: unset it") from error
     _report_to_folders()
     observer.install(name for it in _settings for name in it.named)
+    _follow_children()
+
+
+def _follow_children() -> None:
+    if subprocess.Popen.__init__ is _START_CHILD:
+        subprocess.Popen.__init__ = _start_child  # type: ignore[method-assign]
+
+
+@functools.wraps(_START_CHILD)
+def _start_child(self: Any, args: Any, *more: Any, **options: Any) -> None:
+    """A program may give its child a PYTHONPATH of its own, or a whole environment."""
+    if (environment := options.get("env")) is not None and _settings:
+        with recording.faults_noted():
+            if VARIABLE in environment:
+                path = with_settings(environment, [])["PYTHONPATH"]
+                options["env"] = {**environment, "PYTHONPATH": path}
+            elif "python" in str(args if isinstance(args, (str, os.PathLike)) else args[0]):
+                recording.remark("unseen", "a Python that was given an environment of its own")
+    _START_CHILD(self, args, *more, **options)
 
 
 def _report_to_folders() -> None:

@@ -49,11 +49,12 @@ Entry = tuple[Sequence[Listener], Kind, float | None]
 class Tally:
     """What a watch knows of one thread."""
 
-    __slots__ = ("calls", "latest", "open", "providers")
+    __slots__ = ("calls", "is_in_graph", "latest", "open", "providers")
 
     def __init__(self) -> None:
         self.calls = 0  # counted so far, by which a function sees that it passed its work on
         self.open: Any = None  # the innermost stock function or op that is running
+        self.is_in_graph = False  # a compiled graph is running, which counts its own softmaxes
         self.latest: collections.deque[Entry] = collections.deque(maxlen=8)  # of stock calls
         self.providers: dict[str, int] = collections.defaultdict(int)  # the stock calls of each
 

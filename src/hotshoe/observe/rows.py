@@ -15,7 +15,7 @@ from hotshoe.core.call import Call
 
 _SEQUENCES, _HEADS, _ROWS = 4, 4, 32  # the most that are taken from one call
 _MANY_KEYS = 2048  # each head that is taken needs a copy of its keys and values
-_HIDING = -1e4  # models hide a key by adding this or less to its score
+_HIDING = 1e4  # models hide a key by taking this or more from its score
 _CANCELLATION = 1e-3  # an output this much smaller than the values that it averages is about zero
 
 
@@ -33,8 +33,8 @@ class Rows(NamedTuple):
         """The L2 error, with each query's output scaled to norm 1, so that none hides another."""
         if self.is_overflow:
             return math.inf
-        # Kernels differ on a row of padding, all of whose keys are hidden.
-        counts = (self.largest_bias > _HIDING) & (self.found - self.exact).isfinite().all(-1)
+        # Kernels differ on a row of padding, all of whose keys are hidden: its scores round away.
+        counts = (self.largest_bias.abs() < _HIDING) & (self.found - self.exact).isfinite().all(-1)
         sizes = self.exact.abs().maximum(self.magnitude * _CANCELLATION)
         both = torch.stack([self.found - self.exact, sizes.clamp(min=torch.finfo(dtype).tiny)])
         errors, norms = both.where(counts[..., None], 0.0).square().sum((1, 3))[:, counts.any(0)]

@@ -98,6 +98,14 @@ def described(given: Arguments, heads_first: bool) -> tuple[tuple[Any, ...], int
     return fields, queries, keys
 
 
+def keys_in_use(given: Arguments, room: int) -> int:
+    """A cache may have room for more keys than it holds. Only the CPU's can be read for free."""
+    used = given.get("seqused_k")
+    if getattr(used, "is_cpu", False) and used.numel():  # type: ignore[union-attr]
+        return int(used.max())  # type: ignore[union-attr]
+    return used if type(used) is int else room
+
+
 def _rarer_options(given: Arguments) -> Iterator[tuple[str, Any]]:
     get = given.get
     if get("block_table") is not None:

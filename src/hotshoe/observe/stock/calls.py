@@ -4,6 +4,7 @@ Functions and ops nest. A call counts for the innermost kernel, which did the wo
 """
 
 import functools
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -100,7 +101,8 @@ def _after(
         kind = kind_for(provider, build, call, place, note, evidence, given["q"].is_cuda)
         is_due = is_shown = False
         for listener in recording.watchers:  # each audit has to count the call
-            is_due |= listener.audit is not None and listener.audit.is_due(kind, queries, keys)
+            if listener.audit is not None:
+                is_due |= listener.audit.is_due(kind, queries, arguments.keys_in_use(given, keys))
             is_shown |= listener.inspect is not None
         error = None
         if is_due or is_shown:
@@ -163,6 +165,7 @@ def kind_for(
     numbers = [name for name, it in call.options if type(it) in (int, float, tuple)]
     if numbers and _variants[build, place] >= _MOST_VARIANTS:
         options = tuple((name, "various" if name in numbers else it) for name, it in call.options)
+        note = note and re.sub(r"(?<=dropout_p=)[^:]*", "various", note)
         return kind_for(provider, build, (*call[:-1], options), place, note, evidence, is_cuda)
     _variants[build, place] += 1
     named = {name: _plain(it) for name, it in call.options}
@@ -178,7 +181,8 @@ def _plain(value: Any) -> Any:
 
 
 def _is_capturing() -> bool:
-    return bool(sys.modules["torch"].cuda.is_current_stream_capturing())
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
 def hide_from_dynamo() -> None:

@@ -5,6 +5,7 @@ the graph counts once for each such place in it, in a receipt that has `compiled
 """
 
 import functools
+import inspect
 import re
 import sys
 import weakref
@@ -82,13 +83,17 @@ def _counting(generated: Callable[..., Any], sites: Counter[Site]) -> Callable[.
         nonlocal hidden
         if not recording.watchers:
             return generated(*args, **kwargs)
-        before = Counter(recording.thread.tally.providers)
-        result = generated(*args, **kwargs)
+        tally = recording.thread.tally
+        before, outer, tally.is_in_graph = Counter(tally.providers), tally.is_in_graph, True
+        try:
+            result = generated(*args, **kwargs)
+        finally:
+            tally.is_in_graph = outer
         with recording.faults_noted():
             tensors = (it for it in args if isinstance(it, sys.modules["torch"].Tensor))
             if (tensor := next(tensors, None)) is None or calls.is_real(tensor):
                 if hidden is None:
-                    hidden = _hidden(sites, Counter(recording.thread.tally.providers) - before)
+                    hidden = _hidden(sites, Counter(tally.providers) - before)
                 _count(hidden)
         return result
 
@@ -139,6 +144,8 @@ def _sites_in(graph: Any, inlined: list[tuple[Site, str]]) -> Iterator[Site]:
             continue
         elif node in _math_nodes:
             yield Site(MATH, math_build(), _math_nodes[node])
+        elif name == eager.IN_TORCH:
+            yield _multi_head(node)
         elif name == "flex_attention":
             yield Site("torch-flex", flex_build())
         elif name == "softmax" and not own_files:
@@ -146,10 +153,21 @@ def _sites_in(graph: Any, inlined: list[tuple[Site, str]]) -> Iterator[Site]:
     yield from (site for site, file in inlined if file not in delegating)
 
 
+def _multi_head(node: Any) -> Site:
+    """torch.compile keeps this function as one node."""
+    given = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments
+    if not given.get("need_weights", True):
+        return _FUSED
+    return Site(EAGER, eager.build_of("torch"), eager.note_for("torch"))
+
+
 def _softmax_at(node: Any, function: str) -> Iterator[Site]:
     classes = [kind for _, kind in node.meta.get("nn_module_stack", {}).values()]
     owner = next((it for it in reversed(classes) if it.__name__ != "Softmax"), None)
-    if eager.is_attention(function, getattr(owner, "__name__", "")):
+    rank = getattr(node.meta.get("example_value"), "ndim", 0)
+    if not eager.is_attention(function, getattr(owner, "__name__", "")):
+        yield from [_UNKNOWN_SOFTMAX] * (rank == 4)
+    else:
         name = getattr(owner, "__module__", "")
         if (host := name.partition(".")[0]) in eager.HOSTS:
             yield Site(EAGER, eager.build_of(host), eager.note_for(name))

@@ -22,7 +22,9 @@ _PROCESSOR = (
     f"the module's attention processor {_SCORES}; call disable_attention_slicing(), "
     f"or set_attn_processor(AttnProcessor2_0())"
 )
-_UNFUSED = f"the model's fused_attn is off, or it has none, so it {_SCORES}; set TIMM_FUSED_ATTN=1"
+_UNFUSED = (
+    f"the module {_SCORES}; set TIMM_FUSED_ATTN=2, which helps only if the module has a fused_attn"
+)
 
 
 def why_not_flash(given: Arguments) -> str:
