@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from hotshoe import InputError
+from hotshoe.core.causes import CAUSES
 from hotshoe.diagnosis import other_machine, paste
 from hotshoe.hub import choose_build
 from hotshoe.providers.registry import FAMILIES, PROVIDERS
@@ -64,5 +65,6 @@ _BACKENDS = ("fa3, fa2,auto", "import:pkg.module", "hub:org/name@v1", f"hub:org/
 SAMPLES = {
     build_names: [listing.encode() for listing in _listings()],
     backend_names: [name.encode() for name in (*PROVIDERS, *names.ALIASES, *_BACKENDS)],
-    pasted_reports: [path.read_bytes() for path in sorted((DATA / "pastes").iterdir())],
+    pasted_reports: [path.read_bytes() for path in sorted((DATA / "pastes").iterdir())]
+    + [it.example.encode() for it in CAUSES[::8]],
 }

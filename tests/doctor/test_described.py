@@ -137,7 +137,7 @@ def test_the_command_for_a_newer_client_replaces_only_pip_commands(doctor):
     paste = "Requires Flash-Attention version >=2.7.1; Either a revision or a version must be "
     findings = doctor(f"{paste}specified", **INCIDENT)["findings"]
     fixes = [it["fix"] for it in findings if it["code"] == "client-pin-conflict"]
-    assert [fix.split()[:2] for fix in fixes] == [["pass", "version="], ["pip", "uninstall"]]
+    assert [fix.split()[:2] for fix in fixes] == [["`pip", "install"], ["`pip", "uninstall"]]
 
 
 def test_a_client_without_stable_abi_is_flagged_even_where_cuda_is_unknown(doctor):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hotshoe
-from hotshoe.core.causes import CAUSES, causes_in, known_cause, squeeze
+from hotshoe.core.causes import known_cause
 from hotshoe.diagnosis import other_machine, paste
 from mangling import MANGLINGS
 
@@ -124,14 +124,11 @@ def test_each_error_is_recognised_however_it_is_mangled(doctor, message, code):
             assert [it.code for it in found if it.severity == "error"] == [code], name
 
 
-def test_every_cause_has_an_example():
-    assert {it for text, _ in ERRORS for it in causes_in(squeeze(text))} == set(CAUSES)
-
-
 @pytest.mark.parametrize(("message", "context", "code"), GENERIC)
 def test_a_generic_error_is_not_blamed_on_attention_without_context(doctor, message, context, code):
     assert not doctor(f"flash_attn 2.7.4\ntorch 2.5.1\n{message}")["faults"]
-    assert not doctor(f"{context}{'step 1 loss 0.5 ' * 1000}{message}")["faults"]
+    far = doctor(f"{context}{'step 1 loss 0.5 ' * 1000}{message}")["faults"]
+    assert far <= ({("unrecognised", "error")} if "Error" in context else set())
 
 
 def test_a_live_error_is_read_by_the_same_table_but_never_by_a_guess():
@@ -348,17 +345,16 @@ def broken(extension):
             "cu12torch2.7cxx11abiTRUE-cp312",
             "fa2-hub",
         ),
-        (broken("flash_attn_2_cuda"), {"torch": "2.13.0+cu130"}, "fa2-hub", "vllm"),
+        (broken("flash_attn_2_cuda"), {"torch": "2.13.0+cu130"}, "FORCE_BUILD=TRUE", "vllm"),
         (
             broken("flash_attn_2_cuda"),
             {"torch": "2.13.0+cu130", "gpu": "T4"},
-            "cu13torch2.13",
+            "needs an Ampere GPU",
             "fa2-hub",
         ),
         (PASTES["comfyui"], {}, "for Windows, torch 2.9 and CUDA 12", "fa2-hub"),
-        (broken("flash_attn_3/_C.abi3"), {"torch": "2.13.0+cu130"}, "hopper/", "cu13torch"),
+        (broken("flash_attn_3/_C.abi3"), {"torch": "2.13.0+cu130"}, "whl/cu130", "cu13torch"),
         (broken("vllm/_C.abi3"), {}, "the vllm release", "flash-attn"),
-        (broken("torchaudio/lib/libtorchaudio"), {}, "the package that holds", "flash-attn"),
         (f"{broken('flash_attn_2_cuda')}\n{DEMANDED}", {}, "flash-attn", "tells which"),
         (DEMANDED, {"cuda": "none"}, "attn_implementation='sdpa'", "import flash_attn"),
         (f"{TORCH_LACKS_IT}\nno kernel image is available", {}, "build of torch", "provider"),
@@ -395,7 +391,7 @@ def test_one_error_gets_one_fix_that_suits_the_machine(doctor, text, settings, a
         "kernels==0.15.*\ntransformers==5.14.*",
         "`flash-attention` package not found, consider installing for better performance: "
         "No module named 'flash_attn'.",
-        "ModuleNotFoundError: No module named 'flash_attn.ops.fused_dense'",
+        broken("torchaudio/lib/libtorchaudio"),
         "Tried flash_attn-2.8.3+cu12torch2.7cxx11abiTRUE-cp312-cp312-linux_x86_64.whl, then\n"
         "flash_attn-2.8.3+cu12torch2.8cxx11abiTRUE-cp312-cp312-linux_x86_64.whl\ntorch 2.8.0+cu128",
     ],

@@ -15,7 +15,9 @@ from torch.nn import functional
 
 import doubles
 import hotshoe
+import models
 from comparing import codes
+from machines import H100
 
 KERNELS = {"torch": functional.scaled_dot_product_attention}
 
@@ -378,3 +380,17 @@ def test_attaching_a_plain_model_imports_no_host():
         "assert not {'transformers', 'diffusers', 'torch._dynamo'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_refusal_in_a_model_has_a_fix_for_the_models_user(monkeypatch, is_compiled):
+    decoder = models.decoder()
+    doubles.install_as(monkeypatch, "fa2-vllm")
+    doubles.pretend(monkeypatch, H100)
+    hotshoe.attach(decoder.model, "fa2-vllm")
+    if is_compiled:
+        decoder.model.compile(backend="eager")
+    with pytest.raises(hotshoe.UnsupportedError, match="unsupported-dtype") as caught:
+        decoder.run()
+    assert caught.value.reasons[0].fix.startswith("load the model in bfloat16")
+    assert caught.value.summary.startswith("in model.layers.0.self_attn, ") != is_compiled

@@ -315,3 +315,13 @@ def test_absent_is_told_from_broken(tmp_path, monkeypatch, source, code):
 def test_the_tables_in_the_docs_are_current():
     written = support_table.PAGE.read_text(encoding="utf-8")
     assert written == support_table.current_page(), "run `python tests/support_table.py`"
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="it is about a machine with no GPU")
+def test_a_machine_without_a_gpu_is_told_that_first_and_to_install_nothing():
+    q = torch.ones(1, 4, 2, 64, dtype=torch.bfloat16)
+    for ask in (lambda: hotshoe.attention(q, q, q, backend="fa3"), lambda: hotshoe.require("fa3")):
+        with pytest.raises(hotshoe.UnavailableError) as caught:
+            ask()
+        assert caught.value.reasons[0].code == "no-cuda-device"
+        assert not any("install" in reason.fix for reason in caught.value.reasons)

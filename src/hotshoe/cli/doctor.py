@@ -79,4 +79,4 @@ def _print(report: Report) -> None:
         typer.echo(f"{finding.severity} [{finding.code}] {subject}{finding.message}")
         typer.echo(f"    fix: {finding.fix}")
     if all(finding.severity == "info" for finding in report.findings):
-        typer.echo("no known fault was found")
+        typer.echo("no known fault of attention's was found")

@@ -37,13 +37,19 @@ class Capabilities:
             return (_no_device(self.devices, host),)
         return tuple(self._wrong_gpu(host))
 
+    def with_failed_load(self, reasons: Iterable[Reason], machine: Host) -> Iterator[Reason]:
+        """The reasons why the provider did not load, after any why that would not help here."""
+        yield from (unfit := self.unavailable_reasons(machine))
+        for reason in reasons:
+            yield replace(reason, fix="none: it could not run here anyway") if unfit else reason
+
     def unsupported_reasons(self, request: Request, host: Host) -> Iterator[Reason]:
         """Every reason why the provider cannot run this call. No reason means that it can."""
         if self.devices is not None and request.device_type not in self.devices:
             yield Reason(
                 "unsupported-device",
                 f"q is on {request.device}, and this provider runs on {' or '.join(self.devices)}",
-                "move the tensors, or let backend='auto' choose",
+                "move the tensors, if the machine has such a device, or let backend='auto' choose",
             )
         else:
             yield from self._wrong_gpu(host)

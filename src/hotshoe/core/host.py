@@ -40,6 +40,13 @@ def detect_host(device: str) -> Host:
     return Host(device_type, name, capability, version, *built_for, amx, cudnn, deprioritizes_cudnn)
 
 
+def best_device() -> str:
+    """The accelerator, or else the CPU. Asking starts the accelerator's driver."""
+    import torch
+
+    return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+
 def _cudnn_version() -> int | None:
     import torch
 

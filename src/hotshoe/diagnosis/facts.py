@@ -17,9 +17,9 @@ from hotshoe.hub.builds import canonical_arch
 from hotshoe.hub.compatibility import STABLE_ABI_CLIENT, known_releases
 
 # A labelled version is trusted most, then one in a listing, then one that is only mentioned.
-_STATED, _LISTED, _MENTIONED = 2, 1, 0
+_STATED, _LISTED, _MENTIONED, _IN_A_PATH = 3, 2, 1, 0
 _SPELLINGS = {name: (name,) for name in (*PACKAGES, "python")} | {"torch": ("torch", "pytorch")}
-_LIKELY_MAJORS = {"torch": "123", "transformers": "3456", "python": "3", "kernels": "0"}
+_LIKELY_MAJORS = {"torch": (1, 2, 3), "transformers": (3, 4, 5, 6), "python": (3,), "kernels": (0,)}
 _TORCH_RELEASES = [Version(f"2.{minor}") for minor in range(50)]  # the last stands for "any 2.x"
 
 _AFTER_NAME = (
@@ -27,10 +27,11 @@ _AFTER_NAME = (
     rf"(?P<link> ?(?:={{1,3}}|:) ?| is |[ -]|)v?(?P<version>{VERSION})(?!\.?\d)"
     r"(?! ?(?:(?:[mun]?s|sec|seconds|[kmg]i?b)(?![\w-])|%))"  # a measurement
     r"(?!-(?:cxx|cuda|rocm|xpu|cpu|metal))"  # the name of a Hub build
+    r"(?! \(you have)"  # what xformers was built for
     r"(?![\w.]{0,12}\+hotshoe)"  # hotshoe's stand-in, as pip lists it
 )
 _NOT_INSTALLED = re.compile(
-    r"(?:build|built for|requires|needs|uninstall(?:ing|ed)|existing installation:) $"
+    r"(?:build|built for:?|requires|needs|uninstall(?:ing|ed)|existing installation:) $"
 )
 _IN_A_COMMAND = re.compile(r"(?:install|add)(?: -[\w-]+| [\w\[\],-]+[=<>~]\S+)* $")
 _IN_ADVICE = re.compile(r"(?:fix:|e\.g\.|\btry\b|please)[^.$]{0,60}install")
@@ -50,7 +51,7 @@ _SOURCES = {
         rf"torch\.version\.cuda ?[:=]? ?{_PAIR}",
         rf"system cuda version \({_PAIR}\)",
     ),
-    "rocm": (rf"rocm used to build pytorch ?: ?{_PAIR}",),
+    "rocm": (rf"rocm used to build pytorch ?: ?{_PAIR}", r"rocm(?: version)?:? ([5-9]\.\d)"),
     "arch": (
         rf"platform ?: ?[a-z]{{5,7}}-\S{{0,80}}?{_ARCH}",
         rf"architecture ?: ?{_ARCH}",
@@ -65,6 +66,11 @@ _SOURCES = {
         r"os(?<![a-z-]os) ?: ?(?:microsoft )?(nt|windows|macos|ubuntu|debian|linux)\b",
         r"\.cpython-3\d\d-[\w-]{1,8}-(linux)",
         r"\\lib\\site-packages\\()",
+        r"youre on (windows)",
+        r":(?<=[ (][c-g]:)(?:\\[a-z]|/users/)()",
+        r"win-amd64\.whl()",
+        r"windows(?<![\w-]windows) ?1[01]()",
+        r"win(?<![\w-]win)1[01]\b()",
     ),
     "glibc": (r"libc version ?: ?glibc-(2\.\d\d)", r"with-glibc(2\.\d\d)"),
     "driver": (r"driver version ?: ?(\d{3}\.\d{1,3}(?:\.\d{1,3})?)",),
@@ -72,8 +78,15 @@ _SOURCES = {
         *(rf"{maker} (?:geforce )?({GPU})" for maker in ("nvidia", "tesla", "geforce")),
         rf"gpus?:? (?:\d ?x ?)?({GPU})",
         rf"x(?<= \dx) ?({GPU})",
+        r"(rtx ?[2-5]0[5-9]0)",
+        r"((?:[ahbv]100|[hb]200|b300|a800|h800)(?<![\w+/.-]....))(?![\w+/.])(?! or)",
     ),
-    "capability": (rf"compute capability ?: ?{_PAIR}",),
+    "capability": (
+        rf"compute capability ?: ?{_PAIR}",
+        r"your gpu has capability \((\d\d?, \d)\)",
+        r"compute capabilities: \{(\d\d?\.\d)\}",
+        r"rtx (50) series",
+    ),
     "cxx11-abi": (r"glibcxx-use-cxx11-abi ?[=:] ?(0|1|true|false)\b",),
 }
 # Weaker signs of torch's CUDA version, for when torch's own version has no tag.
@@ -163,15 +176,19 @@ def _mentions(package: str, text: str) -> Iterator[tuple[int, str]]:
             added_by_uv = found["link"] == "==" and f" {before}".endswith(" + ")
             if found["label"] or added_by_uv:
                 yield _STATED, version
-            elif (
-                package not in _LIKELY_MAJORS or version[:2].rstrip(".") in _LIKELY_MAJORS[package]
-            ):
+            elif (major := int(version.partition(".")[0])) in _LIKELY_MAJORS.get(package, [major]):
                 yield _LISTED if found["link"] and not in_a_command else _MENTIONED, version
     for found in re.finditer(f"satisfied: {package}{_SATISFIED}", text, re.ASCII):
         yield _MENTIONED, found[1]  # pip may go on to replace it
+    if package == "python":
+        for pattern in (r"cpython-3(\d\d?)-", r"/python3\.(\d\d?)/(?:site|dist)-packages"):
+            for found in re.finditer(pattern, text, re.ASCII):
+                yield _IN_A_PATH, f"3.{found[1]}"
     if package == "torch":  # from the reasons that a `kernels` client gives
         for found in re.finditer(rf"environment torch version \({_PAIR}\)", text, re.ASCII):
             yield _STATED, found[1]
+        for found in re.finditer(rf"with cuda \w{{1,5}} \(you have ({VERSION})", text, re.ASCII):
+            yield _STATED, found[1]  # as xformers says it
         for found in re.finditer(rf"{_WANTED}2(\d\d?)-", text, re.ASCII):
             yield _STATED, f"2.{found[1]}"
 
@@ -216,6 +233,8 @@ def _first(patterns: Sequence[str], texts: Sequence[str]) -> str | None:
 def _canonical(name: str, value: str) -> str:
     if name == "arch":
         return canonical_arch(value.replace("-", "_"))
+    if name == "capability":
+        return "12.0" if value == "50" else value.replace(", ", ".")
     if name == "cxx11-abi":
         return "true" if value in ("1", "true") else "false"
     return value.upper() if name == "gpu" else _SYSTEMS.get(value, value)

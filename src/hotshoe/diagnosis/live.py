@@ -11,13 +11,20 @@ from hotshoe.core.causes import known_cause
 from hotshoe.core.environment import default_backend
 from hotshoe.core.errors import InputError, Reason
 from hotshoe.diagnosis import hub_status
+from hotshoe.diagnosis.advice import reinstalling
 from hotshoe.diagnosis.machine import ABSENT, PACKAGES, Machine
-from hotshoe.diagnosis.packages import NEEDS_A_WHEEL, flash_attn_fix, version_findings
+from hotshoe.diagnosis.packages import version_findings
 from hotshoe.diagnosis.report import Finding, Report, Status, state_for
 from hotshoe.hub.builds import dotted
 from hotshoe.hub.compatibility import installed_stack, installed_version
 
 _TORCH_TIMEOUT = 300.0  # the first import from a network drive is slow, and no provider's fault
+_OWNERS = {
+    "fa2-standalone": "flash-attn",
+    "fa3-standalone": "flash-attn-3",
+    "fa4-standalone": "flash-attn-4",
+    **{f"fa{n}-vllm": "vllm" for n in "234"},
+}
 _NO_ANSWER = (ChildDiedError, ChildTimeoutError)
 
 
@@ -133,16 +140,17 @@ class _Examination:
             # Another package's code may have left the device, or an op's name, unusable.
             if status.state == "broken" or (status.state != "absent" and not _is_builtin(name)):
                 self.stop_child()
-            self.statuses[name] = status if is_futile else self._with_wheel(status)
+            self.statuses[name] = status if is_futile else self._with_command(status)
         return self.statuses[name]
 
-    def _with_wheel(self, status: Status) -> Status:
-        """flash-attn's errors send the user to the doctor for a wheel, so the doctor names one."""
-        if status.name != "fa2-standalone" or status.code not in (*NEEDS_A_WHEEL, "not-installed"):
+    def _with_command(self, status: Status) -> Status:
+        """A provider's own error sends the user to doctor for the command, so doctor gives it."""
+        owner = _OWNERS.get(status.name)
+        is_absent = status.code == "not-installed" and owner in ("flash-attn", "flash-attn-4")
+        if owner is None or not (is_absent or "hotshoe doctor" in (status.fix or "")):
             return status
-        absent = status.code == "not-installed"
-        general = "install a flash-attn wheel built for this torch" if absent else status.fix
-        return replace(status, fix=flash_attn_fix(self.machine) or general)
+        shown = ["in:hotshoe", f"code:{status.code}", "kind:loader" * (not is_absent)]
+        return replace(status, fix=reinstalling(owner, self.machine, shown))
 
     def _probe(self, function: str, *arguments: str) -> Any:
         """Calls under the user's time limit, which does not count a new child's start-up."""

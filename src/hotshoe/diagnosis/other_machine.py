@@ -22,7 +22,7 @@ def diagnose(text: str | None, settings: Facts, required: Sequence[str] = ()) ->
 
     findings += packages.version_findings(machine, stack)
     findings += packages.install_findings(machine, wheel)
-    findings += error_findings(readings, machine, findings[:])
+    findings[:0] = error_findings(text or "", readings, machine, findings[:])
     if wanted:
         for backend, sources in wanted.items():
             _check_required(backend, sources, machine, report)

@@ -1,9 +1,10 @@
-"""Find the faults that package versions alone reveal, and the flash-attn wheel to install."""
+"""Find the faults that package versions alone reveal."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from hotshoe.diagnosis import hub_status
+from hotshoe.diagnosis.advice import reinstalling
 from hotshoe.diagnosis.facts import Wheel
 from hotshoe.diagnosis.machine import ABSENT, Machine
 from hotshoe.diagnosis.report import Finding, Severity, VersionConflict
@@ -16,11 +17,6 @@ _LOWEST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 # Each package runs on the same GPUs as this Hub provider.
 _GENERATIONS = {"flash-attn": "fa2-hub", "flash-attn-3": "fa3-hub", "flash-attn-4": "fa4-hub"}
 _FIRST_WITHOUT_EXACT_FA3 = (2, 13)  # from this torch, the Hub's flash-attn3 is stable-ABI only
-NEEDS_A_WHEEL = ("torch-abi-mismatch", "cxx11-abi-mismatch", "cuda-runtime-missing")
-REBUILD = (
-    "build it, which can take hours: "
-    "pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall flash-attn"
-)
 
 
 def version_findings(machine: Machine, stack: compatibility.Stack) -> Iterator[Finding]:
@@ -91,28 +87,12 @@ def install_findings(machine: Machine, wheel: Wheel | None) -> Iterator[Finding]
         yield from wheel_findings(machine, wheel)
 
 
-def flash_attn_fix(machine: Machine) -> str | None:
-    """Return the ways to get flash-attn, prebuilt first, or None if torch or CUDA is unknown."""
-    torch, cuda, python = map(machine.major_minor, ("torch", "cuda", "python"))
-    if torch is None or cuda is None:
-        return None
-    if machine.facts.get("os") == "windows":  # Windows wheels follow no single naming scheme
-        which = f"for Windows, torch {dotted(torch)} and CUDA {cuda[0]}"
-    else:
-        tags = f"cu{cuda[0]}torch{dotted(torch)}cxx11abi{str(machine.cxx11_abi).upper()}"
-        which = f"whose name holds {tags}" + (f"-cp{python[0]}{python[1]}" if python else "")
-    ways = [f"install, with --no-deps, a flash-attn wheel {which}"]
-    if hub_status.has_a_build("fa2-hub", machine):
-        ways.append("use backend 'fa2-hub', which needs no wheel")
-    return "; or ".join([*ways, REBUILD])
-
-
 def wheel_findings(machine: Machine, wheel: Wheel) -> Iterator[Finding]:
     """Compare the machine with what the name of its flash-attn wheel says."""
 
     def finding(code: str, built: str, present: str) -> Finding:
         message = f"the flash-attn wheel is built for {built}, and the machine has {present}"
-        fix = flash_attn_fix(machine) or "install, with --no-deps, a wheel made for this torch"
+        fix = reinstalling("flash-attn", machine)
         return Finding(code, "error", message, fix)
 
     torch, cuda = machine.major_minor("torch"), machine.major_minor("cuda")

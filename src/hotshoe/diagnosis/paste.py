@@ -116,6 +116,7 @@ def _unescape(chunk: str) -> str:
     chunk = chunk.replace("\0", "")  # a terminal shows nothing for NUL, so it splits no word
     chunk = _STRAY_CONTROLS.sub(" ", chunk)
     chunk = chunk.replace("\r\n", "\n").replace("\r", "\n").replace("\\n", "\n")
+    chunk = chunk.replace('\\"', '"')
     chunk = re.sub(r"&#?\w{2,7};", lambda entity: html.unescape(entity[0]), chunk)
     chunk = _ESCAPES.sub("", unicodedata.normalize("NFKC", chunk).lower())
     return re.sub(r"<br ?/?>| \u2502\n", "\n", chunk)

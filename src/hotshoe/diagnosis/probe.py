@@ -3,13 +3,11 @@
 import platform
 from collections.abc import Iterator
 
-import torch
-
 from hotshoe.conformance import first_use
 from hotshoe.conformance.cases import plain_request
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.errors import Reason, RefusalError, UnsupportedError
-from hotshoe.core.host import Host, detect_host
+from hotshoe.core.host import Host, best_device, detect_host
 from hotshoe.core.request import Request
 from hotshoe.diagnosis.report import Status, state_for
 from hotshoe.hub.builds import detect_target, dotted
@@ -18,13 +16,9 @@ from hotshoe.providers.registry import PROVIDERS
 from hotshoe.selection import choice, names
 
 
-def _best_device() -> str:
-    return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-
-
 def machine() -> tuple[dict[str, str], list[str]]:
     """Returns the facts about this machine, and the providers that need no download."""
-    host, target = detect_host(_best_device()), detect_target()
+    host, target = detect_host(best_device()), detect_target()
     backend = target.backend
     facts = {
         "torch": host.torch,
@@ -43,12 +37,12 @@ def machine() -> tuple[dict[str, str], list[str]]:
 
 def candidates(backend: str) -> list[str]:
     """Returns the providers that a backend name stands for here, in order."""
-    return [provider.name for provider in names.candidates(backend, detect_host(_best_device()))]
+    return [provider.name for provider in names.candidates(backend, detect_host(best_device()))]
 
 
 def auto() -> dict[str, str | None]:
     """Returns the provider that `auto` takes for each of three common kinds of call."""
-    plain = plain_request(_best_device(), kv_heads=2, causal=True)
+    plain = plain_request(best_device(), kv_heads=2, causal=True)
     kinds = {
         "bfloat16": plain,
         "bfloat16 with gradients": plain._replace(gradients=True),
@@ -66,7 +60,7 @@ def _automatic(request: Request) -> str | None:
 
 def status(name: str) -> tuple[Status, bool]:
     """Loads and checks a provider. The flag says whether installing it would be of no use here."""
-    provider, host = names.provider_named(name), detect_host(_best_device())
+    provider, host = names.provider_named(name), detect_host(best_device())
     try:
         kernel = provider.load()
     except RefusalError as error:
@@ -100,7 +94,7 @@ def _status_of_loaded(provider: Provider, kernel: Kernel, host: Host) -> Status:
 def _requests(capabilities: Capabilities, host: Host) -> Iterator[Request]:
     """Yields the most demanding request first: grouped heads with a backward pass."""
     on_best = capabilities.devices is None or host.device_type in capabilities.devices
-    device = _best_device() if on_best else "cpu"
+    device = best_device() if on_best else "cpu"
     for kv_heads, gradients in ((2, True), (2, False), (4, True), (4, False)):
         for dtype in capabilities.dtypes:
             yield plain_request(device, dtype, kv_heads=kv_heads, gradients=gradients)

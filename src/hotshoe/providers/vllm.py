@@ -67,7 +67,9 @@ def _provider(generation: int) -> Provider:
     dialect = _bundled(generation, _DIALECTS[generation])
 
     def load() -> Kernel:
-        module = loading.import_provider(_MODULE, "`pip install vllm`, which brings its own torch")
+        module = loading.import_provider(
+            _MODULE, "only for programs that use vLLM, whose install replaces torch"
+        )
         version = loading.installed_version("vllm")
         _require_generation(module, generation)
         drops_sinks = generation == 4 and loading.is_older(version, "0.20.0")

@@ -9,6 +9,7 @@ from torch import Tensor
 from hotshoe import _torch
 from hotshoe.core.call import Call, Gradients, Result, checked_call
 from hotshoe.core.environment import forced_isa
+from hotshoe.core.errors import RefusalError
 from hotshoe.core.modes import is_capturing
 from hotshoe.core.offsets import RawPacking
 from hotshoe.core.padding import Padding
@@ -16,7 +17,7 @@ from hotshoe.core.plan import Plan
 from hotshoe.core.request import NO_HINTS, Hints, Request
 from hotshoe.observe import recording
 from hotshoe.observe.receipts import Kind
-from hotshoe.selection import scope, signatures
+from hotshoe.selection import in_models, scope, signatures
 from hotshoe.selection.choice import Choice, choose, has_a_provider, plan_for
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend
@@ -51,7 +52,7 @@ def attend(
         if repeats is None or not repeats.takes_as_given(call, q, k, v, options):
             return run(call, backend, module, padding)
         signatures.keep(key, repeats)
-    return forward(repeats.choice(call, padding), call, module)
+    return forward(_choice(repeats, call, backend, module, padding), call, module)
 
 
 def run(
@@ -73,10 +74,27 @@ def run(
     key = signature(
         call.q, call.k, call.v, call.options(), backend, (call.packing is None, call.page_size())
     )
-    if key is None:
-        return forward(choice_for(backend, call.request_fields(), call.hints()), call, module)
-    repeats = signatures.kept.get(key) or signatures.keep(key, Repeats(call, backend))
-    return forward(repeats.choice(call, padding), call, module)
+    repeats = None
+    if key is not None:
+        repeats = signatures.kept.get(key) or signatures.keep(key, Repeats(call, backend))
+    return forward(_choice(repeats, call, backend, module, padding), call, module)
+
+
+def _choice(
+    repeats: Repeats | None,
+    call: Call,
+    backend: str,
+    module: ModulePath | None,
+    padding: Padding | None,
+) -> Choice:
+    try:
+        if repeats is None:
+            return choice_for(backend, call.request_fields(), call.hints())
+        return repeats.choice(call, padding)
+    except RefusalError as error:
+        if module is None:
+            raise
+        raise in_models.reworded(error, module.text) from error.__cause__
 
 
 def run_backward(

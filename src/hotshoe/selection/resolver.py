@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hotshoe.conformance.first_use import is_crash
 from hotshoe.core.errors import ConformanceError, Reason, RefusalError, UnavailableError
-from hotshoe.core.host import Host
+from hotshoe.core.host import Host, best_device, detect_host
 from hotshoe.core.plan import Plan
 from hotshoe.core.request import NO_HINTS, Hints, Request
 from hotshoe.providers.base import Kernel, Provider
@@ -74,8 +74,11 @@ def _admitted(
     try:
         kernel = provider.load()
     except UnavailableError as error:
-        refusals = provider.capabilities.unsupported_reasons(request, host)
-        raise _Rejection(*error.reasons, *refusals) from error.__cause__
+        refusals = tuple(provider.capabilities.unsupported_reasons(request, host))
+        is_elsewhere = any(it.code == "unsupported-device" for it in refusals)
+        machine = detect_host(best_device()) if is_elsewhere and host.device_type == "cpu" else host
+        reasons = provider.capabilities.with_failed_load(error.reasons, machine)
+        raise _Rejection(*dict.fromkeys([*reasons, *refusals])) from error.__cause__
     _reject_for(kernel.capabilities.unsupported_reasons(request, host))
     if automatic:
         _reject_for(kernel.value_dependent_reasons(request, hints))

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-import torch
-
 from hotshoe import _torch
 from hotshoe.core.environment import default_backend, forced_isa
 from hotshoe.core.errors import Reason, UnavailableError
-from hotshoe.core.host import detect_host
+from hotshoe.core.host import best_device, detect_host
 from hotshoe.selection import names, recomputation
 from hotshoe.selection.names import Backend
 from hotshoe.selection.resolver import attributed_to
@@ -35,15 +33,14 @@ def require(backend: Backend | None = None) -> str:
     Raises `UnavailableError` if none can. The default is the backend in force.
     """
     backend = current_backend(backend)
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
     reasons: list[Reason] = []
     cause = None
-    host = detect_host(str(accelerator or "cpu"))
+    host = detect_host(best_device())
     for provider in names.candidates(backend, host):
         try:
             against = provider.load().capabilities.unavailable_reasons(host)
         except UnavailableError as error:
-            against = (*error.reasons, *provider.capabilities.unavailable_reasons(host))
+            against = tuple(provider.capabilities.with_failed_load(error.reasons, host))
             cause = cause or error.__cause__
         if not against:
             return provider.name

@@ -19,10 +19,16 @@ from hotshoe import _torch
 from hotshoe.core import modes
 from hotshoe.core.call import Call, Result
 from hotshoe.core.environment import forced_isa
-from hotshoe.core.errors import HotshoeError, Reason, UnavailableError, UnsupportedError
+from hotshoe.core.errors import (
+    HotshoeError,
+    Reason,
+    RefusalError,
+    UnavailableError,
+    UnsupportedError,
+)
 from hotshoe.core.request import GEOMETRY, Hints, Request
 from hotshoe.observe import recording
-from hotshoe.selection import scope
+from hotshoe.selection import in_models, scope
 from hotshoe.selection.choice import choose
 from hotshoe.selection.module_paths import ModulePath, text_of
 from hotshoe.selection.names import Backend, provider_named, spelled
@@ -41,7 +47,11 @@ _UNNAMED_FIELDS = (
 def run(call: Call, backend: Backend | None, module: ModulePath | None) -> Result:
     backend = scope.guarded_backend if backend is None else spelled(backend)
     is_served, key = _choose(
-        backend, scope.guarded_isa, *call.hints(is_compiled=True), *call.request_fields()
+        backend,
+        scope.guarded_isa,
+        module is not None,
+        *call.hints(is_compiled=True),
+        *call.request_fields(),
     )
     if not is_served:
         _refuse(call.q.detach(), key)
@@ -54,7 +64,7 @@ def run(call: Call, backend: Backend | None, module: ModulePath | None) -> Resul
 
 
 @_torch.constant
-def _choose(backend: str, isa: str | None, *fields: Any) -> tuple[bool, str]:
+def _choose(backend: str, isa: str | None, is_in_a_model: bool, *fields: Any) -> tuple[bool, str]:
     """Whether the call is served, and the name under which its choice or its refusal is stored.
 
     `fields` are those of the hints, and then those of the request.
@@ -66,7 +76,8 @@ def _choose(backend: str, isa: str | None, *fields: Any) -> tuple[bool, str]:
         if modes.is_exporting():  # the program could never run
             raise
         key = f"_refusal_{uuid.uuid4().hex}"
-        setattr(_stored, key, error)
+        is_reworded = is_in_a_model and isinstance(error, RefusalError)
+        setattr(_stored, key, in_models.reworded(error, None) if is_reworded else error)  # type: ignore[arg-type]
         return False, key
     key = f"_choice_{id(choice)}"
     setattr(_stored, key, choice)

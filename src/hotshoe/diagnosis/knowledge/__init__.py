@@ -1,0 +1,1 @@
+"""What doctor knows of attention packages, the programs that call them, and their releases."""
