@@ -64,7 +64,7 @@ def reason_codes():
         it for path in PACKAGE.rglob("*.py") for it in ast.walk(ast.parse(path.read_text()))
     ):
         if isinstance(node, ast.Call) and ast.unparse(node.func) in TAKE_A_CODE and node.args:
-            codes |= {it for it in literals(node.args[0]) if re.fullmatch("[a-z0-9-]+", it)}
+            codes |= {it for it in literals(node.args[0]) if "-" in it or it == "unrecognised"}
         elif (isinstance(node, ast.keyword) and node.arg == "code") or (
             isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "code"
         ):
