@@ -23,6 +23,7 @@ from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.observe.stock import observer
 
 _WATCHED_SECONDS, _MOST_PASSES = 3.0, 32  # of one turn under a watch
+_MOST_TURNS = 5
 
 Forward = Callable[[Any], Tensor]
 Workload = Callable[[torch.dtype], tuple[nn.Module, Forward]]
@@ -75,8 +76,9 @@ def time_model(name: str, dtype: str, backend: str, device: str, rounds: int) ->
     times = best_times({"stock": pair.stock, "attached": pair.attached}, rounds, device)
     provider = ", ".join(dict.fromkeys(f"{r.provider} ({r.build})" for r in pair.receipts))
     passes = min(_MOST_PASSES, math.ceil(_WATCHED_SECONDS / times["stock"]))
+    turns = range(min(rounds, _MOST_TURNS))
     kept = [
-        statistics.median(_speed_kept(pair.stock, passes, device, audit) for _ in range(rounds))
+        statistics.median(_speed_kept(pair.stock, passes, device, audit) for _ in turns)
         for audit in (False, True)
     ]
     seconds = times["stock"], times["attached"]
