@@ -80,6 +80,7 @@ _SUBPACKAGES = ("compat", "distributed", "gate", "hub")
 _saved_programs.prepare()
 if _os.environ.get("HOTSHOE_WATCH"):
     _import_module("hotshoe.observe.processes").join_watches()
+    _import_module("hotshoe.compat._failures").report_failures()
 
 if not _TYPE_CHECKING:
 

@@ -1,9 +1,12 @@
 """The attention functions of both generations against the oracle, with their gradients."""
 
+import collections
 import inspect
+import warnings
 from itertools import pairwise
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 
@@ -307,7 +310,13 @@ def test_empty_inputs():
 
 def test_what_cannot_be_honoured_raises():
     q, k, v = tensors()
+    fp8 = q.to(torch.float8_e4m3fn), k.to(torch.float8_e5m2), v.to(torch.float8_e5m2)
     for code, call in [
+        ("fp8", lambda: fa3.flash_attn_func(*fp8)),
+        ("fp8", lambda: fa3.flash_attn_varlen_func(*fp8, None, None, None, None)),
+        ("fp8", lambda: fa3.flash_attn_with_kvcache(q, *fp8[1:])),
+        ("fp8", lambda: fa3.flash_attn_qkvpacked_func(fp8[0], num_heads_q=2)),
+        ("fp8", lambda: fa3._flash_attn_forward(*fp8)),
         (
             "dropout",
             lambda: fa2._flash_attn_forward(q, k, v, 0.1, 1, False, -1, -1, 0, None, False),
@@ -343,6 +352,58 @@ def test_a_malformed_pack_is_named(changes, message):
     given |= dict(cu_seqlens_q=CU_Q, cu_seqlens_k=CU_K, max_seqlen_q=7, max_seqlen_k=8)
     with pytest.raises(hotshoe.InputError, match=message):
         fa3.flash_attn_varlen_func(**given | changes)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "misplaced"),
+    [
+        (fa3._flash_attn_forward, [*[None] * 19, 0.25, False, (-1, -1)], "v_descale is 0.25"),
+        (fa3._flash_attn_forward, [*[None] * 20, 0.25, False, (4, 0)], "window_size_left is"),
+        (fa3._flash_attn_backward, [*[None] * 12, 0.25, False, (4, 0)], "window_size_left is"),
+        (fa3.flash_attn_func, [0.25, True, (4, 0)], "qv is"),
+        (fa3.flash_attn_func, [0.0, 0.25], "causal is 0.25"),  # FlashAttention 2's order
+        (fa3.flash_attn_varlen_func, [CU_Q, CU_K, 7, 8, 0.25, True], "seqused_q is 0.25"),
+    ],
+)
+def test_the_order_of_another_release_is_named(function, arguments, misplaced):
+    with (
+        hotshoe.record() as log,
+        pytest.raises(hotshoe.UnsupportedError, match=misplaced) as caught,
+    ):
+        function(*tensors(), *arguments)
+    assert (codes(caught), log.receipts) == ({"api-changed"}, [])
+    assert "--only fa2" in str(caught.value)
+
+
+def test_taking_one_result_for_the_older_pair_warns():
+    q, k, v = tensors()  # Its batch of two unpacks without an error.
+
+    def attend():
+        return fa3.flash_attn_func(q, k, v)
+
+    with pytest.warns(UserWarning, match="--only fa2") as caught:  # noqa: PT031
+        _out, _lse = attend()
+        fa3.flash_attn_func(q, k, v)[0]
+    assert [it.filename for it in caught] == [__file__] * 2
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        _out, _lse = fa3.flash_attn_func(q, k, v, return_attn_probs=True)
+        fa3.flash_attn_func(q[:1], k[:1], v[:1])[0]
+        attend()[:, 0]
+        fa2.flash_attn_func(q, k, v)[0]
+
+
+@pytest.mark.parametrize("module", [fa2, fa3])
+@pytest.mark.parametrize("form", [torch.tensor, numpy.array, collections.UserList])
+def test_a_window_may_be_anything_that_the_original_can_index(module, form):
+    q, k, v = tensors()
+    expected = flash_oracle.batch(q, k, v, window_size=(3, 1))[0]
+    with hotshoe.use("cpu"), hotshoe.record() as log:
+        for function in (module.flash_attn_func, module.flash_attn_with_kvcache):
+            assert_close(function(q, k, v, window_size=form([3, 1])), expected)
+    assert {(it.provider, it.options["window_size"]) for it in log.receipts} == {("cpu", (3, 1))}
+    with pytest.raises(hotshoe.InputError, match="must be a pair"):
+        module.flash_attn_func(q, k, v, window_size=form([3, 1, 2]))
 
 
 def test_malformed_stacks_and_slopes_are_named():

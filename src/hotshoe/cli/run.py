@@ -24,6 +24,7 @@ def run(
     ] = False,
 ) -> None:
     """Run a Python program whose flash_attn imports lead to hotshoe, then print its receipts."""
+    from hotshoe.compat._failures import explanations
     from hotshoe.compat._importing import python_path
     from hotshoe.observe import launch
     from hotshoe.observe.audit import checked_limit
@@ -37,8 +38,11 @@ def run(
         names.parse(backend)
         environment["HOTSHOE_BACKEND"] = backend
     status, log = launch.run(command, environment, limit=checked_limit(False))
-    for line in gaps(list(log._remarks)) if as_json else str(log).splitlines():
+    remarks = list(log._remarks)
+    for line in gaps(remarks) if as_json else str(log).splitlines():
         typer.echo(f"hotshoe: {line}", err=True)
+    for cause in explanations(remarks) if status else ():
+        typer.echo(f"hotshoe: the program failed at {cause}", err=True)
     if as_json:
         typer.echo(f"\n{receipts_json(status, log.receipts)}", err=True)
     raise typer.Exit(status)

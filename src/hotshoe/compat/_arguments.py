@@ -1,10 +1,12 @@
 """Checks and converts the arguments that FlashAttention has and hotshoe's own calls lack."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from hotshoe import _torch
 from hotshoe.core import layout
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
 from hotshoe.core.layout import Layout
@@ -16,26 +18,37 @@ def refuse_dropout(dropout_p: float) -> None:
     """For the passes that stand alone, whose `rng_state` no provider would understand."""
     if dropout_p:
         message = f"dropout_p is {dropout_p}, in a forward or backward pass that stands alone"
-        _refuse("unsupported-dropout", message, "call flash_attn_func or flash_attn_varlen_func")
+        refuse("unsupported-dropout", message, "call flash_attn_func or flash_attn_varlen_func")
 
 
-def refuse_descales(*descales: Tensor | None) -> None:
-    given = [f"{side}_descale" for side, it in zip("qkv", descales, strict=True) if it is not None]
+def refuse_fp8(inputs: Sequence[object], descales: Sequence[Tensor | None]) -> None:
+    dtypes = [it.dtype for it in inputs if isinstance(it, Tensor) and it.is_floating_point()]
+    given = [f"{it} inputs" for it in dtypes if it.itemsize == 1][:1]
+    given += [f"{side}_descale" for side, it in zip("qkv", descales, strict=True) if it is not None]
     if given:
-        fix = "cast q, k and v to bfloat16, and multiply the descales into them"
-        _refuse("unsupported-fp8", f"the call has {', '.join(given)}, and hotshoe has no fp8", fix)
+        fix = "cast q, k and v to bfloat16, and multiply any descales into them"
+        refuse("unsupported-fp8", f"the call has {', '.join(given)}, and hotshoe has no fp8", fix)
 
 
 def refuse_tracing() -> None:
     """Stop `torch.jit.trace` in code that reads lengths on the host."""
     if torch.jit.is_tracing():
         message = "this call reads lengths on the host, and a trace would keep these for every call"
-        _refuse("unsupported-trace", message, "use torch.compile, or call it eagerly")
+        refuse("unsupported-trace", message, "use torch.compile, or call it eagerly")
 
 
-def _refuse(code: str, message: str, fix: str) -> NoReturn:
+def refuse(code: str, message: str, fix: str) -> NoReturn:
     reason = Reason(code, message, fix)
     raise UnsupportedError("hotshoe's stand-in for FlashAttention cannot run this call", [reason])
+
+
+def as_pair(window_size: object) -> object:
+    """FlashAttention only indexes its window, so a tensor, an array or any sequence will do."""
+    if window_size is None or isinstance(window_size, (tuple, list, str, bytes)):
+        return window_size
+    if getattr(window_size, "shape", None) == (2,):
+        return window_size.tolist()  # type: ignore[attr-defined]
+    return list(window_size) if isinstance(window_size, Sequence) else window_size
 
 
 def unstacked(name: str, stack: Tensor, ndim: int) -> tuple[Tensor, ...]:
@@ -88,6 +101,14 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch
 def is_readable(tensor: Tensor) -> bool:
     """Say whether its values can be read without a GPU synchronisation or a graph break."""
     return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.is_cpu
+
+
+def check_all(holds: Tensor, message: str) -> None:
+    """Raise unless every value is true. On a GPU or in a graph, the error comes from torch."""
+    if not is_readable(holds):
+        _torch.assert_async(holds.all(), message)
+    elif not holds.all():
+        raise InputError(message)
 
 
 class Pack(NamedTuple):

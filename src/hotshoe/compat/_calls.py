@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.compat._arguments import Pack, check_shape, refuse_tracing
+from hotshoe.compat._arguments import Pack, as_pair, check_shape, refuse_tracing
 from hotshoe.core import layout, stand_in, visibility
 from hotshoe.core.call import Call, Result, checked_call
 from hotshoe.core.errors import InputError
@@ -36,6 +36,7 @@ class Options:
     ) -> None:
         self.alibi_slopes, self.attention_chunk, self.has_qv = alibi_slopes, attention_chunk, has_qv
         self.native = {name: bool(it) if name in _FLAGS else it for name, it in native.items()}
+        self.native["window_size"] = as_pair(native.get("window_size"))
 
     def needs_mask(self) -> bool:
         """Say whether an option may have to be built as a mask, which packed calls do not take."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.compat import _calls, _kv_cache
-from hotshoe.compat._arguments import check_shape, checked_pack, refuse_descales, split_qkv
+from hotshoe.compat import _calls, _kv_cache, _older_fa3
+from hotshoe.compat._arguments import check_shape, checked_pack, refuse_fp8, split_qkv
 from hotshoe.compat._calls import Options
 from hotshoe.compat._kv_cache import Cache, NewTokens
 from hotshoe.core.errors import InputError
@@ -45,14 +45,17 @@ def flash_attn_func(
     that sees no key. `qv` adds `qv . v` to each score. `attention_chunk` keeps each query within
     its own chunk of that many positions.
     """
-    refuse_descales(q_descale, k_descale, v_descale)
+    _older_fa3.check_order(
+        causal, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale
+    )
+    refuse_fp8((q, k, v, qv), (q_descale, k_descale, v_descale))
     options = Options(
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
         attention_chunk=attention_chunk, has_qv=qv is not None,
         deterministic=deterministic, return_lse=return_attn_probs,
     )  # fmt: skip
     out, lse = _calls.attend(_with_qv(q, qv, v), k, v, options)
-    return out if lse is None else (out, lse)
+    return _older_fa3.noted(out) if lse is None else (out, lse)
 
 
 def flash_attn_qkvpacked_func(
@@ -88,7 +91,8 @@ def flash_attn_varlen_func(
 
     Only each sequence's first `seqused` tokens count. A q or k without offsets is a padded batch.
     """
-    refuse_descales(q_descale, k_descale, v_descale)
+    _older_fa3.check_order(causal, seqused_q=seqused_q, seqused_k=seqused_k, qv=qv)
+    refuse_fp8((q, k, v, qv), (q_descale, k_descale, v_descale))
     options = Options(
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
         attention_chunk=attention_chunk, has_qv=qv is not None,
@@ -97,7 +101,7 @@ def flash_attn_varlen_func(
     offsets = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     pack = checked_pack(q, k, *offsets, seqused_q=seqused_q, seqused_k=seqused_k)
     out, lse = _calls.attend(_with_qv(q, qv, v), k, v, options, pack)
-    return out if lse is None else (out, lse)
+    return _older_fa3.noted(out) if lse is None else (out, lse)
 
 
 def flash_attn_with_kvcache(
@@ -118,7 +122,8 @@ def flash_attn_with_kvcache(
     It returns `out`, or `out`, `lse` and two empty tensors. As in the original, there is no
     backward pass.
     """
-    refuse_descales(q_descale, k_descale, v_descale)
+    _older_fa3.check_order(causal, qv=qv, v_descale=v_descale)
+    refuse_fp8((q, k_cache, v_cache, k, v, qv), (q_descale, k_descale, v_descale))
     options = Options(
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
         attention_chunk=attention_chunk, has_qv=qv is not None, return_lse=return_softmax_lse,
@@ -185,7 +190,8 @@ def _flash_attn_forward(
     num_splits: int = 1, pack_gqa: bool | None = None, sm_margin: int = 0,
 ) -> _Forward:  # fmt: skip
     """Run a dense, packed or cached call, and return `out`, `lse` and two empty tensors."""
-    refuse_descales(q_descale, k_descale, v_descale)
+    _older_fa3.check_order(causal, window_size_left, k_new=k_new, v_descale=v_descale)
+    refuse_fp8((q, k, v, k_new, v_new, qv), (q_descale, k_descale, v_descale))
     options = Options(
         softmax_scale=softmax_scale, causal=causal, softcap=softcap,
         window_size=(window_size_left, window_size_right), return_lse=True,
@@ -228,6 +234,8 @@ def _flash_attn_backward(
     deterministic: bool = False, sm_margin: int = 0,
 ) -> Tensor:  # fmt: skip
     """Fill `dq`, `dk` and `dv`, and return each row's `sum(out * dout)`."""
+    _older_fa3.check_order(is_causal, window_size_left, sequed_q=sequed_q, dq=dq, dv=dv)
+    refuse_fp8((q, k, v), (None, None, None))
     options = Options(
         softmax_scale=softmax_scale, causal=is_causal, softcap=softcap,
         window_size=(window_size_left, window_size_right), deterministic=deterministic,

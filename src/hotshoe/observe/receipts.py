@@ -99,8 +99,9 @@ class Remark(NamedTuple):
     asked      the program asked for the kernel `subject`; `detail` is the error that it got
     installed  the program could have imported the provider `subject`
     python     the Python `subject` imported torch
+    failed     an error ended a child of the process `detail`; `subject` is its cause, if known
     """
 
-    code: Literal["fault", "unseen", "unread", "softmax", "asked", "installed", "python"]
+    code: Literal["fault", "unseen", "unread", "softmax", "asked", "installed", "python", "failed"]
     subject: str
     detail: str = ""

@@ -3,13 +3,19 @@
 Ring attention packages call the private forward and backward passes, and inspect their parameters.
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from hotshoe.compat import _calls, _kv_cache
-from hotshoe.compat._arguments import checked_integers, checked_pack, refuse_dropout, unstacked
+from hotshoe.compat._arguments import (
+    checked_integers,
+    checked_pack,
+    refuse,
+    refuse_dropout,
+    unstacked,
+)
 from hotshoe.compat._calls import Options
 from hotshoe.compat._kv_cache import Cache, NewTokens
 from hotshoe.compat._probabilities import Attend, with_probabilities
@@ -259,6 +265,14 @@ _wrapped_flash_attn_forward = _flash_attn_forward
 _wrapped_flash_attn_backward = _flash_attn_backward
 _wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
 _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
+
+
+def _get_block_size_n(
+    device: torch.device, head_dim: int, is_dropout: bool, is_causal: bool
+) -> NoReturn:
+    """FlashAttention's tests import it, to normalise dropout's weights a block at a time."""
+    message = "_get_block_size_n describes FlashAttention's own kernel, which is not running"
+    refuse("unsupported-call", message, "use dropout's weights as they are: they are normalised")
 
 
 def _attend_to_pages(
