@@ -42,11 +42,13 @@ def written_in(file):
     for name, function in APPLIED.items():
         if f"{function}.forward" in found:
             found[name] = found[f"{function}.forward"].removeprefix("ctx, ")
+    if "SwiGLUFunction.forward" in found:  # Its kernels are C++ in strings.
+        found |= dict(swiglu_fwd="x, y", swiglu_bwd="x, y, g")
     return found
 
 
 def offered_by(module):
-    private = [name for name in vars(module) if name.startswith(("_flash_", "_wrapped_"))]
+    private = [it for it in vars(module) if it.startswith(("_flash_", "_wrapped_", "_get_"))]
     for name in (*module.__all__, *private):
         item = getattr(module, name)
         if inspect.isclass(item):
@@ -57,20 +59,20 @@ def offered_by(module):
 
 def test_every_signature_equals_the_originals():
     source = real_packages.fa2_source() / "flash_attn"
-    fa2 = {}
-    for file in ("flash_attn_interface", "bert_padding", "layers/rotary", "ops/triton/rotary"):
-        fa2 |= written_in(source / f"{file}.py")
+    fa2 = written_in(source / "flash_attn_interface.py")
     fa3 = written_in(lanes.overlay("fa3-fwd", "fa3-fwd==0.0.3") / "fa3_fwd_interface.py")
     compared = set()
-    for generation, originals in (("fa2", fa2), ("fa3", fa3)):
-        for source_name in filter(None, stand_in.MODULES[generation].values()):
+    for generation, names in stand_in.MODULES.items():
+        for source_name in filter(None, names.values()):
             module = importlib.import_module(f"hotshoe.compat.{source_name}")
             for function in offered_by(module) if hasattr(module, "__all__") else ():
+                file = function.__module__.removeprefix("hotshoe.compat.").replace(".", "/")
+                originals = fa3 if generation == "fa3" else written_in(source.parent / f"{file}.py")
                 parameters = inspect.signature(function).parameters.values()
                 ours = ", ".join(str(it.replace(annotation=it.empty)) for it in parameters)
                 assert ours == originals[function.__qualname__], function
                 compared.add(function)
-    assert len(compared) == 35
+    assert len(compared) == 83
     public = {name for name in (*fa2, *fa3) if name.startswith("flash_attn_")}
     assert public <= {function.__name__ for function in compared}
 
@@ -125,6 +127,17 @@ def test_rotary_layers_equal_the_originals(both, interleaved, scale_base):
         )
 
     torch.testing.assert_close(*map(results, both("flash_attn.layers.rotary")))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton has no wheel for it")
+def test_the_norm_and_the_loss_equal_the_originals_kernels():
+    # That interpreter needs a NumPy that still takes an array of one value for an integer.
+    triton = lanes.overlay("triton-interpreter", "triton==3.5.1", "numpy==2.2.6")
+    script = Path(__file__).with_name("triton_kernels.py")
+    environment = os.environ | dict(PYTHONPATH=str(triton), TRITON_INTERPRET="1")
+    subprocess.run(
+        [sys.executable, script, real_packages.fa2_source()], env=environment, check=True
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")

@@ -68,18 +68,18 @@ def test_imports_and_metadata_lead_to_ours():
     assert importlib.metadata.version("flash-attn") == "2.8.3.post2+hotshoe"
     assert importlib.metadata.version("flash_attn_3") == "3.0.0+hotshoe"
     assert not hasattr(flash_attn, "flash_attn_unpadded_func")
-    with pytest.raises(ImportError, match=r"hotshoe.compat.flash_attn.bert_padding\.py"):
-        from flash_attn.bert_padding import IndexFirstAxis  # noqa: F401
 
 
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("from flash_attn.ops.rms_norm import rms_norm", "no fused norms"),
-        ("from flash_attn.ops.triton import layer_norm", "no fused norms"),
-        ("import flash_attn.ops.fused_dense", "no fused MLP"),
+        ("from flash_attn.ops.triton import mlp", "no Triton MLP"),
+        ("from flash_attn.bert_padding import IndexFirstAxis", "'IndexFirstAxis' .* not offer"),
+        ("from flash_attn import flash_attn_unpadded_func", "stand-in here and does not offer"),
+        ("from flash_attn.ops.fused_dense import fused_dense_cuda", "does not offer"),
+        ("import flash_attn_2_cuda", "none of its compiled extensions"),
+        ("import dropout_layer_norm", "none of its compiled extensions"),
         ("from flash_attn.modules.mlp import FusedMLP", "no model code"),
-        ("from flash_attn.losses.cross_entropy import CrossEntropyLoss", "no fused losses"),
         ("import flash_attn.cute", "No module named 'flash_attn.cute'"),
     ],
 )
@@ -88,6 +88,30 @@ def test_what_is_not_offered_says_so_and_import_guards_catch_it(statement, messa
     with pytest.raises(ModuleNotFoundError, match=message):
         exec(statement, {})
     assert importlib.util.find_spec("flash_attn_interface") is None
+
+
+def test_an_extension_is_explained_only_if_it_is_absent_and_stood_in_for(tmp_path, monkeypatch):
+    compat.install("fa3")
+    for name in ("flash_attn_3._C", "flash_attn_3_cuda"):
+        assert importlib.util.find_spec(name) is None
+        with pytest.raises(hotshoe.HotshoeError, match="compiled extensions") as caught:
+            importlib.import_module(name)
+        assert caught.value.name == name
+    with pytest.raises(ModuleNotFoundError, match=r"^No module named 'flash_attn_2_cuda'$"):
+        importlib.import_module("flash_attn_2_cuda")
+    with stand_in.bypassed(), pytest.raises(ModuleNotFoundError, match=r"_cuda'$"):
+        importlib.import_module("flash_attn_3_cuda")
+    (tmp_path / "flash_attn_3_cuda.py").write_text("is_real = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.import_module("flash_attn_3_cuda").is_real
+
+
+def test_the_block_size_imports_and_is_refused():
+    compat.install()
+    from flash_attn.flash_attn_interface import _get_block_size_n
+
+    with pytest.raises(hotshoe.UnsupportedError, match="they are normalised"):
+        _get_block_size_n(torch.device("cpu"), 64, True, False)
 
 
 @pytest.mark.parametrize("imported", [False, True])

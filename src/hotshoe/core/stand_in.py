@@ -23,7 +23,9 @@ MODULES: dict[str, dict[str, str | None]] = {
         f"flash_attn{part}": f"flash_attn{part}"
         for part in (
             *("", ".flash_attn_interface", ".bert_padding", ".layers", ".layers.rotary"),
-            *(".ops", ".ops.triton", ".ops.triton.rotary"),
+            *(".ops", ".ops.activations", ".ops.fused_dense", ".ops.layer_norm", ".ops.rms_norm"),
+            *(".ops.triton", ".ops.triton.cross_entropy", ".ops.triton.layer_norm"),
+            *(".ops.triton.rotary", ".losses", ".losses.cross_entropy"),
         )
     },
     "fa3": {

@@ -1,1 +1,1 @@
-"""The rotary embedding is the only one of FlashAttention's fused ops that is offered."""
+"""FlashAttention's fused ops, in plain torch."""

@@ -1,0 +1,1 @@
+"""FlashAttention's losses, in plain torch."""
