@@ -28,6 +28,17 @@ class Attention(nn.Module):
         return functional.scaled_dot_product_attention(2 * x, x.flip(2), x)
 
 
+class Faint(nn.Module):
+    """Attention makes only this share of its output."""
+
+    def __init__(self, share=1e-4):
+        super().__init__()
+        self.attention, self.share = Attention(), share
+
+    def forward(self, x):
+        return x + self.share * self.attention(x)
+
+
 class Toy:
     """A pipeline of two components, whose 16 x 16 image is made of attention's output."""
 
@@ -51,6 +62,20 @@ def attached(backend, toy=None, **options):
     toy = toy or Toy()
     hotshoe.attach(toy, backend, **options)
     return toy
+
+
+def with_latents(toy, images=True):
+    """The committed baselines depend on this, on `prompted` and on `Toy`."""
+
+    def side(seed):
+        made = toy(seed)
+        return hotshoe.gate.Output(made if images else None, made[..., :4, :].logit(0.01))
+
+    return side
+
+
+def prompted(side):
+    return lambda seed, prompt: side(seed + 100 * len(prompt))
 
 
 def qwen_image(pipeline, masked=True):

@@ -77,6 +77,57 @@ def test_a_failure_exits_with_1_and_names_the_call(run):
     assert "unet.mid_block.attentions.0" in out
 
 
+def test_a_baseline_passes_and_fails_on_a_bug_and_on_another_kernel(run, tmp_path):
+    line, golden = "--device cpu --backend cpu --steps 2", tmp_path / "golden"
+    status, out, _ = run(f"{line} --seeds 7,5 --save-baseline", golden)
+    assert (status, "the baseline was saved to" in out) == (0, True), out
+    status, out, _ = run(f"{line} --json --baseline", golden)
+    report = json.loads(out)
+    assert (status, report["changes"], report["baseline"]) == (0, [], str(golden))
+    found = [(it["provider"], it["calls"]) for (it,) in report["kernels"].values()]
+    assert found == [("cpu", 2 * 4), ("cpu", 2 * 3)]  # steps, runs
+    with models.planted("scale x1.05"):
+        status, out, _ = run(f"{line} --baseline", golden)
+    assert (status, "verdict: drift" in out) == (1, True)
+    status, out, _ = run(f"{line} --backend torch-flash --baseline", golden)
+    assert (status, "verdict: wrong-kernel" in out) == (1, True)
+    assert run(f"{line} --backend torch-flash --against cpu --baseline", golden)[0] == 0
+    for options, words in [
+        ("--seeds 0 --baseline", "has no seed 0"),
+        ("--prompt cat --baseline", "has no prompt 'cat': it was saved without any"),
+        ("--steps 3 --baseline", "num_inference_steps=2, and this run has num_inference_steps=3"),
+        ("--size 8 --baseline", "no width, no height, and this run has width=8, height=8"),
+        ("--save-baseline", "--overwrite"),
+    ]:
+        status, _, error = run(f"{line} {options}", golden)
+        assert (status, words in error, "loading" in error) == (2, True, False), error
+
+
+def test_with_against_the_stock_side_is_saved(run, tmp_path):
+    line = f"{ON_A_CPU} --steps 2 --seeds 0"
+    status, out, _ = run(f"{line} --json --save-baseline", tmp_path)
+    assert [it["evidence"] for it in json.loads(out)["kernels"]["reference"]] == [
+        "torch's dispatcher"
+    ]
+    status, out, _ = run(f"{line} --baseline", tmp_path)
+    assert (status, "the reference ran torch-flash and the candidate cpu" in out) == (0, True)
+
+
+def test_a_side_that_is_not_proved_exits_with_1_and_saves_nothing(run, tmp_path):
+    line = "--device cpu --backend cpu --steps 2 --seeds 0 --save-baseline"
+    with faulty_kernel(models.BUGS["scale x1.05"]):
+        status, out, _ = run(line, tmp_path / "golden", "--report", tmp_path / "page.html")
+    assert (status, "nothing was saved" in out) == (1, True)
+    assert [it.name for it in tmp_path.iterdir()] == ["page.html"]
+
+
+def test_against_none_leaves_the_stock_side_unproved(run):
+    status, out, _ = run("--device cpu --backend cpu --against none --steps 2 --seeds 0 --json")
+    report = json.loads(out)
+    assert (status, report["one_sided"]) == (0, True)
+    assert [it["provider"] for (it,) in report["kernels"].values()] == ["torch-flash", "cpu"]
+
+
 def test_a_backend_that_cannot_run_exits_with_1(run):
     status, out, error = run("--device cpu --backend fa3 --against torch-flash")
     assert (status, out) == (1, "")
@@ -97,6 +148,12 @@ def test_a_backend_that_cannot_run_exits_with_1(run):
         (f"{ON_A_CPU} --arg eta", "name=value"),
         (f"{ON_A_CPU} --steps 5000", "the stock pipeline raised ValueError"),
         (f"{ON_A_CPU} --skip vae", "vae"),
+        (f"{ON_A_CPU} --baseline a --save-baseline b", "not both"),
+        (f"{ON_A_CPU} --overwrite", "goes with --save-baseline"),
+        ("--backend cpu --against none --save-baseline a", "must prove its kernel"),
+        (f"{ON_A_CPU} --baseline nowhere", "there is no folder nowhere"),
+        (f"{ON_A_CPU} --latents-only", "give --max-latent-error"),
+        (f"{ON_A_CPU} --arg output_type=latent", "use --latents-only"),
     ],
 )
 def test_wrong_usage(run, options, words):
@@ -131,7 +188,8 @@ def test_a_text_to_image_pipeline_has_its_latents_compared():
     assert 0 < report.latent_errors[0] < 1e-3
 
 
-def test_a_prompt_and_a_size_reach_a_pipeline_with_a_text_encoder(capsys, tmp_path):
+@pytest.fixture(scope="module")
+def text_to_image(tmp_path_factory):
     torch.manual_seed(0)
     words = ["<|startoftext|>", "<|endoftext|>", "a</w>", "b</w>"]
     tokenizer = CLIPTokenizer({word: n for n, word in enumerate(words)}, [], model_max_length=8)
@@ -141,9 +199,30 @@ def test_a_prompt_and_a_size_reach_a_pipeline_with_a_text_encoder(capsys, tmp_pa
     scheduler = DDIMScheduler(steps_offset=1, clip_sample=False)
     unet = models.scale_weights(models.conditional_unet().model, {"conv_out.weight": 10})
     parts = (vae, encoder, tokenizer, unet, scheduler, None, None)
-    StableDiffusionPipeline(*parts, requires_safety_checker=False).save_pretrained(tmp_path)
+    folder = tmp_path_factory.mktemp("text to image")
+    StableDiffusionPipeline(*parts, requires_safety_checker=False).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("latents", [[], ["--latents-only", "--max-latent-error=0.01"]])
+def test_a_baseline_of_several_prompts(capsys, tmp_path, text_to_image, latents):
+    line = ["gate", text_to_image, "--device=cpu", "--backend=cpu", "--steps=2", "--size=16"]
+    saving = ["--seeds=0", "--prompt=a", "--prompt=b a", "--save-baseline", tmp_path]
+    assert command(capsys, *line, *latents, *saving)[0] == 0
+    first, second = (it.read_bytes() for it in tmp_path.glob("*.npy"))
+    assert first != second
+    assert len(list(tmp_path.glob("*.png"))) == (0 if latents else 2)
+    status, out, error = command(capsys, *line, *latents, "--baseline", tmp_path, "--json")
+    report = json.loads(out)
+    assert (status, report["prompts"]) == (0, ["a", "b a"]), out + error
+    assert [(it["prompt"], it["error"]) for it in report["latent_scores"]] == [(0, 0), (1, 0)]
+    parts = {it.partition(".")[0] for it in report["kernels"]["candidate"][0]["modules"]}
+    assert parts == {"text_encoder", "unet"} | (set() if latents else {"vae"})
+
+
+def test_a_prompt_and_a_size_reach_a_pipeline_with_a_text_encoder(capsys, text_to_image):
     options = [*ON_A_CPU.split(), "--steps=2", "--seeds=0", "--size=24x16", "--json"]
-    status, out, error = command(capsys, "gate", tmp_path, "--prompt", "a <b>", *options)
+    status, out, error = command(capsys, "gate", text_to_image, "--prompt", "a <b>", *options)
     assert status == 0, out + error
     report = json.loads(out)
     assert {check["status"] for check in report["checks"]} == {"passed"}
@@ -168,6 +247,19 @@ def test_ddpm_at_full_length(capsys, tmp_path, bug):
         _, out, _ = command(capsys, *line, tmp_path / "page.html")
     print(out)
     assert f"verdict: {'pass' if bug == 'none' else 'drift'}" in out
+
+
+@pytest.mark.slow
+def test_a_baseline_of_ddpm(capsys, tmp_path):
+    def verdict(options):
+        line = f"gate google/ddpm-cifar10-32 --device cpu --seeds 0 --json {options}".split()
+        return json.loads(command(capsys, *line, tmp_path)[1])["verdict"]
+
+    assert verdict("--backend cpu --save-baseline") == "pass"
+    assert verdict("--backend cpu --baseline") == "pass"
+    with models.planted("scale x1.05"):
+        assert verdict("--backend cpu --baseline") == "drift"
+    assert verdict("--backend torch-flash --baseline") == "wrong-kernel"
 
 
 @pytest.mark.slow

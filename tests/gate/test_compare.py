@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 import hotshoe
-from gate_sides import command
+from gate_sides import attached, command, prompted
 from hotshoe import gate
 
 COLOUR = Image.fromarray(np.random.default_rng(0).integers(0, 5, (24, 40, 3), np.uint8) * 60)
@@ -201,6 +201,33 @@ def test_receipts_prove_the_kernels(monkeypatch, compare, backends, options, ver
 
 
 @pytest.mark.parametrize(
+    ("options", "status", "words"),
+    [
+        ("--expect cpu", 0, "verdict: pass (only the candidate's kernel was checked; "),
+        ("--expect cpu --against none --skip vae", 0, "the reference's kernel is not proved"),
+        ("--expect cpu --against none --receipts-a a", 0, "verdict: pass (only the candidate's"),
+        ("--expect fa3-hub", 1, "the candidate ran cpu"),
+        ("--expect cpu --against cpu", 2, "takes --receipts-a"),
+    ],
+)
+def test_the_candidates_receipts_prove_it_alone(monkeypatch, compare, options, status, words):
+    monkeypatch.setattr("hotshoe.observe.files._SECONDS_TO_SETTLE", 0.01)
+    monkeypatch.setenv("HOTSHOE_RECEIPTS", str(Path("b").absolute()))
+    hotshoe.attention(*torch.ones(3, 1, 2, 1, 8), backend="cpu")
+    found, out, error = compare("a", "b", "--receipts-b", "b", *options.split())
+    assert (found, words in out + error) == (status, True), out + error
+
+
+@pytest.mark.parametrize(
+    ("expect", "receipts"),
+    [("cpu", (None, "b")), ((None, "cpu"), ("a", None)), (None, (None, "b"))],
+)
+def test_a_side_that_must_be_proved_needs_receipts(expect, receipts):
+    with pytest.raises(hotshoe.InputError, match="checking the kernels takes"):
+        gate.compare("a", "b", expect=expect, receipts=receipts)
+
+
+@pytest.mark.parametrize(
     "text",
     ["{", "[]", '{"version": 2}', '{"version": 1}', '{"version": 1, "receipts": [{"calls": 1}]}'],
 )
@@ -247,6 +274,18 @@ def test_the_page_holds_its_images_and_keeps_text_as_text(tmp_path):
     assert (reference.tobytes(), candidate.tobytes()) == (COLOUR.tobytes(), changed.tobytes())
     assert difference.getbbox() == (7, 3, 8, 4)
     assert len(others) == 3
+
+
+def test_the_pages_of_a_baseline_keep_text_as_text(tmp_path):
+    texts = [f"<script>{it}()</script> {{{{ 7 * 7 }}}} &amp;" for it in "abcde"]
+    folder, prompt, name, before, now = (it.replace("/", "") for it in texts)
+    side = prompted(attached("cpu"))
+    options = dict(expect="cpu", seeds=[0], prompts=[prompt])
+    gate.save_baseline(side, folder, about={name: before}, **options).save_html("saved.html")
+    gate.run(folder, side, about={name: now}, **options).save_html("used.html")
+    for page in (Page(tmp_path / "saved.html"), Page(tmp_path / "used.html")):
+        assert "script" not in page.tags
+        assert all(it in page.text for it in (folder, prompt, name, before))
 
 
 def test_a_name_cannot_steer_the_terminal(compare):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hotshoe
-from gate_sides import Attention, Mixer, Toy, attached, detail, kernels, statuses, within
+from gate_sides import Attention, Faint, Mixer, Toy, attached, detail, kernels, statuses, within
 from hotshoe import gate
 from lanes import ROOT
 
@@ -40,8 +40,8 @@ def test_stock_and_attached_reach_one_build_of_torchs_kernel(name):
     report = run(Toy(), attached(name), expect=name)
     assert report.passed, report
     assert [it.evidence for (it,) in report.kernels.values()] == ["torch's dispatcher", "receipts"]
-    ours = "torch-flash" if name == "torch-flash" else "torch-sdpa"
-    assert kernels(report) == [[("torch-flash", 4)], [(ours, 4)]]
+    assert kernels(report) == [[("torch-flash", 4)]] * 2
+    assert "torch-sdpa" not in str(report)  # one kernel has one name
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -118,15 +118,6 @@ def test_components_hold_for_a_side_that_calls_hotshoe_itself():
     report = run(a, a, expect={"denoiser": "cpu", "vae": "reference"})
     assert report.passed, report
     assert kernels(report) == [[("cpu", 4), ("reference", 2)]] * 2
-
-
-class Faint(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.attention = Attention()
-
-    def forward(self, x):
-        return x + 1e-4 * self.attention(x)
 
 
 def test_a_sensitive_vae_cannot_vouch_for_a_blind_denoiser():

@@ -70,4 +70,5 @@ def test_another_commit_is_another_build(served):
     commits, reports = served
     report = reports["other_commit"]
     assert report["verdict"] == "wrong-kernel"
+    assert [it["provider"] for it in main_kernels(report)] == ["fa3-hub"] * 2  # by either name
     assert all(commit in checks(report, "detail")["kernels"] for commit in commits)

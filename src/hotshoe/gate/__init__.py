@@ -7,13 +7,16 @@ from hotshoe.core import errors as _errors
 
 if _TYPE_CHECKING:
     from hotshoe.gate.metrics import latent_error, psnr, ssim
-    from hotshoe.gate.report import Check, Kernel, Report, Score
-    from hotshoe.gate.runner import Output, run
+    from hotshoe.gate.report import Check, Kernel, LatentScore, NotSavedError, Report, Score
+    from hotshoe.gate.runner import run, save_baseline
     from hotshoe.gate.saved import compare
+    from hotshoe.gate.sides import Output
 
 __all__ = [
     "Check",
     "Kernel",
+    "LatentScore",
+    "NotSavedError",
     "Output",
     "Report",
     "Score",
@@ -21,17 +24,21 @@ __all__ = [
     "latent_error",
     "psnr",
     "run",
+    "save_baseline",
     "ssim",
 ]
 
 # These load on first use: pytest imports this package in every project that has hotshoe.
 _HOMES = {
     **dict.fromkeys(("latent_error", "psnr", "ssim"), "metrics"),
-    **dict.fromkeys(("Check", "Kernel", "Report", "Score"), "report"),
-    **dict.fromkeys(("Output", "run"), "runner"),
+    **dict.fromkeys(
+        ("Check", "Kernel", "LatentScore", "NotSavedError", "Report", "Score"), "report"
+    ),
+    **dict.fromkeys(("run", "save_baseline"), "runner"),
+    "Output": "sides",
     "compare": "saved",
 }
-_EXTRA = ("PIL", "jinja2", "numpy", "torchmetrics")
+_EXTRA = ("PIL", "jinja2", "numpy", "pydantic", "torchmetrics")
 
 if not _TYPE_CHECKING:
 

@@ -1,8 +1,9 @@
 """SSIM and PSNR as vLLM-Omni's accuracy tests take them, and the thresholds on them."""
 
+import decimal
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,17 @@ from torchmetrics.functional.image import (
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import shown
 from hotshoe.gate.images import SSIM_RADIUS, Frame, check_alike, frames_of
-from hotshoe.gate.report import Check, Score, judged, lowest
+from hotshoe.gate.report import Check, LatentScore, Score, judged, lowest, rank
 from hotshoe.observe.receipts import counted
 
 _PIXELS_IN_BAND = 512 * 512
+# For each threshold, how far a value is from that of equal outputs.
+_DISTANCES: dict[str, Callable[[float], float]] = {
+    "min_ssim": lambda ssim: 1 - ssim,
+    "min_psnr": lambda psnr: 10 ** (-psnr / 20),
+    "max_latent_error": lambda error: error,
+}
+_MARGIN = 1.25  # a threshold between closer distances would flip from one run to the next
 
 
 def ssim(a: object, b: object) -> float:
@@ -53,9 +61,45 @@ def latents_of(latents: object, owner: str) -> Tensor:
     return latents.detach().to("cpu", copy=True)
 
 
-def scored(source: int | str, a: list[Frame], b: list[Frame]) -> list[Score]:
+def scored(
+    source: int | str, a: list[Frame], b: list[Frame], prompt: int | None = None
+) -> list[Score]:
     pairs = enumerate(zip(a, b, strict=True))
-    return [Score(source, index, _ssim(*pair), _psnr(*pair)) for index, pair in pairs]
+    return [Score(source, index, _ssim(*pair), _psnr(*pair), prompt) for index, pair in pairs]
+
+
+@dataclass(frozen=True)
+class Measures:
+    """How close some outputs are to others."""
+
+    scores: tuple[Score, ...] = ()
+    latents: tuple[LatentScore, ...] = ()
+
+    @classmethod
+    def joined(cls, parts: Iterable["Measures"]) -> "Measures":
+        parts = list(parts)
+        scores = tuple(it for part in parts for it in part.scores)
+        return cls(scores, tuple(it for part in parts for it in part.latents))
+
+    def worst(self) -> dict[str, float]:
+        """Return the worst value that each threshold would have to judge."""
+        found = {}
+        if self.scores:
+            found["min_ssim"] = lowest(self.scores).ssim
+            found["min_psnr"] = min(score.psnr for score in self.scores)
+        if self.latents:
+            found["max_latent_error"] = max(self.latents, key=_size).error
+        return found
+
+    def errors_by_seed(self) -> dict[int, float]:
+        errors = {it.source: it.error for it in self.latents}  # for the order of the seeds
+        errors |= {it.source: it.error for it in sorted(self.latents, key=_size)}
+        return {seed: error for seed, error in errors.items() if isinstance(seed, int)}
+
+    def __str__(self) -> str:
+        if self.scores:
+            return f"SSIM {_rounded_down(self.worst()['min_ssim'], 4)} or more"
+        return f"a latent error of at most {self.worst()['max_latent_error']:.2g}"
 
 
 @dataclass(frozen=True)
@@ -76,7 +120,44 @@ class Thresholds:
                 raise InputError(f"{name} must be from 0 to {highest:g}, got {shown(value)}")
             object.__setattr__(self, name, float(value))
 
-    def faults(self, scores: Sequence[Score]) -> Iterator[str]:
+    def require_limit(self, measures: Measures) -> None:
+        """Latents alone would pass whatever they hold, unless they have a limit."""
+        if not measures.scores and self.max_latent_error is None:
+            worst = max(measures.latents, key=_size)
+            raise InputError(
+                f"there are only latents to compare, so set max_latent_error: "
+                f"the error of {worst.label} is {worst.error:.2g}"
+            )
+
+    def faults(self, measures: Measures) -> list[str]:
+        return [*self._image_faults(measures.scores), *self._latent_faults(measures.latents)]
+
+    def rank(self, measures: Measures) -> tuple[object, ...]:
+        """Return a sort key that puts the worst measures first."""
+        of_images = min(map(rank, measures.scores), default=(1.0, math.inf))
+        return not self.faults(measures), of_images, -max(map(_size, measures.latents), default=0)
+
+    def check_images(self, scores: Sequence[Score], other_faults: Sequence[str] = ()) -> Check:
+        if not scores:
+            return Check("images", "not-run", "there are only latents")
+        worst = lowest(scores)
+        summary = (
+            f"the worst of {counted(len(scores), 'image')} has SSIM {worst.ssim:.4f} "
+            f"({worst.label}), and {self.min_ssim:.12g} is needed"
+        )
+        return judged("images", [*self._image_faults(scores), *other_faults], summary)
+
+    def check_latents(self, latents: Sequence[LatentScore]) -> Check:
+        if not latents:
+            return Check("latents", "not-run", "this check needs latents from both sides")
+        error, limit = max(latents, key=_size).error, self.max_latent_error
+        bound = "no limit is set" if limit is None else f"{limit:g} is allowed"
+        summary = f"all are finite; the largest relative error is {error:.2g}, and {bound}"
+        return judged("latents", self._latent_faults(latents), summary)
+
+    def _image_faults(self, scores: Sequence[Score]) -> Iterator[str]:
+        if not scores:
+            return
         worst, coarsest = lowest(scores), min(scores, key=lambda score: score.psnr)
         if math.isnan(worst.ssim):
             yield f"{worst.label} is not finite"
@@ -86,25 +167,45 @@ class Thresholds:
         if self.min_psnr is not None and coarsest.psnr < self.min_psnr:
             yield f"PSNR is {_under(coarsest.psnr, self.min_psnr, 2)} at {coarsest.label}"
 
-    def latent_faults(self, seed: int, error: float | None) -> Iterator[str]:
-        limit = self.max_latent_error
-        if error is not None and math.isnan(error):
-            yield f"the latents of seed {seed} are not finite"
-        elif error is not None and limit is not None and error > limit:
-            yield f"the latents' error is {error:.3g}, over {limit:g}, at seed {seed}"
+    def _latent_faults(self, latents: Sequence[LatentScore]) -> Iterator[str]:
+        if not latents:
+            return
+        worst, limit = max(latents, key=_size), self.max_latent_error
+        if math.isnan(worst.error):
+            yield f"the latents of {worst.label} are not finite"
+        elif limit is not None and worst.error > limit:
+            yield f"the latents' error is {worst.error:.3g}, over {limit:g}, at {worst.label}"
 
-    def check(self, scores: Sequence[Score], other_faults: Sequence[str] = ()) -> Check:
-        worst = lowest(scores)
-        summary = (
-            f"the worst of {counted(len(scores), 'image')} has SSIM {worst.ssim:.4f} "
-            f"({worst.label}), and {self.min_ssim:g} is needed"
-        )
-        return judged("images", [*self.faults(scores), *other_faults], summary)
+
+def separating(sound: Measures, faulty: Measures) -> dict[str, float]:
+    """Return a value for each threshold that `sound` meets and `faulty` misses, if there is one."""
+    found, good = {}, sound.worst()
+    for name, bad in faulty.worst().items():
+        sign = -1 if name == "max_latent_error" else 1
+        limit = _round_number_above(sign * bad, sign * (bad + good.get(name, bad)) / 2)
+        distance = _DISTANCES[name]
+        if limit is not None and distance(bad) > _MARGIN * distance(good[name]):
+            found[name] = sign * limit
+    return found
+
+
+def _round_number_above(low: float, high: float) -> float | None:
+    """Return the first number above `low` with the fewest digits that keep it under `high`."""
+    steps = (decimal.Context(digits).next_plus(decimal.Decimal(low)) for digits in range(2, 9))
+    return next((it for it in map(float, steps) if low < it < high), None)
+
+
+def _size(latents: LatentScore) -> float:
+    return math.inf if math.isnan(latents.error) else latents.error
 
 
 def _under(value: float, threshold: float, digits: int) -> str:
     """The value is rounded down, or a near miss would read as the threshold itself."""
-    return f"{math.floor(value * 10**digits) / 10**digits:.{digits}f}, under {threshold:g},"
+    return f"{_rounded_down(value, digits)}, under {threshold:.12g},"
+
+
+def _rounded_down(value: float, digits: int) -> str:
+    return f"{np.floor(value * 10**digits) / 10**digits:.{digits}f}"
 
 
 def _paired(a: object, b: object) -> Iterator[tuple[Frame, Frame]]:

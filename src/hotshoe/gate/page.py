@@ -16,6 +16,7 @@ from torch.nn.functional import max_pool2d
 
 from hotshoe.core.errors import InputError
 from hotshoe.core.paths import user_path
+from hotshoe.gate.images import picture
 
 _LONGEST_SIDE = 1024
 _MEANINGS = {
@@ -23,7 +24,7 @@ _MEANINGS = {
     "wrong-kernel": "A side did not run the expected kernel, so the scores prove nothing.",
     "noisy": "A side differs from its own repeat by enough to cross the threshold.",
     "drift": "The two sides do not compute the same thing.",
-    "blind": "The images pass even with a bug in attention, so they prove nothing.",
+    "blind": "The outputs pass even with a bug in attention, so they prove nothing.",
 }
 
 
@@ -38,6 +39,7 @@ def save(
         meaning=_MEANINGS[report.verdict],
         figures=(_figure(*pair) for pair in pairs),
         number=_number,
+        is_saving="candidate" not in report.kernels,
     )
     try:
         # A file's name need not be valid Unicode.
@@ -56,14 +58,10 @@ def _figure(score: object, reference: Tensor, candidate: Tensor) -> dict[str, ob
     return {
         "score": score,
         "largest": largest,
-        "reference": _data_url(_picture(reference).reduce(shrink)),
-        "candidate": _data_url(_picture(candidate).reduce(shrink)),
+        "reference": _data_url(picture(reference).reduce(shrink)),
+        "candidate": _data_url(picture(candidate).reduce(shrink)),
         "difference": _data_url(ImageOps.colorize(grey, "#000000", "#fff3b0", mid="#c2366b")),
     }
-
-
-def _picture(pixels: Tensor) -> Image.Image:
-    return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
 
 
 def _data_url(image: Image.Image) -> str:

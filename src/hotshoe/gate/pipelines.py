@@ -5,6 +5,7 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from hotshoe.core.causes import error_line
 from hotshoe.core.errors import HotshoeError, InputError, Reason, UnavailableError
 from hotshoe.core.paths import user_path
-from hotshoe.gate.kernels import Expect
-from hotshoe.gate.runner import Output
+from hotshoe.gate.kernels import Expect, expect_of
+from hotshoe.gate.sides import Output
 from hotshoe.integrations import survey
 from hotshoe.integrations.attachment import attach
 from hotshoe.observe.expectation import single_name
@@ -90,85 +91,92 @@ def load(model: str, dtype: str, device: str) -> Any:
 class Sides:
     """A pipeline's two functions of a seed: `stock` runs `against`, and `attached` runs `backend`.
 
-    `skip` lists components that stay on torch's SDPA on both sides.
+    With `against=None`, the stock side runs whatever diffusers chooses. `skip` lists components
+    that stay on torch's SDPA on both sides. With `prompted`, the functions also take a prompt.
+    Without `runs_stock`, `against` is a baseline's kernel, which diffusers need not have.
     """
 
     def __init__(
         self,
         pipeline: Any,
         backend: str,
-        against: str,
+        against: str | None,
         arguments: Mapping[str, object],
         skip: Sequence[str] = (),
+        prompted: bool = False,
+        latents_only: bool = False,
+        runs_stock: bool = True,
     ) -> None:
         self._pipeline, self._backend, self._skip = pipeline, backend, skip
-        self._against, self._stock_name = single_name(against), stock_name(against)
+        self._against, self._latents_only = against, latents_only
         self._parameters = inspect.signature(pipeline.__call__).parameters
-        self._arguments = self._checked(arguments)
+        self._check_arguments([*arguments, *(["prompt"] if prompted else [])])
+        self._arguments = dict(arguments)
         with attach(pipeline, backend, skip=skip) as attachment:  # to fail before the first run
             served = attachment.backends
         parts = {name: it for name, it in pipeline.components.items() if isinstance(it, nn.Module)}
         everything = (entry for name, part in parts.items() for entry in survey.walk(part, name))
         self._modules = {path: module for path, module in everything if path in served}
-        self._check_stock_side()
+        if runs_stock and against is not None:
+            self._check_stock_side(against)
 
     @property
     def expect(self) -> Expect:
-        names = (self._against, single_name(self._backend))
-        return {"": names[0] if names[0] == names[1] else names, **dict.fromkeys(self._skip, SDPA)}
+        against = None if self._against is None else single_name(self._against)
+        return expect_of(against, single_name(self._backend), self._skip)
 
-    def stock(self, seed: int) -> Output:
+    def stock(self, seed: int, prompt: str | None = None) -> Output:
         with contextlib.ExitStack() as hooks:
-            for module in self._modules.values():
-                hooks.enter_context(_around(module, self._stock_kernel))
-            return self._generate(seed, "stock")
+            if self._against is not None:
+                kernel = partial(_stock_kernel, self._against)
+                for module in self._modules.values():
+                    hooks.enter_context(_around(module, kernel))
+            return self._generate(seed, prompt, "stock")
 
-    def attached(self, seed: int) -> Output:
+    def attached(self, seed: int, prompt: str | None = None) -> Output:
         with attach(self._pipeline, self._backend, skip=self._skip):
-            return self._generate(seed, "attached")
+            return self._generate(seed, prompt, "attached")
 
-    @contextlib.contextmanager
-    def _stock_kernel(self) -> Iterator[None]:
-        from diffusers.models.attention_dispatch import attention_backend
-
-        kernel = _TORCH_KERNELS.get(self._against)
-        only = contextlib.nullcontext() if kernel is None else sdpa_kernel(kernel)
-        with attention_backend(self._stock_name), only:
-            yield
-
-    def _check_stock_side(self) -> None:
+    def _check_stock_side(self, against: str) -> None:
         """Refuse a stock kernel that diffusers cannot load, or would not use in every module."""
         unreached = [path for path, module in self._modules.items() if not _uses_dispatcher(module)]
-        if unreached and self._against not in _TORCH_KERNELS:
+        if unreached and single_name(against) not in _TORCH_KERNELS:
             parts = list(dict.fromkeys(path.partition(".")[0] for path in unreached))
             fix = "name --against torch-flash or torch-sdpa"
             if any(path.partition(".")[0] not in parts for path in self._modules):
                 fix = f"declare that with {' '.join(f'--skip {it}' for it in parts)}, or {fix}"
             raise InputError(
                 f"stock diffusers leaves {', '.join(parts)} on torch's SDPA, "
-                f"not on {self._against}: {fix}"
+                f"not on {single_name(against)}: {fix}"
             )
         try:
-            with self._stock_kernel():
+            with _stock_kernel(against):
                 pass
         except Exception as error:
             fix = "`hotshoe doctor` may say why; or name another kernel with --against"
             reason = Reason("import-failed", error_line(error), fix)
-            raise UnavailableError(f"diffusers cannot load {self._stock_name}", [reason]) from error
+            raise UnavailableError(
+                f"diffusers cannot load {stock_name(against)}", [reason]
+            ) from error
 
-    def _checked(self, arguments: Mapping[str, object]) -> dict[str, object]:
+    def _check_arguments(self, names: Sequence[str]) -> None:
         kind = type(self._pipeline).__name__
         if "generator" not in self._parameters:
             raise InputError(f"{kind} takes no generator, so it cannot be given a seed")
         taken = [name for name in self._parameters if name not in (*_RESERVED_ARGUMENTS, "kwargs")]
-        for name in arguments:
+        if "output_type" in names:
+            raise InputError("the gate sets output_type itself: for latents, use --latents-only")
+        for name in names:
             if name not in taken:
                 raise InputError(f"{kind} cannot be given {name}; it takes {', '.join(taken)}")
-        if "prompt" in taken and not {"prompt", "prompt_embeds"} & arguments.keys():
+        if "prompt" in taken and not {"prompt", "prompt_embeds"} & set(names):
             raise InputError(f"{kind} needs --prompt")
-        return dict(arguments)
+        if names.count("prompt") > 1:
+            raise InputError("give the prompt with --prompt or with --arg, and not with both")
+        if self._latents_only and "output_type" not in self._parameters:
+            raise InputError(f"{kind} takes no output_type, so it cannot be asked for latents")
 
-    def _generate(self, seed: int, side: str) -> Output:
+    def _generate(self, seed: int, prompt: str | None, side: str) -> Output:
         last: dict[str, Any] = {}
 
         def keep(pipeline: object, step: int, time: object, tensors: dict[str, Any]) -> object:
@@ -177,15 +185,30 @@ class Sides:
 
         generator = torch.Generator().manual_seed(seed)
         # Ask for tensors, since a PIL image shows NaN as black, and NumPy has no bfloat16.
-        own = dict(output_type="pt", generator=generator, callback_on_step_end=keep)
-        given = {name: it for name, it in own.items() if name in self._parameters}
+        form = "latent" if self._latents_only else "pt"
+        own = dict(output_type=form, generator=generator, callback_on_step_end=keep, prompt=prompt)
+        given = {
+            name: it for name, it in own.items() if name in self._parameters and it is not None
+        }
         try:
             result = self._pipeline(**self._arguments, **given)
         except HotshoeError:
             raise
         except Exception as error:
             raise InputError(f"the {side} pipeline raised {error_line(error)}") from error
+        if self._latents_only:
+            return Output(latents=result[0])
         return Output(result[0], last.get("latents"))
+
+
+@contextlib.contextmanager
+def _stock_kernel(against: str) -> Iterator[None]:
+    from diffusers.models.attention_dispatch import attention_backend
+
+    kernel = _TORCH_KERNELS.get(single_name(against))
+    only = contextlib.nullcontext() if kernel is None else sdpa_kernel(kernel)
+    with attention_backend(stock_name(against)), only:
+        yield
 
 
 def _require(package: str) -> None:

@@ -8,10 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from hotshoe.core.errors import HotshoeError, InputError
 from hotshoe.observe.receipts import counted
 
 SIDES = ("reference", "candidate")
+ONE_SIDED = "only the candidate's kernel was checked"
 _NOTES_SHOWN = 20
+_PAIRS_KEPT = 12  # the worst pairs, which the page shows
 
 Verdict = Literal["wrong-kernel", "noisy", "drift", "blind", "pass"]
 
@@ -60,11 +63,25 @@ class Score:
     index: int  # in the batch, or among the frames
     ssim: float
     psnr: float
+    prompt: int | None = None  # its place in `Report.prompts`
 
     @property
     def label(self) -> str:
-        source = f"seed {self.source}" if isinstance(self.source, int) else self.source
+        source = label_of(self.source, self.prompt)
         return f"{source}, image {self.index}" if self.index else source
+
+
+@dataclass(frozen=True)
+class LatentScore:
+    """The relative error of the candidate's latents. NaN if either side's are not finite."""
+
+    source: int | str  # the seed, or the file
+    error: float
+    prompt: int | None = None  # its place in `Report.prompts`
+
+    @property
+    def label(self) -> str:
+        return label_of(self.source, self.prompt)
 
 
 class Pair(NamedTuple):
@@ -86,10 +103,16 @@ class Report:
     scores: tuple[Score, ...]
     kernels: Mapping[str, tuple[Kernel, ...]]  # by side
     thresholds: Mapping[str, float | None]
-    latent_errors: Mapping[int, float] = field(default_factory=dict)  # by seed
+    latent_errors: Mapping[int, float] = field(default_factory=dict)  # each seed's worst
     about: dict[str, str] = field(default_factory=dict)
     _pairs: tuple[Pair, ...] = field(default=(), compare=False)
     not_compared: tuple[str, ...] = ()  # a sentence for each thing that the verdict leaves out
+    prompts: tuple[str, ...] = ()
+    latent_scores: tuple[LatentScore, ...] = ()
+    one_sided: bool = False  # the reference did not have to prove its kernel
+    would_see: Mapping[str, float] = field(default_factory=dict)  # thresholds, if it is blind
+    baseline: str | None = None  # the folder that was the reference, or was to be saved
+    changes: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # the baseline's, and now
 
     @property
     def verdict(self) -> Verdict:
@@ -106,6 +129,8 @@ class Report:
 
     @property
     def worst(self) -> Score:
+        if not self.scores:
+            raise InputError("this report has no images: see its latent_scores")
         return lowest(self.scores)
 
     def to_dict(self) -> dict[str, Any]:
@@ -117,19 +142,30 @@ class Report:
             "thresholds": dict(self.thresholds),
             "checks": [asdict(check) for check in self.checks],
             "not_compared": list(self.not_compared),
-            "kernels": {side: [asdict(it) for it in self.kernels[side]] for side in SIDES},
+            "kernels": {side: [asdict(it) for it in self.kernels.get(side, ())] for side in SIDES},
             "scores": [
                 asdict(score) | {"ssim": _finite(score.ssim), "psnr": _finite(score.psnr)}
                 for score in self.scores
             ],
             "latent_errors": {str(seed): _finite(it) for seed, it in self.latent_errors.items()},
+            "latent_scores": [
+                asdict(it) | {"error": _finite(it.error)} for it in self.latent_scores
+            ],
+            "prompts": list(self.prompts),
+            "one_sided": self.one_sided,
+            "would_see": dict(self.would_see),
+            "baseline": self.baseline,
+            "changes": [
+                {"name": name, "baseline": before, "now": now}
+                for name, (before, now) in self.changes.items()
+            ],
         }
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page."""
         from hotshoe.gate import page  # this needs the gate extra, unlike the pytest marker
 
-        page.save(self, sorted(self._pairs, key=lambda pair: rank(pair.score)), path)
+        page.save(self, self._pairs, path)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -137,9 +173,33 @@ class Report:
     def __repr__(self) -> str:
         """Give the whole report, since this is what a failed `assert report` shows."""
         checks = (f"  {check.name}: {check.status}: {check.detail}" for check in self.checks)
-        kernels = (f"  {side} ran {kernel}" for side in SIDES for kernel in self.kernels[side])
+        kernels = (f"  {side} ran {it}" for side, found in self.kernels.items() for it in found)
+        prompts = (f"  prompt {number}: {text!r}" for number, text in enumerate(self.prompts))
+        changes = (f"  changed: {name}: {a} -> {b}" for name, (a, b) in self.changes.items())
         notes = (f"  not compared: {note}" for note in shortened(self.not_compared))
-        return "\n".join([f"verdict: {self.verdict}", *checks, *kernels, *notes])
+        heading = [f"verdict: {self.verdict}{f' ({ONE_SIDED})' if self.one_sided else ''}"]
+        heading += [f"  baseline: {self.baseline}"] if self.baseline else []
+        return "\n".join([*heading, *checks, *kernels, *prompts, *changes, *notes])
+
+
+class NotSavedError(HotshoeError):
+    """A side failed a check, so its baseline was not saved. `report` says which."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return f"nothing was saved\n{self.report}"
+
+
+def label_of(source: int | str, prompt: int | None) -> str:
+    name = f"seed {source}" if isinstance(source, int) else source
+    return name if prompt is None else f"prompt {prompt}, {name}"
+
+
+def worst_pairs(pairs: Iterable[Pair]) -> tuple[Pair, ...]:
+    return tuple(sorted(pairs, key=lambda pair: rank(pair.score))[:_PAIRS_KEPT])
 
 
 def shortened(notes: Sequence[str]) -> list[str]:

@@ -1,8 +1,9 @@
 """The gate's `calls` check: sampled rows of real attention calls, against float64."""
 
+import hashlib
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from hotshoe.conformance.comparison import output_tolerance
 from hotshoe.core.call import Call
+from hotshoe.gate.cases import Case
 from hotshoe.observe import rows
 
 # Kernels keep scores in float32, so large scores blur the weights whatever the dtype.
 _SCORE_ROUNDING = 4 * torch.finfo(torch.float32).eps
+_UNKNOWN = torch.empty(0, device="cpu")
 
 
 class Sample(NamedTuple):
@@ -32,30 +35,36 @@ class Sample(NamedTuple):
         return f"{self.call} is off by {self.error:.2g}, where {self.tolerance:.2g} is allowed"
 
 
-class _Rows(NamedTuple):
-    """The exact result for the sampled rows of one sequence."""
+class Excerpt(NamedTuple):
+    """The exact result for the sampled rows of one sequence of a call."""
 
-    inputs: tuple[object, ...]  # a fingerprint of q, k and v
-    exact: Tensor  # (heads, rows, size)
-    magnitude: Tensor  # of the values that were averaged, with which rounding errors scale
-    tolerance: Tensor
+    inputs: str  # a fingerprint of q, k and v
+    exact: Tensor  # (heads, rows, size). A baseline keeps only the first heads and columns
+    call: str = ""  # a description, for messages
+    # These are (heads, rows), and a baseline keeps neither.
+    magnitude: Tensor = _UNKNOWN  # of the values that were averaged, with which rounding scales
+    tolerance: Tensor = _UNKNOWN
 
-    def compare(self, found: Tensor, call: str) -> Sample:
+    def compare(self, found: Tensor) -> Sample:
         gaps = (found - self.exact).abs().nan_to_num(torch.inf, torch.inf)
         errors = gaps.masked_fill(~self.exact.isfinite(), 0.0).amax(-1) / self.magnitude
         worst = (errors / self.tolerance).argmax()
-        return Sample(float(errors.flatten()[worst]), float(self.tolerance.flatten()[worst]), call)
+        error, tolerance = (float(it.flatten()[worst]) for it in (errors, self.tolerance))
+        return Sample(error, tolerance, self.call)
+
+
+FirstCalls = Mapping[str, list[Excerpt]]  # of each component in one run
 
 
 class Sampler:
     """Samples calls 1, 2, 4, 8 and so on of each kind that each module makes during one run."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, case: Case) -> None:
         self.samples: list[Sample] = []
         self.with_dropout: set[str] = set()  # components. No reference knows such a call's mask
-        self._seed = seed
+        self.first_calls: dict[str, list[Excerpt]] = {}  # by component
+        self._case = case
         self._counts: Counter[object] = Counter()
-        self._first_calls: dict[str, tuple[str, list[_Rows]]] = {}  # by component
 
     def take(self, call: Call, out: Tensor, component: str, module: str | None) -> None:
         """Count the call, and if it is due, add its worst sampled row to `samples`."""
@@ -69,47 +78,57 @@ class Sampler:
         if number & (number - 1) or not rows.can_recompute(call, out):
             return
         name = (
-            f"call {number} of {module or component or 'its kind'} "
-            f"at seed {self._seed} ({request}; {call.q.shape[-3]} queries, {call.k.shape[-3]} keys)"
+            f"call {number} of {module or component or 'its kind'} at {self._case.label} "
+            f"({request}; {call.q.shape[-3]} queries, {call.k.shape[-3]} keys)"
         )
         # Runs with one seed take the same rows of a component's first call, to be compared later.
-        turn = len(self.samples) if component in self._first_calls else "first"
-        rng = random.Random(f"{self._seed} {turn}")
-        taken = [(_with_tolerance(call, it), it.found) for it in rows.sampled(call, out, rng)]
+        turn = len(self.samples) if component in self.first_calls else "first"
+        rng = random.Random(f"{self._case.seed} {turn}")
+        taken = [(_excerpt(call, it, name), it.found) for it in rows.sampled(call, out, rng)]
         if taken:
-            self._first_calls.setdefault(component, (name, [exact for exact, _ in taken]))
-            samples = (exact.compare(found, name) for exact, found in taken)
+            self.first_calls.setdefault(component, [exact for exact, _ in taken])
+            samples = (exact.compare(found) for exact, found in taken)
             self.samples.append(max(samples, key=lambda sample: sample.excess))
 
-    def has_sampled(self, component: str | None) -> bool:
-        return component in self._first_calls
 
-    def disagreements(self, other: "Sampler") -> Iterator[Sample]:
-        """Yield each first call to which two runs gave equal q, k and v, but another mask or scale.
-
-        Each kernel may then be right about its own call, while the code before it is wrong.
-        """
-        for component in self._first_calls.keys() & other._first_calls.keys():
-            (name, ours), (_, theirs) = self._first_calls[component], other._first_calls[component]
-            for a, b in zip(ours, theirs, strict=False):
-                if a.inputs == b.inputs:
-                    # Hosts differ on what a row of padding that sees no key should hold.
-                    is_padding = ~(a.exact.any(-1, True) & b.exact.any(-1, True))
-                    sample = b.compare(torch.where(is_padding, b.exact, a.exact), name)
-                    if sample.excess > 1:
-                        yield sample
-                        break
+def comparable(
+    reference: FirstCalls, candidate: FirstCalls
+) -> Iterator[tuple[str, Excerpt, Excerpt]]:
+    """Yield each component's sequences to which two runs gave equal q, k and v."""
+    for component, excerpts in candidate.items():
+        for a, b in zip(reference.get(component, ()), excerpts, strict=False):
+            if a.inputs == b.inputs and a.exact.shape[1] == b.exact.shape[1]:
+                yield component, a, b
 
 
-def _with_tolerance(call: Call, taken: rows.Rows) -> _Rows:
+def disagreements(reference: FirstCalls, candidate: FirstCalls) -> Iterator[Sample]:
+    """Yield each first call to which two runs gave equal q, k and v, but another mask or scale.
+
+    Each kernel may then be right about its own call, while the code before it is wrong.
+    """
+    for _, a, b in comparable(reference, candidate):
+        heads, size = (min(a.exact.shape[it], b.exact.shape[it]) for it in (0, 2))
+        theirs = b.exact.clone()
+        theirs[:heads, :, :size] = a.exact[:heads, :, :size]
+        # Hosts differ on what a row of padding that sees no key should hold.
+        is_padding = ~(theirs[..., :size].any(-1, True) & b.exact.any(-1, True))
+        sample = b.compare(torch.where(is_padding, b.exact, theirs))
+        if sample.excess > 1:
+            yield sample
+
+
+def _excerpt(call: Call, taken: rows.Rows, name: str) -> Excerpt:
     q, k, _ = taken.inputs
     largest_score = (
         abs(call.scale()) * q.norm(dim=-1) * k.norm(dim=-1).nan_to_num(0.0).amax(-1, True)
     )
     largest_score = (largest_score.cpu() + taken.largest_bias.abs()).nan_to_num(0.0, 0.0)
-    return _Rows(
-        tuple((it.shape, float(it.nan_to_num(0.0).sum())) for it in taken.inputs),
+    # The last digits of a sum depend on the number of threads.
+    sums = [f"{list(it.shape)} {float(it.nan_to_num(0.0).sum()):.12g}" for it in taken.inputs]
+    return Excerpt(
+        hashlib.sha256(" ".join(sums).encode()).hexdigest()[:16],
         taken.exact,
+        name,
         taken.magnitude.nan_to_num(0.0, 0.0).amax(-1).clamp(min=torch.finfo(call.q.dtype).tiny),
         output_tolerance(call.request()) + _SCORE_ROUNDING * largest_score,
     )
