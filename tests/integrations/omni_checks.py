@@ -1,6 +1,6 @@
 """Run by test_vllm_omni.py, with the real vllm_omni on the path."""
 
-import re
+from types import SimpleNamespace
 
 import omni_host
 import pytest
@@ -11,7 +11,6 @@ from vllm_omni.diffusion.attention.selector import _cached_get_backend_cls
 
 import doubles
 import hotshoe
-import lanes
 import oracle
 from comparing import codes, tensors
 from hotshoe.integrations.vllm_omni import register
@@ -122,15 +121,54 @@ def test_metadata_that_cannot_be_honoured_is_refused(metadata):
         omni_host.layer().attention.forward(*tensors(), metadata)
 
 
-def test_the_documented_magi2_function_matches_the_hosts():
+def magi2_layer(backend="HOTSHOE", softcap=-1.0):
     from vllm_omni.diffusion.models.magi2 import attention as magi2
 
-    page = (lanes.ROOT / "docs/hosts.md").read_text()
-    names = {"hotshoe": hotshoe}
-    exec(re.search(r"def packed_attention_with_sink.*?(?=```)", page, re.DOTALL)[0], names)
-    inputs = (*tensors((9,), (9,), kv_heads=4), magi2.VarlenHandler(CU_K, CU_K))
-    for options in ({}, dict(softcap=2.0, sink=torch.randn(3, 4))):
-        torch.testing.assert_close(
-            names["packed_attention_with_sink"](*inputs, **options),
-            magi2.packed_attention_with_sink(*inputs, **options),
-        )
+    with omni_host.configured(backend):
+        kernel = magi2.Magi2PackedAttentionKernel(softcap)
+    layer = omni_host.layer(
+        backend, qkv_layout="THD", skip_sequence_parallel=True, custom_attention=kernel
+    )
+    return magi2, layer
+
+
+def magi2_metadata(magi2, sink, sizes=(9,)):
+    varlen = magi2.VarlenHandler(CU_K, CU_K, 9, 9)
+    extra = dict(magi2_varlen=varlen, magi2_split_sizes=list(sizes), magi2_sink=sink)
+    return AttentionMetadata(extra=extra)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("provider", ["cpu", "flash"])
+@pytest.mark.parametrize(("softcap", "sinks"), [(-1.0, None), (-1.0, 0), (-1.0, 1), (2.0, 3)])
+def test_magi2_matches_the_hosts_reference(softcap, sinks, provider, is_compiled, monkeypatch):
+    if provider == "flash":
+        provider = doubles.install(monkeypatch, "flash", doubles.build(doubles.FA3))
+    monkeypatch.setenv("HOTSHOE_BACKEND", provider)
+    magi2, layer = magi2_layer(softcap=softcap)
+    inputs, sink = tensors((9,), (9,)), None if sinks is None else torch.randn(sinks, 4)
+    expected = magi2.torch_varlen_attention_with_sink(
+        *inputs, cu_seqlens_q=CU_K, cu_seqlens_k=CU_K, softcap=softcap, sink=sink
+    )
+    torch.compiler.reset()
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if is_compiled else layer
+    with hotshoe.record() as log:
+        torch.testing.assert_close(run(*inputs, magi2_metadata(magi2, sink)), expected)
+    assert [(it.provider, it.module) for it in log.receipts] == [
+        (provider, "magi2.packed_attention")
+    ]
+
+
+def test_magi2_under_ulysses_takes_its_ranks_sinks(monkeypatch):
+    magi2, layer = magi2_layer()
+    _, stock = magi2_layer("TORCH_SDPA")
+    group = SimpleNamespace(world_size=2, rank=1)
+    monkeypatch.setattr(magi2, "get_magi2_ulysses_group", lambda: group)
+    monkeypatch.setattr(
+        magi2, "scatter_heads_gather_seqlen", lambda all, *_: [t[:, 2:] for t in all]
+    )
+    monkeypatch.setattr(magi2, "scatter_seqlen_gather_heads", lambda out, *_: -out)
+    arguments = (*tensors((9,), (9,), kv_heads=4), magi2_metadata(magi2, torch.randn(2, 4), (4, 5)))
+    with hotshoe.record() as log:
+        torch.testing.assert_close(layer(*arguments), stock(*arguments))
+    assert [it.calls for it in log.receipts] == [1]

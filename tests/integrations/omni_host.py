@@ -71,9 +71,8 @@ def _start():
     load_omni_general_plugins()
 
 
-def layer(backend="HOTSHOE", ring_degree=1, deterministic=False, **arguments):
-    """The host's `Attention` layer, built as a model builds it."""
-    from vllm_omni.diffusion.attention.layer import Attention
+def configured(backend="HOTSHOE", ring_degree=1, deterministic=False):
+    """The block in which a server builds its model."""
     from vllm_omni.diffusion.config import set_current_diffusion_config
     from vllm_omni.diffusion.data import AttentionConfig, AttentionSpec
 
@@ -82,8 +81,15 @@ def layer(backend="HOTSHOE", ring_degree=1, deterministic=False, **arguments):
         parallel_config=SimpleNamespace(ring_degree=ring_degree),
         fa_deterministic=deterministic,
     )
+    return set_current_diffusion_config(config)
+
+
+def layer(backend="HOTSHOE", ring_degree=1, deterministic=False, **arguments):
+    """The host's `Attention` layer, built as a model builds it."""
+    from vllm_omni.diffusion.attention.layer import Attention
+
     defaults = dict(num_heads=4, num_kv_heads=2, head_size=16, causal=False, softmax_scale=0.4)
-    with set_current_diffusion_config(config):
+    with configured(backend, ring_degree, deterministic):
         return Attention(**{**defaults, "prefix": "blocks.0.attn", **arguments})
 
 

@@ -72,7 +72,7 @@ FIXTURES = {
     "qwen-image": (models.qwen_image, [SCALE, "key mask dropped", "hole as prefix"]),
     "flux": (models.flux, [SCALE, "last key dropped"]),
     "wan": (models.wan, [SCALE, "last key dropped"]),
-    "unet": (models.conditional_unet, [SCALE, "mask dropped"]),
+    "unet": (models.conditional_unet, [SCALE, "key mask dropped"]),
     "gpt-oss": (
         functools.partial(models.decoder, "gpt_oss"),
         [SCALE, "sinks dropped", "window dropped"],

@@ -1,6 +1,7 @@
 """`attach`: put every attention module of a model on hotshoe, or raise and change nothing."""
 
 import difflib
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from torch import nn
@@ -10,7 +11,7 @@ from hotshoe.core.call import DTYPE_NAMES
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
 from hotshoe.core.request import Request
 from hotshoe.core.validation import checked_flag, shown
-from hotshoe.integrations import drift, function_mode, survey
+from hotshoe.integrations import drift, function_mode, model_masks, survey
 from hotshoe.integrations.sites import SITE, Changes, Documents, Site
 from hotshoe.integrations.survey import Found, Route
 from hotshoe.selection import names, scope
@@ -43,9 +44,14 @@ class Attachment:
     """The attention modules that `skip` left as they were."""
     function_mode: tuple[str, ...]
     """The attached modules that are routed through a function mode."""
+    other_attention: dict[str, str]
+    """Modules that compute another function, which stay as they are: its name, by their path."""
 
-    def __init__(self, found: list[Found], backends: dict[str, str], changes: Changes) -> None:
+    def __init__(
+        self, found: list[Found], backends: dict[str, str], others: dict[str, str], changes: Changes
+    ) -> None:
         self.backends = backends
+        self.other_attention = others
         self.skipped = tuple(one.path for one in found if one.path not in backends)
         served = [one for one in found if one.path in backends]
         self.function_mode = tuple(one.path for one in served if one.route is Route.FUNCTION_MODE)
@@ -73,6 +79,8 @@ class Attachment:
     def __repr__(self) -> str:
         names = ", ".join(dict.fromkeys(self.backends.values()))
         skipped = f", {len(self.skipped)} skipped" if self.skipped else ""
+        for kind, count in Counter(self.other_attention.values()).items():
+            skipped += f", {count} of {kind} left as they are"
         state = "on" if self._depths else "detached from"
         return f"<Attachment: {len(self.backends)} attention modules {state} {names}{skipped}>"
 
@@ -83,6 +91,7 @@ def attach(
     *,
     skip: Iterable[str] = (),
     separate_documents: bool = True,
+    harmless: Iterable[str] = (),
 ) -> Attachment:
     """Run all the attention of a torch model, or of a pipeline's models, on `backend`.
 
@@ -92,7 +101,10 @@ def attach(
 
     In a causal model of transformers, `position_ids` that restart and `cu_seq_lens_q` separate
     packed documents. With `separate_documents=False` they do so only where stock attention does.
+
+    An unknown keyword argument that reaches attention is refused, unless `harmless` names it.
     """
+    ignored = _checked_names(harmless)
     documents = Documents(checked_flag("separate_documents", separate_documents))
     components = survey.components(model)
     if not components:
@@ -103,15 +115,21 @@ def attach(
     modules = _modules(components)
     survey.names_in_class.cache_clear()  # a class may have been patched since it was read
     found = [one for one in (survey.examine(*entry) for entry in modules.items()) if one]
+    others = survey.other_attention(modules, found)
     chosen = _BackendMap(backend, skip, modules)
     backends = {one.path: chosen.backend(one.path) for one in found if chosen.serves(one.path)}
     for name in dict.fromkeys(backends.values()):
         scope.require(name)
+    if not found:
+        raise _no_attention(type(model).__name__, others)
     _check_coverage(type(model).__name__, found, backends, chosen)
     changes = Changes()
     try:
         _disconnect_earlier(found, backends, changes)
-        _connect(modules, found, backends, chosen, documents, changes)
+        sites = {modules[path]: Site(backend, path) for path, backend in backends.items()}
+        for site in sites.values():
+            site.documents, site.harmless = documents, ignored
+        _connect(modules, found, sites, chosen, changes)
         for path, component in components.items():
             if chosen.serves(path):
                 _catch_other_sdpa_calls(component, path, found, backends, chosen, changes)
@@ -119,7 +137,7 @@ def attach(
         served = {modules[path] for path in backends}
         covered = {module for path, module in modules.items() if chosen.serves(path)}
         drift.watch_modules(model, attention, served, covered, changes)
-        return Attachment(found, backends, changes)
+        return Attachment(found, backends, others, changes)
     except BaseException:
         changes.undo()
         raise
@@ -157,6 +175,14 @@ class _BackendMap:
         return self.backends[_nearest(path, self.backends)]
 
 
+def _checked_names(harmless: Iterable[str]) -> frozenset[str]:
+    is_many = isinstance(harmless, Iterable) and not isinstance(harmless, str)
+    given = list(harmless) if is_many else [harmless]
+    if not all(isinstance(name, str) for name in given):
+        raise InputError(f"harmless must list the names of arguments, got {shown(harmless)}")
+    return frozenset(map(str, given))
+
+
 def _modules(components: dict[str, nn.Module]) -> dict[str, nn.Module]:
     """Return every module by its path. One that appears twice goes by its first path."""
     paths: dict[nn.Module, str] = {}
@@ -179,14 +205,10 @@ def _disconnect_earlier(found: list[Found], backends: dict[str, str], changes: C
 def _connect(
     modules: dict[str, nn.Module],
     found: list[Found],
-    backends: dict[str, str],
+    sites: dict[nn.Module, Site],
     chosen: _BackendMap,
-    documents: Documents,
     changes: Changes,
 ) -> None:
-    sites = {modules[path]: Site(backend, path) for path, backend in backends.items()}
-    for one in sites.values():
-        one.documents = documents
     on_interface = [one.module for one in found if one.route is Route.TRANSFORMERS]
     if any(module in sites for module in on_interface):
         from hotshoe.integrations import transformers_attention
@@ -204,7 +226,11 @@ def _connect(
             function_mode.connect(
                 module, sites[module], function_mode.requirement_for(module), changes
             )
+    with_own_masks = sites.keys() - on_interface
     for path, module in modules.items():
+        children = _torch.children(module).items()
+        if inside := {name: sites[child] for name, child in children if child in with_own_masks}:
+            model_masks.connect(module, inside, changes)
         if isinstance(module, survey.FUSED_PARENTS) and any(m in sites for m in module.modules()):
             site = Site(chosen.backend(path), path) if chosen.serves(path) else None
             function_mode.connect(module, site, function_mode.ANYTHING, changes)
@@ -237,17 +263,21 @@ def _catch_other_sdpa_calls(
             function_mode.connect(module, None, function_mode.ANYTHING, changes)
 
 
+def _no_attention(model: str, others: dict[str, str]) -> UnsupportedError:
+    message = "no module calls torch's SDPA, nn.MultiheadAttention or a host's attention interface"
+    fix = "call hotshoe.attention or hotshoe.scaled_dot_product_attention in the model's code"
+    if others:
+        kinds = " and ".join(dict.fromkeys(others.values()))
+        message = f"{_summary([*others])}: {kinds} is another function, which no provider computes"
+        fix = "run this model as it is"
+    summary = f"hotshoe found no attention {'to serve ' if others else ''}in {model}"
+    return UnsupportedError(summary, [Reason("unsupported-model", message, fix)])
+
+
 def _check_coverage(
     model: str, found: list[Found], backends: dict[str, str], chosen: _BackendMap
 ) -> None:
     """Raise unless each module in `backends` has a route, and a head size its backend takes."""
-    if not found:
-        reason = Reason(
-            "unsupported-model",
-            "no module calls torch's SDPA, nn.MultiheadAttention or a host's attention interface",
-            "call hotshoe.attention or hotshoe.scaled_dot_product_attention in the model's code",
-        )
-        raise UnsupportedError(f"hotshoe found no attention in {model}", [reason])
     if not backends:
         raise InputError(f"skip={chosen.skip} leaves no attention module of {model} to attach")
     out_of_reach: dict[str, list[str]] = {}
@@ -341,14 +371,9 @@ def _shortest_cover(paths: list[str], all_paths: list[str]) -> list[str]:
     others = set(all_paths) - set(paths)
     if not others:
         return [""] if paths else []
-    taken = {ancestor for other in others for ancestor in _ancestry(other)}
-    shortest = (next((a for a in _ancestry(path) if a not in taken), path) for path in paths)
+    taken = {ancestor for other in others for ancestor in survey.ancestry(other)}
+    shortest = (next((a for a in survey.ancestry(path) if a not in taken), path) for path in paths)
     return list(dict.fromkeys(shortest))
-
-
-def _ancestry(path: str) -> list[str]:
-    parts = path.split(".")
-    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
 
 
 def _summary(paths: list[str]) -> str:

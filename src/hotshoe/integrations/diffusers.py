@@ -14,7 +14,7 @@ from hotshoe.core.errors import InputError
 from hotshoe.core.validation import checked_flag
 from hotshoe.distributed.attend import attend
 from hotshoe.distributed.sharded_call import ShardedCall
-from hotshoe.integrations import drift
+from hotshoe.integrations import drift, model_masks, survey
 from hotshoe.integrations.patches import (
     Hold,
     Undo,
@@ -72,11 +72,11 @@ def _attention(
     given: dict[str, Any] = dict(
         key_mask=key_mask, mask=mask, softmax_scale=scale, dropout_p=dropout_p
     )
-    if not (is_causal or return_lse):
+    if mask is None and not (is_causal or return_lse):
         return site.attend(query, key, value, **given)
     call = checked_call(query, key, value, **given)
     if not return_lse:
-        return run_top_left(site, call)
+        return run_top_left(site, call) if is_causal else model_masks.run(site, call)
     if is_causal and query.shape[1] != keys:
         raise InputError("return_lse with is_causal needs as many queries as keys")
     call = call._replace(causal=is_causal, return_lse=True)
@@ -210,13 +210,7 @@ def _dispatch_attached(
 ) -> Any:
     extras = dict(attention_kwargs or {})
     return_lse = extras.pop("return_lse", False)
-    unknown = [name for name, given in extras.items() if given is not None]
-    if unknown:
-        raise refusal(
-            "unsupported-argument",
-            f"the processor passes attention_kwargs {unknown}, which might change the result",
-            "leave these arguments out, or attach with skip=[...] for these modules",
-        )
+    site.refuse_unknown(extras)
     options = (dropout_p, is_causal, scale, enable_gqa, return_lse, parallel_config)
     return _attention(site, query, key, value, attn_mask, *options)
 
@@ -250,9 +244,19 @@ def _backend_of(processor: object) -> object:
 
 def _check_processor(module: Any, args: object) -> None:
     kind, backend = getattr(module, _PROCESSOR)
-    if type(module.processor) is not kind or _backend_of(module.processor) is not backend:
+    if type(module.processor) is kind and _backend_of(module.processor) is backend:
+        return
+    if not (getattr(module, SITE).takes_sdpa and _calls_only_sdpa(type(module.processor))):
         name = type(module).__name__
         drift.refuse_change(f"the processor or the attention backend of {name} was changed")
+
+
+@_torch.constant
+def _calls_only_sdpa(processor: type) -> bool:
+    """The function mode serves such a processor, as PAG pipelines set for the length of a call."""
+    names = survey.names_in_class(processor)
+    has_another_way = DISPATCH in names or names & survey.SOFTMAX or survey.other_kernels(names)
+    return bool(names & survey.SDPA) and not has_another_way
 
 
 def _check_interface() -> None:

@@ -187,28 +187,10 @@ def _multi_head_attention(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor
     bound = _MULTI_HEAD.bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
-    visible = _padding_alone(given)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
-        return sdpa_at(site, q, k, v, mask if visible is None else visible, *options)
-
     stock: Any = functional.multi_head_attention_forward
-    names = dict(stock.__globals__, scaled_dot_product_attention=attend)
+    names = dict(stock.__globals__, scaled_dot_product_attention=functools.partial(sdpa_at, site))
     out, _ = FunctionType(stock.__code__, names)(**{**given, "need_weights": False})
     if given["need_weights"] and given["training"] and given["dropout_p"]:
         warnings.warn(_OTHER_MASK, stacklevel=1)
     # No provider returns the weights, so torch works them out beside the provider's output.
     return out, stock(**given)[1] if given["need_weights"] else None
-
-
-def _padding_alone(given: dict[str, Any]) -> Tensor | None:
-    """Return the visible keys if padding is the only mask. torch may have made it additive."""
-    padding: Tensor | None = given["key_padding_mask"]
-    if padding is None or padding.requires_grad or given["attn_mask"] is not None:
-        return None
-    if given["bias_k"] is not None or given["add_zero_attn"]:  # these add keys
-        return None
-    visible = padding == 0
-    if padding.is_floating_point() and not (visible | padding.isneginf()).all():
-        return None
-    return visible[..., None, None, :]

@@ -55,18 +55,33 @@ def refuse_looking_ahead(sees_next: Tensor) -> None:
     )
 
 
+@torch.library.custom_op("hotshoe::refuse_mask", mutates_args=())
+def refuse_mask(is_other: Tensor, is_bool: bool) -> None:
+    _refuse_if(
+        is_other,
+        "the model's attention mask does more than hide padding, and the provider takes no mask",
+        "attach the model with backend='auto'",
+        "unsupported-bool-mask" if is_bool else "unsupported-float-mask",
+    )
+
+
 def real_but_the_first(real: Tensor) -> Tensor:
     """Return the (B, L) mask of real tokens, with the first real token of each row cleared."""
     return real & (real.cumsum(1) > 1)
 
 
-def _refuse_if(condition: Tensor, message: str, fix: str) -> None:
+def _refuse_if(
+    condition: Tensor, message: str, fix: str, code: str = "unsupported-compiled-mask"
+) -> None:
     """On an accelerator this asserts on the device, so that a CUDA graph can hold it."""
     if not condition.is_cpu:
         _torch.assert_async(~condition, f"{message}: {fix}")
     elif condition:
-        raise refusal("unsupported-compiled-mask", message, fix)
+        raise refusal(code, message, fix)
 
 
-for _op in (_refuse_when_run, refuse_restarts, _refuse_restarted_positions, refuse_looking_ahead):
+for _op in (
+    _refuse_when_run, refuse_restarts, _refuse_restarted_positions, refuse_looking_ahead,
+    refuse_mask,
+):  # fmt: skip
     _torch.keep_in_graph(_op)

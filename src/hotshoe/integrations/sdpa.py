@@ -9,6 +9,7 @@ from torch import Tensor
 from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.validation import check_tensor, checked_flag
+from hotshoe.integrations import model_masks
 from hotshoe.integrations.sites import UNATTACHED, Site, innermost_site_mode
 from hotshoe.selection.names import Backend, spelled
 
@@ -80,6 +81,8 @@ def sdpa_at(
     )
     if is_causal and (torch.jit.is_tracing() or q.shape[2] != k.shape[2]):
         out = run_top_left(site, checked_call(*inputs, **options)).transpose(1, 2)
+    elif mask is not None and not is_causal:
+        out = model_masks.run(site, checked_call(*inputs, **options)).transpose(1, 2)
     else:
         out = site.attend(*inputs, causal=is_causal or bottom_right, **options).transpose(1, 2)
     if ndim == 4:

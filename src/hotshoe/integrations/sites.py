@@ -5,7 +5,7 @@ A `Site` is a call site: one attention module, with its backend and its path.
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
@@ -15,8 +15,9 @@ from hotshoe import _torch
 from hotshoe.core.call import Call
 from hotshoe.core.offsets import RawPacking
 from hotshoe.core.padding import UNUSABLE, Padding
+from hotshoe.core.validation import shown
 from hotshoe.integrations.patches import Hold, Patch
-from hotshoe.integrations.refusals import refuse
+from hotshoe.integrations.refusals import refusal, refuse
 from hotshoe.selection import dispatch
 from hotshoe.selection.module_paths import ModulePath
 
@@ -58,6 +59,9 @@ class Site:
     documents = Documents()
     is_awaited = False  # whether the module's `forward` was replaced, so that calls must be noted
     takes_sdpa = False  # whether its calls come through a function mode
+    harmless: frozenset[str] = frozenset()  # arguments that the user says do not concern attention
+    role: str | None = None  # its name in a block that notes its masks
+    shares_mask: bool | None = None  # whether its mask has always equalled the layer's before it
 
     def __init__(self, backend: str | None = None, path: str | None = None) -> None:
         self.backend = backend
@@ -67,8 +71,25 @@ class Site:
         if self.is_awaited:
             awaited.call.is_set = False
 
-    def run(self, call: Call) -> Tensor:
-        return dispatch.run(call, self.backend, self.path, self._padding())[0]
+    def refuse_unknown(self, arguments: Mapping[str, object]) -> None:
+        """Raise for arguments of the model's that hotshoe does not know, unless they are None."""
+        unknown = {
+            name: given
+            for name, given in arguments.items()
+            if given is not None and name not in self.harmless
+        }
+        if unknown:
+            passed = ", ".join(f"{name}={shown(given)}" for name, given in unknown.items())
+            raise refusal(
+                "unsupported-argument",
+                f"the model passes {passed}, which might change the result",
+                f"if attention does not depend on that, attach with "
+                f"harmless={[*sorted(self.harmless), *unknown]}; otherwise leave it out of the "
+                f"model's call, or attach with skip=[...] for these modules",
+            )
+
+    def run(self, call: Call, padding: Padding | None = None) -> Tensor:
+        return dispatch.run(call, self.backend, self.path, padding or self._padding())[0]
 
     def attend(
         self,

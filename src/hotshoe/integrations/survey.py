@@ -43,6 +43,11 @@ _PROJECTION = re.compile(r"(^|_)w?(q|qkv|query)($|_)|^c_attn$", re.IGNORECASE)
 _BORROWED_PROJECTIONS = frozenset({"to_q", "to_qkv", "q_proj", "qkv", "in_proj_weight"})
 _SCRIPTED = re.compile(r"aten::(scaled_dot_product_attention|_native_multi_head_attention)")
 _WRAPPERS = ("diffusers.hooks.hooks", "hotshoe.integrations.function_mode")
+_OTHER_FUNCTIONS = {
+    "deformable attention": re.compile("Deform(able)?Att"),
+    "linear attention": re.compile("Linear|Lightning|Delta|Multiscale|Rwkv|GatedLin"),
+    "neighbourhood attention": re.compile("Neighborhood"),
+}
 _FLEX = frozenset({"AttentionBackendName.FLEX", "'flex'"})
 
 # These classes have fused paths that skip their attention modules, except under a function mode.
@@ -97,8 +102,38 @@ def examine(path: str, module: nn.Module) -> Found | None:
             return Found(path, module, *route)
     if has_processor(module):
         return _examine_processor(path, module)
-    route = route_by_names(type(module), names_in_module(module), _torch.children(module))
+    names = names_in_module(module) | (_names_in_helpers(module) & _PRODUCTS)
+    route = route_by_names(type(module), names, _torch.children(module))
     return None if route is None else Found(path, module, *route)
+
+
+def _names_in_helpers(module: nn.Module) -> frozenset[str]:
+    """A child without weights or children may only wrap an operation, as in SqueezeBERT."""
+    helpers = (it for it in module.children() if not [*it.children(), *it.parameters()])
+    kinds: list[type] = [type(it) for it in helpers]
+    return frozenset().union(*map(names_in_class, kinds))
+
+
+def other_attention(modules: Mapping[str, nn.Module], found: list[Found]) -> dict[str, str]:
+    """Name the function of each module that is called attention, and is not softmax(q k) v."""
+    others: dict[str, str] = {}
+    holders = {parent for one in found for parent in (one.path, *ancestry(one.path))}
+    for path, module in modules.items():
+        name = type(module).__name__
+        if not isinstance(module, torch.jit.ScriptModule) and has_processor(module):
+            name += type(module.processor).__name__
+        if path in holders or not (_ATTENTION_CLASS.search(name) or "DeltaNet" in name):
+            continue
+        if not others.keys() & ancestry(path):
+            kinds = (kind for kind, pattern in _OTHER_FUNCTIONS.items() if pattern.search(name))
+            if (kind := next(kinds, None)) is not None:
+                others[path] = kind
+    return others
+
+
+def ancestry(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
 
 
 def route_by_names(

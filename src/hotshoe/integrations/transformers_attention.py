@@ -11,16 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from hotshoe import _torch
-from hotshoe.core.call import checked_call
+from hotshoe.core.call import Call, checked_call
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
 from hotshoe.core.options import NO_DROPOUT
 from hotshoe.core.padding import UNUSABLE
 from hotshoe.core.validation import shown
-from hotshoe.integrations import drift
+from hotshoe.integrations import drift, model_masks
 from hotshoe.integrations.patches import Hold, Undo, changed_interface, private_interface, wrap
 from hotshoe.integrations.refusals import refusal, refuse
 from hotshoe.integrations.sdpa import run_top_left, split_mask
 from hotshoe.integrations.sites import SITE, UNATTACHED, Changes, PrivateCopy, Site
+from hotshoe.selection import dispatch
 
 with private_interface("transformers"):
     from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel, masking_utils
@@ -29,6 +30,7 @@ with private_interface("transformers"):
     from hotshoe.integrations import transformers_batching as batching
     from hotshoe.integrations import transformers_documents as documents
     from hotshoe.integrations import transformers_inputs as inputs
+    from hotshoe.integrations import transformers_sparse as sparse
     from hotshoe.integrations import transformers_steps as steps
     from hotshoe.integrations.transformers_masks import (
         BOOL_MASK_NAME,
@@ -40,14 +42,16 @@ with private_interface("transformers"):
 
 _IMPLEMENTATION = "_attn_implementation_internal"
 _HOLD = "_hotshoe_transformers_hold"
+_WEIGHTS = "output_attentions"
 
 # Models pass all their keyword arguments to the attention function. These do not concern it.
 _IGNORED_ARGUMENTS = frozenset(
     {
         "cache_position", "decoder_input_ids", "encoder_attention_mask", "encoder_hidden_states",
-        "input_ids", "interpolate_pos_encoding", "labels", "logits_to_keep", "mm_token_type_ids",
-        "num_items_in_batch", "output_hidden_states", "output_router_logits", "position_embeddings",
-        "return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache",
+        "grid_thw", "input_ids", "interpolate_pos_encoding", "labels", "logits_to_keep",
+        "mm_token_type_ids", "num_items_in_batch", "output_hidden_states", "output_router_logits",
+        "position_embeddings", "return_dict", "seq_idx", "shift_labels", "token_type_ids",
+        "use_cache",
     }
 )  # fmt: skip
 
@@ -71,19 +75,20 @@ def _attention(
     max_length_q: int | None = None,
     max_length_k: int | None = None,
     deterministic: bool | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Take (B, H, L, D) and return (B, L, H, D). A mask, if given, decides what is visible."""
+    site: Site = module.__dict__.get(SITE) or UNATTACHED
     is_batched = steps.is_step(others)
-    for name, given in others.items():
-        is_known = name in _IGNORED_ARGUMENTS or (is_batched and name in steps.ARGUMENTS)
-        if not is_known and given is not None:
-            _refuse_argument(name, given)
+    if others.keys() - _IGNORED_ARGUMENTS:
+        _check_arguments(site, others, is_batched)
     if not torch.compiler.is_compiling():
         inputs.end_reading()
-        if _is_collecting_weights():
+        if _is_collecting_weights() and _WEIGHTS not in site.harmless:
             _refuse_weights()
-    site: Site = module.__dict__.get(SITE) or UNATTACHED
     site.note_call()
     if not (site.documents.separate or is_batched):
         position_ids = cu_seq_lens_q = None
@@ -129,6 +134,10 @@ def _attention(
             window = (sliding_window - 1, sliding_window - 1)
     if position_bias is not None:
         mask = _with_bias(mask, position_bias)
+    if block_indices is not None and not isinstance(attention_mask, Tensor):
+        raise sparse.blocks_refusal()
+    if indices is not None:
+        mask = sparse.selected(indices, k.shape[1], mask)
     if cu_seq_lens_q is not None:
         if is_batched and (key_mask is not None or mask is not None):
             raise steps.mask_refusal()
@@ -151,9 +160,14 @@ def _attention(
         dropout_p=dropout or NO_DROPOUT,
     )  # fmt: skip
     if is_batched and offsets is not None:
+        site.refuse_unknown({"sinks": sinks})
         out = steps.attend(site, (q, k, v), offsets, others, options)
+    elif sinks is not None:
+        out = _with_row_sinks(site, checked_call(q, k, v, offsets, **options), sinks, top_left)
     elif top_left:
         out = run_top_left(site, checked_call(q, k, v, offsets, **options))
+    elif mask is attention_mask and mask is not None:  # the model has built it itself
+        out = model_masks.run(site, checked_call(q, k, v, **options))
     else:
         out = site.attend(q, k, v, offsets, padding, **options)
     if offsets is not None:
@@ -178,14 +192,21 @@ def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
 
 
-def _refuse_argument(name: str, given: object) -> None:
-    if name != "output_attentions":
-        raise refusal(
-            "unsupported-argument",
-            f"the model passes {name}={shown(given)}, which might change the result",
-            f"leave {name} out of the model's call, or attach with skip=[...] for these modules",
-        )
-    if given:
+def _with_row_sinks(site: Site, call: Call, sinks: Tensor, top_left: bool) -> Tensor:
+    """Each query has a sink of its own, (B, H, Lq, 1), which takes its share of the weight."""
+    if top_left:  # a prompt on an empty static cache
+        call = call.sliced(slice(None), slice(call.q.shape[1]))._replace(causal=True)
+    out, lse = dispatch.run(call._replace(return_lse=True), site.backend, site.path, UNUSABLE)
+    assert lse is not None
+    rows = sinks.logsumexp(-1).to(lse.dtype)
+    share = torch.sigmoid(lse - (rows if call.packing is None else rows.transpose(0, 1).flatten(1)))
+    return (out * share.mT.unsqueeze(-1)).to(out.dtype)
+
+
+def _check_arguments(site: Site, others: dict[str, Any], is_batched: bool) -> None:
+    known = {_WEIGHTS, *_IGNORED_ARGUMENTS, *(steps.ARGUMENTS if is_batched else ())}
+    site.refuse_unknown({name: given for name, given in others.items() if name not in known})
+    if others.get(_WEIGHTS) and _WEIGHTS not in site.harmless:
         _refuse_weights()
 
 
@@ -243,7 +264,7 @@ def connect(
     for model in holders:
         if isinstance(model, PreTrainedModel):
             hooks = [model.register_forward_pre_hook(it) for it in (follow, _check_implementation)]
-            if _owns_any(model, served):
+            if _owns_any(model, served) and not _needs_no_weights(sites):
                 hooks.append(model.register_forward_pre_hook(_check_outputs, with_kwargs=True))
             for hook in hooks:
                 changes.on_undo(hook.remove)
@@ -257,6 +278,10 @@ def connect(
             changes.put(vars(module), SITE, sites[module])
             changes.put(vars(module), _HOLD, hold)
             drift.watch_attention(module, _check_implementation, changes)
+
+
+def _needs_no_weights(sites: Mapping[nn.Module, Site]) -> bool:
+    return any(_WEIGHTS in site.harmless for site in sites.values())
 
 
 def _owns_any(module: nn.Module, served: set[nn.Module]) -> bool:
@@ -285,9 +310,20 @@ def _check_implementation(module: Any, args: object) -> None:
     config = module.config
     if not torch.compiler.is_compiling() and _state_of(config).get(_IMPLEMENTATION) in NAMES:
         return  # a config's own attribute lookup takes as long as a small attention call
-    if (name := config._attn_implementation) not in NAMES:
-        kind = type(module).__name__
-        drift.refuse_change(f"the attention implementation of {kind} was changed to '{name}'")
+    if (name := config._attn_implementation) in NAMES:
+        return
+    change = f"the attention implementation of {type(module).__name__} was changed to '{name}'"
+    if config.model_type == "whisper" and name == "eager":
+        refuse("unsupported-module", f"{change} after hotshoe.attach", _FOR_TIMESTAMPS)
+    else:
+        drift.refuse_change(change)
+
+
+_FOR_TIMESTAMPS = (
+    "word timestamps do that, since they need the decoder's attention weights: detach, and attach "
+    "the encoder alone with hotshoe.attach(model.get_encoder(), harmless=['output_attentions']); "
+    "after any other change, call hotshoe.attach again"
+)
 
 
 def _state_of(config: object) -> dict[str, Any]:

@@ -4,13 +4,16 @@ Every process of the host runs this, whether or not it selects HOTSHOE, so it im
 """
 
 import logging
+import sys
 
 from hotshoe.core.errors import UnavailableError
+from hotshoe.core.imports import AfterImport
 from hotshoe.integrations.patches import add_member, private_interface
 
 __all__ = ["register"]
 
 _BACKEND_CLASS = "hotshoe.integrations.vllm_omni_backend.HotshoeBackend"
+_MAGI2 = "vllm_omni.diffusion.models.magi2.attention"
 
 
 def register() -> None:
@@ -23,3 +26,18 @@ def register() -> None:
     except UnavailableError as error:
         # A server that does not select HOTSHOE must still start. One that does fails on the name.
         logging.getLogger("hotshoe").error("%s", error)
+        return
+    if _MAGI2 in sys.modules:
+        _connect_magi2(_MAGI2, None)
+    elif _magi2_import not in sys.meta_path:
+        sys.meta_path.insert(0, _magi2_import)
+
+
+def _connect_magi2(name: str, failure: Exception | None) -> None:
+    if failure is None:
+        from hotshoe.integrations import vllm_omni_magi2
+
+        vllm_omni_magi2.connect()
+
+
+_magi2_import = AfterImport(_MAGI2.__eq__, _connect_magi2)

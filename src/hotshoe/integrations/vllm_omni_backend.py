@@ -10,6 +10,7 @@ from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.core.offsets import RawPacking
+from hotshoe.integrations import model_masks
 from hotshoe.integrations.patches import private_interface
 from hotshoe.integrations.refusals import refusal
 from hotshoe.integrations.sdpa import split_mask
@@ -137,7 +138,8 @@ class HotshoeImpl(AttentionImpl):  # type: ignore[misc]
             query, key, value, offsets, key_mask=key_mask, mask=mask,
             causal=causal, softmax_scale=self.softmax_scale, deterministic=self.deterministic,
         )  # fmt: skip
-        out = self.site.run(call)
+        has_only_a_mask = mask is not None and key_mask is None and not causal
+        out = model_masks.run(self.site, call) if has_only_a_mask else self.site.run(call)
         return out if offsets is None else out.reshape(*rows, *out.shape[1:])
 
 

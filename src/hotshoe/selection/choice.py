@@ -86,9 +86,13 @@ def _why_slow(plan: Plan) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
+def provider_for(backend: str, request: Request) -> str | None:
+    return plan_for(backend, request)[0].provider
+
+
 def has_a_provider(backend: str, request: Request) -> bool:
     """`reference` counts only if it is named."""
-    provider = plan_for(backend, request)[0].provider
+    provider = provider_for(backend, request)
     return provider is not None and (provider != "reference" or provider in names.parse(backend))
 
 
@@ -109,7 +113,7 @@ def forget() -> None:
     """Drop every cached choice, after the set of installed providers has changed."""
     signatures.kept.clear()
     choose.cache_clear()
-    has_a_provider.cache_clear()
+    provider_for.cache_clear()
     _admitted.cache_clear()
     first_use.forget()
     loading.forget()

@@ -17,8 +17,8 @@ from hotshoe.core.plan import Plan
 from hotshoe.core.request import NO_HINTS, Hints, Request
 from hotshoe.observe import recording
 from hotshoe.observe.receipts import Kind
-from hotshoe.selection import in_models, scope, signatures
-from hotshoe.selection.choice import Choice, choose, has_a_provider, plan_for
+from hotshoe.selection import in_models, names, scope, signatures
+from hotshoe.selection.choice import Choice, choose, has_a_provider, plan_for, provider_for
 from hotshoe.selection.module_paths import ModulePath
 from hotshoe.selection.names import Backend
 from hotshoe.selection.repeats import Repeats, spans_of
@@ -129,13 +129,16 @@ def explain(call: Call, backend: Backend | None) -> Plan:
     return plan_for(backend, request, hints=Hints(*call.hints()))[0]
 
 
-def is_served_well(call: Call, external_backward: bool = False) -> bool:
-    """Whether the backend in force takes the call, and not by `auto`'s last resort.
+def is_served_well(call: Call, external_backward: bool = False, backend: str | None = None) -> bool:
+    """Whether the backend takes the call, and not by `auto`'s last resort.
 
     Callers that can spell a call in two exact ways ask this of the better one.
     """
-    backend = scope.guarded_backend if torch.compiler.is_compiling() else scope.current_backend()
-    return _is_served_well(backend, external_backward, *call.request_fields())
+    return _is_served_well(backend or _in_force(), external_backward, *call.request_fields())
+
+
+def _in_force() -> str:
+    return scope.guarded_backend if torch.compiler.is_compiling() else scope.current_backend()
 
 
 @_torch.constant
@@ -144,6 +147,20 @@ def _is_served_well(backend: str, external_backward: bool, *fields: Any) -> bool
     if external_backward:
         request = request._replace(gradients=True, external_backward=True)
     return has_a_provider(backend, request)
+
+
+def cost_of_mask(call: Call, backend: str | None) -> tuple[bool, bool]:
+    """Whether the call is refused, and whether its `mask` rules out a provider named earlier."""
+    return _cost_of_mask(backend or _in_force(), *call.request_fields())
+
+
+@_torch.constant
+def _cost_of_mask(backend: str, *fields: Any) -> tuple[bool, bool]:
+    request = Request(*fields)
+    chosen = provider_for(backend, request)
+    if chosen is None or names.parse(backend)[0] == names.AUTO:
+        return chosen is None, False
+    return False, chosen != provider_for(backend, request.without("mask")._replace(key_mask=True))
 
 
 def choice_for(

@@ -9,12 +9,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from hotshoe import _torch
+from hotshoe.core.imports import AfterImport
 from hotshoe.observe import places, recording
 from hotshoe.observe.kernels import MATH, SDPA
 from hotshoe.observe.receipts import DISPATCHER
 from hotshoe.observe.stock import calls, compiled, eager, functions, ops, packages, slow_paths
 from hotshoe.observe.stock.calls import Kernel
-from hotshoe.observe.stock.imports import AfterImport
 
 _MATH_OP = "aten::_scaled_dot_product_attention_math"
 _FLASH_PACKAGES = ("flash_attn", "flash_attn_interface", "flash_attn_3", "fa3_fwd_interface")
