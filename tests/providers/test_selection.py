@@ -13,7 +13,7 @@ from comparing import assert_matches, codes, tensors
 from hotshoe.core.host import Host
 from hotshoe.core.request import Hints
 from hotshoe.providers.builtin import flex
-from hotshoe.providers.registry import PROVIDERS, auto_order
+from hotshoe.providers.registry import FAMILIES, PROVIDERS, auto_order
 from hotshoe.selection import names
 from hotshoe.selection.resolver import resolve
 from machines import A100, APPLE, B200, CPU, H100, MI300, MUSA, RTX_5090, V100, XPU, plan_on
@@ -198,9 +198,11 @@ def test_a_slow_kernel_is_checked_only_if_it_is_used():
     assert checked("torch-cudnn", "torch-efficient") == "torch-cudnn"
 
 
-def test_auto_never_reaches_the_hub():
+def test_auto_never_reaches_the_hub_or_an_approximate_provider():
     listed = {name for host in machines.ALL for name in auto_order(host)}
-    assert listed == {name for name, provider in PROVIDERS.items() if not provider.remote}
+    exact = {name for name, it in PROVIDERS.items() if it.capabilities.error is None}
+    assert listed == {name for name in exact if not PROVIDERS[name].remote}
+    assert {name for family in FAMILIES.values() for name in family} <= exact
 
 
 def test_auto_imports_nothing_for_a_call_that_it_cannot_serve(tmp_path, monkeypatch):

@@ -10,6 +10,13 @@ from hotshoe.core.request import Request
 
 Rule = Callable[[Request, Host], Iterable[Reason]]
 
+_BACKWARD = features("gradients sink_gradients mask_gradients external_backward")
+_NO_BACKWARD_PASS = Reason(
+    "unsupported-gradients",
+    "an input has requires_grad=True, and an approximate provider has no backward pass",
+    "call it under torch.no_grad(), or train with an exact provider, such as backend='auto'",
+)
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -25,6 +32,14 @@ class Capabilities:
     head_dim_step: int = 1
     page_size_step: int = 1
     sink_dtypes: tuple[str, ...] | None = None  # None is any
+    error: float | None = None  # None unless the provider is `approximate`
+
+    def approximate(self, error: float) -> "Capabilities":
+        """The same limits for a kernel that quantises, and so has no backward pass.
+
+        `error` bounds the relative L2 error of `out` where q, k and v are standard normal.
+        """
+        return replace(self, error=error, features=self.features - _BACKWARD)
 
     def with_rules(self, *rules: Rule) -> "Capabilities":
         return replace(self, rules=(*self.rules, *rules))
@@ -80,7 +95,11 @@ class Capabilities:
                 f"sinks are {request.sinks}, and this provider takes {', '.join(self.sink_dtypes)}",
                 f"cast them if their rounding is acceptable, or {FEATURES['sinks'].fix}",
             )
-        for feature in sorted(request.features - self.features):
+        missing = request.features - self.features
+        if self.error is not None and missing & _BACKWARD:
+            missing -= _BACKWARD
+            yield _NO_BACKWARD_PASS
+        for feature in sorted(missing):
             yield unsupported(feature, request)
         if "paged" in self.features and request.page_size % self.page_size_step:
             yield Reason(

@@ -223,7 +223,7 @@ def _from_json(entry: Any) -> Receipt:
         raise ValueError("a receipt's provider, build, module or calls is malformed")
     given = entry["options"] if isinstance(entry.get("options"), dict) else {}
     options = {name: tuple(it) if isinstance(it, list) else it for name, it in given.items()}
-    optional = (*GEOMETRY, "captured", "note", "component", "compiled")
+    optional = (*GEOMETRY, "captured", "note", "component", "compiled", "approximate")
     others = {name: entry[name] for name in optional if name in entry}
     error = None if entry.get("error") is None else float(entry["error"])
     known = without_geometry(provider, build, calls, module)

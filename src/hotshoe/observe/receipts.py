@@ -34,6 +34,7 @@ class Receipt:
     error: float | None = None  # the audit's worst relative L2 error
     component: str | None = None  # a watched model's name in its pipeline, or else its class
     compiled: bool = False  # into generated code, and counted by the runs of its graph
+    approximate: bool = False  # the kernel quantised these calls
 
     def __str__(self) -> str:
         parts = [f"{self.provider} ({self.build}): {counted(self.calls, 'call')}"]
@@ -44,6 +45,8 @@ class Receipt:
             geometry = (getattr(self, name) for name in GEOMETRY)
             known = {name: it for name, it in self.options.items() if name in Request._fields}
             parts.append(str(Request(*geometry, **known)))
+        if self.approximate:
+            parts.append("approximate")
         if self.error is not None:
             parts.append(f"error {self.error:.2g}")
         return "; ".join(parts)

@@ -97,9 +97,11 @@ def kind_of_own(
     module: str | None,
     captured: bool,
     note: str | None = None,
+    approximate: bool = False,
 ) -> Kind:
     geometry = (getattr(request, name) for name in GEOMETRY)
-    return Kind(Receipt(provider, build, 0, module, *geometry, request.options, captured, note))  # type: ignore[call-arg]
+    receipt = Receipt(provider, build, 0, module, *geometry, request.options, captured, note)  # type: ignore[call-arg]
+    return Kind(replace(receipt, approximate=approximate))
 
 
 def own_call(kind: Kind, call: "Call", out: "Tensor") -> tuple[list[Entry], "Tensor"]:

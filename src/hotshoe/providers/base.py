@@ -123,6 +123,13 @@ class Kernel(ABC):
         """The build to name when a saved program runs. `traced` is what it was when exported."""
         return self.build
 
+    def why_exact(self, request: Request, queries: int, keys: int) -> str | None:
+        """The receipt's note if this approximate kernel quantises no sequence of a call.
+
+        `queries` and `keys` are upper bounds on the lengths of one sequence.
+        """
+        return None
+
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
         """Whether `auto` should take this kernel. A slow one comes just before `reference`."""
         return True

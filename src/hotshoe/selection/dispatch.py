@@ -194,7 +194,10 @@ def backward(
 
 def _kind_of(choice: Choice, call: Call, module: ModulePath | None) -> Kind:
     build, path = choice.kernel.build_for(call), None if module is None else module.text
-    is_captured = is_capturing(call.q)
+    note, is_approximate = choice.note, choice.kernel.capabilities.error is not None
+    if is_approximate:
+        note = choice.kernel.why_exact(choice.request, *call.longest())
+        is_approximate = note is None
     return recording.kind_of_own(
-        choice.provider, build, choice.request, path, is_captured, choice.note
+        choice.provider, build, choice.request, path, is_capturing(call.q), note, is_approximate
     )

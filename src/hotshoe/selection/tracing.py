@@ -59,7 +59,9 @@ def run(call: Call, backend: Backend | None, module: ModulePath | None) -> Resul
     choice = getattr(_stored, key)
     out, lse = choice.forward(call)
     kind = _receipt_as_json(key, choice.kernel.build_for(call))
-    _note(out.detach(), kind, None if module is None else module.encoded)
+    # Whether a call is quantised is decided as it runs, so that its lengths need no guard.
+    lengths = () if choice.kernel.capabilities.error is None else call.longest()
+    _note(out.detach(), kind, None if module is None else module.encoded, *lengths)
     return out, lse
 
 
@@ -109,13 +111,18 @@ def _receipt_from_json(text: str, isa: str | None) -> tuple[str, str, Request]:
 
 
 @torch.library.custom_op("hotshoe::note", mutates_args=())
-def _note(out: Tensor, kind: str, module: Tensor | None) -> None:
+def _note(out: Tensor, kind: str, module: Tensor | None, queries: int = -1, keys: int = -1) -> None:
+    """Leave the receipt. Only an approximate provider's call gives its longest sequence."""
     if recording.is_wanted():
         provider, build, request = _receipt_from_json(kind, forced_isa())
         request = request._replace(device=str(out.device))  # a saved program can be moved
         path = None if module is None else text_of(module)
-        is_captured = modes.is_capturing(out)
-        recording.compiled_call(recording.kind_of_own(provider, build, request, path, is_captured))
+        note, is_approximate = None, queries >= 0
+        if is_approximate:
+            note = provider_named(provider).load().why_exact(request, queries, keys)
+            is_approximate = note is None
+        fields = provider, build, request, path, modes.is_capturing(out), note, is_approximate
+        recording.compiled_call(recording.kind_of_own(*fields))
 
 
 @torch.library.custom_op("hotshoe::refuse", mutates_args=())
