@@ -17,7 +17,7 @@ from hotshoe.core import call
 from hotshoe.core.options import FEATURES, OPTIONS, features
 from hotshoe.providers.registry import PROVIDERS
 
-DENSE_ONLY = {"key_mask", "mask"}
+DENSE_ONLY = {"key_mask", "mask", "block_mask"}
 
 
 def keywords(function):
@@ -90,7 +90,7 @@ NEW_OPTION = [
     (
         "core/options.py",
         ")\n\n# What a call asks for",
-        '    Option("gain", 1.0, "checked_number", 23, "float gain=1.0",\n'
+        '    Option("gain", 1.0, "checked_number", 26, "float gain=1.0",\n'
         '           (Feature("gain", "gain={r.gain}"),), sample=2.0),\n',
     ),
     ("api.py", "    causal: bool = False,\n", "    gain: float = 1.0,\n"),

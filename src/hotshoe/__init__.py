@@ -22,6 +22,7 @@ from hotshoe.observe.recording import record
 
 if _TYPE_CHECKING:
     from hotshoe.api import attention, explain, paged_attention, varlen_attention
+    from hotshoe.core.blocks import Blocks
     from hotshoe.core.offsets import Offsets
     from hotshoe.integrations.attachment import Attachment, attach
     from hotshoe.integrations.sdpa import scaled_dot_product_attention
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Attachment",
+    "Blocks",
     "ConformanceError",
     "FallbackWarning",
     "HotshoeError",
@@ -62,6 +64,7 @@ __all__ = [
 # These load on first use, so that the command line works where torch will not import.
 _HOMES = {
     "Attachment": "integrations.attachment",
+    "Blocks": "core.blocks",
     "Offsets": "core.offsets",
     "apply_sinks": "partials",
     "attach": "integrations.attachment",

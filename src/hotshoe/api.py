@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hotshoe.core import layout
+from hotshoe.core.blocks import Blocks
 from hotshoe.core.call import checked_call
 from hotshoe.core.errors import InputError
 from hotshoe.core.offsets import Boundaries, RawPacking
@@ -26,6 +27,7 @@ def attention(
     *,
     key_mask: Tensor | None = None,
     mask: Tensor | None = None,
+    block_mask: Blocks | None = None,
     causal: bool = False,
     softmax_scale: float | None = None,
     window_size: Window | None = None,
@@ -42,10 +44,11 @@ def attention(
     Returns `out` (B, Lq, H, Dv), or `(out, lse)` with `return_lse=True`; `lse` is (B, H, Lq).
     `causal` and `window_size` align the last query with the last key. `key_mask` (B, Lk) and a
     bool `mask` are True where a key is visible; a float `mask` is added to the scores.
+    `block_mask` hides whole blocks of scores, which the kernel then skips.
     The provider that `backend` names runs, or the error says why it cannot.
     """
     out, lse = dispatch.attend(
-        q, k, v, None, backend, key_mask=key_mask, mask=mask,
+        q, k, v, None, backend, key_mask=key_mask, mask=mask, block_mask=block_mask,
         causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         sinks=sinks, return_lse=return_lse, deterministic=deterministic,
         dropout_p=dropout_p, alibi_slopes=alibi_slopes,
@@ -139,6 +142,7 @@ def explain(
     seqlens_k: Tensor | Sequence[int] | None = None,
     key_mask: Tensor | None = None,
     mask: Tensor | None = None,
+    block_mask: Blocks | None = None,
     causal: bool = False,
     softmax_scale: float | None = None,
     window_size: Window | None = None,
@@ -157,9 +161,10 @@ def explain(
     """
     offsets: RawPacking | RawPages | None = None
     is_paged = seqlens_k is not None or block_table is not None
-    if (is_paged or cu_seqlens_q is not None) and (key_mask is not None or mask is not None):
+    has_masks = any(it is not None for it in (key_mask, mask, block_mask))
+    if (is_paged or cu_seqlens_q is not None) and has_masks:
         given = "seqlens_k" if is_paged else "cu_seqlens_q"
-        raise InputError(f"key_mask and mask belong to dense calls, yet {given} is given")
+        raise InputError(f"masks belong to dense calls, yet {given} is given")
     if is_paged:
         if seqlens_k is None or cu_seqlens_k is not None or dropout_p:
             raise InputError("a paged call needs seqlens_k, and has no cu_seqlens_k or dropout_p")
@@ -169,7 +174,7 @@ def explain(
     elif any(given is not None for given in (cu_seqlens_k, max_seqlen_q, max_seqlen_k)):
         raise InputError("cu_seqlens_k and max_seqlen belong to packed calls: give cu_seqlens_q")
     call = checked_call(
-        q, k, v, offsets, key_mask=key_mask, mask=mask,
+        q, k, v, offsets, key_mask=key_mask, mask=mask, block_mask=block_mask,
         causal=causal, softmax_scale=softmax_scale, window_size=window_size, softcap=softcap,
         sinks=sinks, return_lse=return_lse, deterministic=deterministic,
         dropout_p=dropout_p, alibi_slopes=alibi_slopes,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotshoe import _torch
-from hotshoe.core import modes, validation
+from hotshoe.core import blocks, modes, validation
 from hotshoe.core.errors import InputError
 from hotshoe.core.layout import Packing
 from hotshoe.core.offsets import RawPacking, checked_packing
@@ -25,11 +25,11 @@ DTYPE_NAMES = {
     for value in vars(torch).values()
     if isinstance(value, torch.dtype)
 }
-_CHECKS = {name: getattr(validation, option.check) for name, option in OPTIONS.items()}
+_CHECKS = {name: (vars(validation) | vars(blocks))[it.check] for name, it in OPTIONS.items()}
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 NOT_GIVEN = {name: False if default is False else None for name, default in _DEFAULTS.items()}
-# For each tensor option: its index among the options, and whether a `Request` keeps its dtype.
-_TENSORS = [(n, it.tensor == "dtype") for n, it in enumerate(OPTIONS.values()) if it.tensor]
+# For each tensor option: its index among the options, and what a `Request` keeps of it.
+_TENSORS = [(n, it.tensor) for n, it in enumerate(OPTIONS.values()) if it.tensor]
 
 
 class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS, "seed": None})):  # type: ignore[misc]
@@ -38,6 +38,7 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS, "seed": None})):  #
     Tensors are (B, L, H, D), or (T, H, D) when `packing` is set. Strides are arbitrary. In a paged
     call, q is such a pack, and k and v are (pages, page size, H, D). `key_mask` is bool (B, Lk),
     `mask` has four dimensions and `alibi_slopes` two, each full or 1, and `sinks` is (H,).
+    `block_mask` is a `BlockMap`.
     It has no properties, because torch 2.9 cannot compile those of a named tuple.
     """
 
@@ -134,11 +135,11 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS, "seed": None})):  #
         """The request as a plain tuple, which is quicker to make and keys a cache as well."""
         q, q_shape, v_shape = self.q, self.q.shape, self.v.shape
         options = list(self[4:-1])
-        for place, keeps_dtype in _TENSORS:
-            if not keeps_dtype:
+        for place, kept in _TENSORS:
+            if kept == "presence":
                 options[place] = options[place] is not None
-            elif options[place] is not None:
-                options[place] = DTYPE_NAMES[options[place].dtype]
+            elif (given := options[place]) is not None:
+                options[place] = DTYPE_NAMES[given.dtype] if kept == "dtype" else given.size
         gradients = self.needs_gradients()
         # `index` turns the symbolic sizes of torch.compile into constants.
         return (
@@ -166,7 +167,19 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS, "seed": None})):  #
             mask = mask.expand(-1, -1, self.q.shape[1], self.k.shape[1])[:, :, queries, keys]
         key_mask = None if self.key_mask is None else self.key_mask[:, keys]
         q, k, v = self.q[:, queries], self.k[:, keys], self.v[:, keys]
-        return self._replace(q=q, k=k, v=v, key_mask=key_mask, mask=mask)
+        if (block_mask := self.block_mask) is not None:
+            tokens = range(self.q.shape[1])[queries], range(self.k.shape[1])[keys]
+            block_mask = block_mask.sliced(*tokens)
+        return self._replace(q=q, k=k, v=v, key_mask=key_mask, mask=mask, block_mask=block_mask)
+
+    def options_of(self, n: int) -> dict[str, Any]:
+        """Sequence `n`'s part of the options that can differ between sequences."""
+        own = {
+            name: it if it is None or len(it) == 1 else it[n : n + 1]
+            for name in ("key_mask", "mask", "alibi_slopes")
+            for it in [getattr(self, name)]
+        }
+        return own if self.block_mask is None else own | {"block_mask": self.block_mask.of_item(n)}
 
     def sequences(self) -> Iterator["Call"]:
         """Yield each sequence as a dense call with a batch of one. This reads a pack's offsets."""
@@ -183,12 +196,7 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS, "seed": None})):  #
                 is_split = keys and not self.is_paged()
                 tensors.append(it[None].split(keys, 1) if is_split else self._gathered(it, keys))
         for n, (q, k, v) in enumerate(zip(*tensors, strict=True)):
-            own = {
-                name: it if it is None or len(it) == 1 else it[n : n + 1]
-                for name in ("key_mask", "mask", "alibi_slopes")
-                for it in [getattr(self, name)]
-            }
-            yield self._replace(q=q, k=k, v=v, packing=None, **own)
+            yield self._replace(q=q, k=k, v=v, packing=None, **self.options_of(n))
 
     def _gathered(self, cache: Tensor, lengths: Sequence[int]) -> Iterator[Tensor]:
         """Each sequence's tokens, one at a time, since a table makes them a copy."""

@@ -27,11 +27,11 @@ class Option(NamedTuple):
 
     name: str
     default: Any  # as providers see it
-    check: str  # the function in core/validation.py that checks a caller's value
+    check: str  # the function in core/validation.py or blocks.py that checks a caller's value
     place: int  # the index of its first argument in the op `hotshoe::attention`
     schema: str  # its arguments there. A new option goes last, and needs a default
     features: tuple[Feature, ...]
-    tensor: Literal["dtype", "presence"] | None = None  # what a `Request` keeps of a tensor
+    tensor: Literal["dtype", "presence", "size"] | None = None  # what a `Request` keeps of it
     # For a number: a value that changes the answer on 12 keys. The first-use check tries it in
     # place of the caller's, which might be too mild to show that a kernel ignores the option.
     sample: Any = None
@@ -75,6 +75,10 @@ _ROWS = (
     Option("alibi_slopes", None, "checked_slopes", 19, "Tensor? alibi_slopes=None",
            (Feature("alibi", "alibi_slopes"),),
            tensor="presence"),
+    Option("block_mask", None, "checked_blocks", 23,
+           "Tensor? block_mask=None, int query_block=0, int key_block=0",
+           (Feature("block_mask", "block_mask"),),
+           tensor="size"),
 )
 
 # What a call asks for through q, k and v themselves.

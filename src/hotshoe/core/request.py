@@ -43,7 +43,7 @@ _DEPENDENTS = {
 class Request(named_tuple(GEOMETRY, _DEFAULTS)):  # type: ignore[misc]
     """Plain constants only, so that it can key caches and cross `torch.compile`.
 
-    A tensor option is held as the name of its dtype, or as True.
+    A tensor option is held as the name of its dtype, or as True, and a block mask as its size.
     """
 
     __slots__ = ()

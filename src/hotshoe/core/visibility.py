@@ -1,7 +1,7 @@
 """Which keys a query sees. Every mask that hotshoe builds comes from here.
 
 Within a sequence, the last query is aligned with the last key. A query sees the keys in the call's
-band around that position, unless `key_mask` or `mask` hides them.
+band around that position, unless `key_mask`, `mask` or `block_mask` hides them.
 """
 
 from collections.abc import Sequence
@@ -65,10 +65,18 @@ def visible(
     if call.mask is not None:
         mask = mask_rows(call.mask, rows)
         conditions.append(mask if mask.dtype == torch.bool else mask != -torch.inf)
+    if call.block_mask is not None:
+        conditions.append(_in_visible_blocks(call, rows))
     seen = None
     for condition in conditions:
         seen = condition if seen is None else seen & condition
     return seen
+
+
+def _in_visible_blocks(call: Call, rows: slice | Sequence[int]) -> Tensor:
+    blocks, (query_block, key_block) = call.block_mask
+    queries, keys = (torch.arange(it.shape[1], device=it.device) for it in call[:2])
+    return blocks[:, :, queries[rows] // query_block][..., keys // key_block]  # type: ignore[no-any-return]
 
 
 def alibi_bias(call: Call, rows: slice | Sequence[int] = _ALL) -> Tensor:

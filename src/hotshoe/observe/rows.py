@@ -90,9 +90,6 @@ def sampled(
 def _sequence(call: Call, n: int, q_start: int, queries: int, k_start: int, keys: int) -> Call:
     """Sequence `n` as a dense call with a batch of one."""
 
-    def own(tensor: Tensor | None) -> Tensor | None:
-        return tensor if tensor is None or len(tensor) == 1 else tensor[n : n + 1]
-
     def of_keys(tensor: Tensor) -> Tensor:
         if call.packing is not None and (table := call.packing.k.pages) is not None:
             pages = table[n, : -(-keys // tensor.shape[1])]
@@ -102,8 +99,8 @@ def _sequence(call: Call, n: int, q_start: int, queries: int, k_start: int, keys
         return tensor[n : n + 1, :keys]
 
     q = call.q[n : n + 1] if call.packing is None else call.q[None, q_start : q_start + queries]
-    by_sequence = {name: own(getattr(call, name)) for name in ("key_mask", "mask", "alibi_slopes")}
-    return call._replace(q=q, k=of_keys(call.k), v=of_keys(call.v), packing=None, **by_sequence)
+    k, v = of_keys(call.k), of_keys(call.v)
+    return call._replace(q=q, k=k, v=v, packing=None, **call.options_of(n))
 
 
 def _has_finite_inputs(call: Call) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hotshoe import _torch
 from hotshoe.core import modes
+from hotshoe.core.blocks import BlockMap
 from hotshoe.core.call import Call, Forward, Result
 from hotshoe.core.layout import Packing
 from hotshoe.core.padding import Spans
@@ -14,7 +15,7 @@ from hotshoe.providers import ops
 from hotshoe.providers.base import Kernel
 
 # A field of any other type, such as a fake tensor, sends the call through the op.
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter, Packing, type(None), bool, int, float, tuple}
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, Packing, BlockMap, type(None), bool, int, float, tuple}
 
 
 class OpaqueKernel(Kernel):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hotshoe import _torch
 from hotshoe.core import modes
+from hotshoe.core.blocks import BlockMap
 from hotshoe.core.call import Call, Gradients, Result
 from hotshoe.core.layout import Layout, Packing
 from hotshoe.core.offsets import checked_packing
@@ -60,6 +61,8 @@ def attention(call: Call, provider: str) -> Result:
         # A trace would keep this call's bounds for every later one.
         parts["longest"] = (_UNCHECKED, _UNCHECKED) if torch.jit.is_tracing() else call.longest()
     parts.update(call.options())
+    blocks = call.block_mask
+    parts["block_mask"] = (None, 0, 0) if blocks is None else (blocks.visible, *blocks.size)
     arguments: list[Any] = []
     for name, width in _WIDTHS.items():
         arguments += parts[name] if width > 1 else [parts[name]]
@@ -75,10 +78,14 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Call, str]:
     provider = parts.pop("provider")
     # Programs of release 0.1.0 have no `return_lse`, and their `cpu` names an instruction set too.
     parts.setdefault("return_lse", provider != "torch-sdpa")
+    if (blocks := parts.pop("block_mask", None)) is not None and blocks[0] is not None:
+        parts["block_mask"] = BlockMap(blocks[0], blocks[1:])
     table, lengths = parts.pop("pages", (None, None))
     q, k = Layout(offsets[0], longest[0]), Layout(offsets[1], longest[1], lengths, table)
     packing = None if offsets[0] is None else Packing(q, k)
-    return Call(*inputs, packing, **parts), "cpu" if provider.startswith("cpu-") else provider
+    if provider.startswith("cpu-") and provider != "cpu-int8":
+        provider = "cpu"
+    return Call(*inputs, packing, **parts), provider
 
 
 def _checked(arguments: Sequence[Any]) -> tuple[Call, str]:
@@ -260,7 +267,7 @@ def _mapped(op: Any, fake: Any, first: int) -> Callable[..., Any]:
         others = (
             it for name, it in call._asdict().items() if name not in ("q", "k", "v", "key_mask")
         )
-        if call.packing is None and not any(isinstance(it, Tensor) for it in others):
+        if call.packing is None and not any(isinstance(it, (Tensor, BlockMap)) for it in others):
             # Every tensor has the batch as its first dimension, so this is one larger batch.
             batch = call.q.shape[1]
             found = op(*each(lambda stack: stack.flatten(0, 1)))

@@ -28,7 +28,7 @@ CAPABILITIES = Capabilities(
     features=features(
         "packed gqa value_dim causal window softcap sinks key_mask bool_mask "
         "float_mask nonpositive_scale lse deterministic gradients sink_gradients "
-        "mask_gradients external_backward dropout alibi paged"
+        "mask_gradients external_backward dropout alibi paged block_mask"
     ),
 )
 _SCORES_PER_CHUNK = 2**22

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hotshoe.conformance import first_use
 from hotshoe.core import modes, padding, visibility
+from hotshoe.core.blocks import BlockMap
 from hotshoe.core.call import Call
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.offsets import RawPacking, checked_packing
@@ -15,6 +16,7 @@ from hotshoe.core.request import Hints
 from hotshoe.selection import signatures
 from hotshoe.selection.choice import Choice, choose, plan_for
 
+_WITH_TENSORS = (Tensor, BlockMap)
 _new_call = tuple.__new__  # quicker than calling the class
 
 
@@ -26,9 +28,9 @@ class Repeats:
         self._tensors = [
             (Call._fields.index(name), name)
             for name, it in options.items()
-            if isinstance(it, Tensor)
+            if isinstance(it, _WITH_TENSORS)
         ]
-        self._options = tuple(None if isinstance(it, Tensor) else it for it in call[4:])
+        self._options = tuple(None if isinstance(it, _WITH_TENSORS) else it for it in call[4:])
         self._backend, self._request = backend, call.request_fields()
         self._choice: Choice | None = None  # for a dense call with no known padding
         self._uses_spans: bool | None = None

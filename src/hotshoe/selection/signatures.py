@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hotshoe import _torch
 from hotshoe.core import modes
+from hotshoe.core.blocks import BlockMap
 from hotshoe.core.call import NOT_GIVEN
 from hotshoe.core.environment import forced_isa
 from hotshoe.core.options import NO_DROPOUT, OPTIONS
@@ -80,6 +81,8 @@ def _of_option(name: str, value: Any) -> Hashable:
         return _of_tensor(value)
     if (kind is tuple or kind is list) and _SIDE_TYPES.issuperset(map(type, value)):
         return tuple(value)
+    if kind is BlockMap and type(value.visible) is Tensor:
+        return _of_tensor(value.visible), value.size
     return None
 
 
