@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import lanes
 import real_packages
 
 pytestmark = pytest.mark.slow
@@ -21,7 +22,8 @@ def shell(tmp_path):
     def over(base, **variables):
         subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
         if base is not None:
-            (next(tmp_path.glob("venv/lib/*/site-packages")) / "base.pth").write_text(str(base))
+            link = f"import site; site.addsitedir({str(base)!r})"  # with its own .pth files
+            (next(tmp_path.glob("venv/lib/*/site-packages")) / "base.pth").write_text(link)
         path = os.pathsep.join([str(tmp_path / "venv/bin"), os.environ["PATH"]])
         environment = os.environ | variables | {"PATH": path, "VIRTUAL_ENV": str(tmp_path / "venv")}
         options = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=tmp_path)
@@ -34,6 +36,16 @@ def cuda_packages():
     return next(real_packages.cuda_python().parents[1].glob("lib/*/site-packages"))
 
 
+def packages_for_cuda_12():
+    """PyPI's xformers wheels are built for CUDA 12, as this torch is."""
+    stack = ("torch==2.8.0", "numpy")
+
+    def build(folder):
+        lanes.pip("install", "--no-compile", "--target", folder, *stack)
+
+    return lanes.built_once("cuda-12-stack", stack, build)
+
+
 def assert_cured(doctor, run, making, trying, code, is_well=lambda done: done.returncode == 0):
     made = run(making)
     assert made.returncode == 0, made.stdout
@@ -43,9 +55,13 @@ def assert_cured(doctor, run, making, trying, code, is_well=lambda done: done.re
     first = doctor(f"$ {trying}\n{failed.stdout}\n{versions}")["findings"][0]
     assert (first["code"], first["severity"]) == (code, "error"), (first, failed.stdout)
     command = re.match(r"[^`]*`([^`]+)`|(.*)", first["fix"])
-    fixed = run(command[1] or command[2])
+    fixed = run(re.sub(r" --index-url \S+", "", command[1] or command[2]))  # keep to pip's index
     assert fixed.returncode == 0, fixed.stdout
     assert is_well(after := run(trying)), after.stdout
+
+
+def is_quiet(done):
+    return done.returncode == 0 and "XFORMERS" not in done.stdout
 
 
 OURS = Path(sysconfig.get_path("purelib"))
@@ -54,10 +70,11 @@ OURS = Path(sysconfig.get_path("purelib"))
 def test_xformers_that_was_built_for_another_torch(doctor, shell):
     assert_cured(
         doctor,
-        shell(cuda_packages()),
+        shell(packages_for_cuda_12()),
         "pip install --no-deps xformers==0.0.29.post3",
-        "python -c 'import xformers._cpp_lib as it; assert it._cpp_library_load_exception is None'",
+        "python -c 'import xformers._cpp_lib'",
         "torch-abi-mismatch",
+        is_quiet,
     )
 
 
@@ -69,7 +86,7 @@ def test_a_cuda_extension_beside_a_torch_for_the_cpu(doctor, shell):
         "pip install --no-deps xformers==0.0.32.post2",
         f"python -c \"{guarded}('xformers._cpp_lib')\"",
         "torch-abi-mismatch",
-        lambda done: done.returncode == 0 and "XFORMERS" not in done.stdout,
+        is_quiet,
     )
 
 

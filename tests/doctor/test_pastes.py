@@ -44,7 +44,7 @@ GENERIC = [
     ),
     (
         "ModuleNotFoundError: No module named 'torch'",
-        "Collecting flash-attn\n  Getting requirements to build wheel did not run successfully.\n",
+        "Collecting flash-attn\n  Getting requirements to build wheel ...\n",
         "build-isolation",
     ),
     ("CUDA error: an illegal memory access was encountered", IN_A_CALL, "bad-varlen-metadata"),
@@ -126,8 +126,9 @@ def test_each_error_is_recognised_however_it_is_mangled(doctor, message, code):
 
 @pytest.mark.parametrize(("message", "context", "code"), GENERIC)
 def test_a_generic_error_is_not_blamed_on_attention_without_context(doctor, message, context, code):
-    assert not doctor(f"flash_attn 2.7.4\ntorch 2.5.1\n{message}")["faults"]
-    far = doctor(f"{context}{'step 1 loss 0.5 ' * 1000}{message}")["faults"]
+    frame = 'File "/app/io.py", line 3, in read\n' if "CUDA error" in message else ""
+    assert not doctor(f"flash_attn 2.7.4\ntorch 2.5.1\n{frame}{message}")["faults"]
+    far = doctor(f"{context}{'step 1 loss 0.5 ' * 1000}{frame}{message}")["faults"]
     assert far <= ({("unrecognised", "error")} if "Error" in context else set())
 
 

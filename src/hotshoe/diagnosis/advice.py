@@ -9,12 +9,13 @@ from packaging.version import Version
 from hotshoe.core.causes.cause import Cause, Ways, compiled
 from hotshoe.diagnosis.knowledge.owners import BY_NAME, Owner
 from hotshoe.diagnosis.knowledge.programs import PROGRAMS, TRAITS
-from hotshoe.diagnosis.knowledge.releases import DERIVED, PHRASES
+from hotshoe.diagnosis.knowledge.releases import DERIVED, PHRASES, TOO_NEW
 from hotshoe.diagnosis.machine import ABSENT, PACKAGES, Machine
 
 _COMPARISON = re.compile(r"([\w-]+)(<|>=|>|==)([\d.]+)")
 _OPERATORS = {"<": operator.lt, ">=": operator.ge, ">": operator.gt, "==": operator.eq}
 _KNOWN_BY_NAME = ("sglang", "vllm", "diffusers", "transformers")
+_KEEPING = {"of:installable": "{install}; {or_without}", "": "{without}"}
 _ANY_DTYPE = {"": "load the model in {dtype_name}: in transformers, torch_dtype=torch.{dtype_name}"}
 
 
@@ -51,8 +52,16 @@ class Advice:
         """Where no build of the owner can run, the only fix is to do without it."""
         if self._owner and (self._cause is None or self.holds("needs-a-build")):
             for why in self._texts(self._owner.unfit):
-                return f"{why}, so {self['without']}"
-        return next(self._texts(ways), None) or self["without"]
+                return f"{why}, so {self['without']}{self['with_a_gpu']}"
+        for text in self._texts(ways):
+            return text
+        too_old = self.holds("python<3.10") and "==" in "".join(ways.values())
+        way_round = self["without" if self._owner else "any_off"]
+        return (
+            f"use Python 3.10 or later, which the fix needs; or {way_round}"
+            if too_old
+            else way_round
+        )
 
     def __getitem__(self, name: str) -> str:
         if name in self._values:
@@ -70,9 +79,11 @@ class Advice:
         for conditions, text in ways.items():
             if self.holds(conditions):
                 try:
-                    yield text.format_map(self)
+                    said = text.format_map(self)
                 except KeyError:  # it needs something that is not known here
                     continue
+                if not any(re.search(it, said) and self.holds(on) for on, it in TOO_NEW.items()):
+                    yield said
 
     def holds(self, conditions: str) -> bool:
         return all(self._holds(it.lstrip("!")) != it.startswith("!") for it in conditions.split())
@@ -97,7 +108,7 @@ class Advice:
 
 def reinstalling(owner: str, machine: Machine, shown: Iterable[str] = ()) -> str:
     """The fix for a package that is absent, or was built for something else."""
-    return Advice(machine, shown, BY_NAME[owner], None).fix({"": "{reinstall}"})
+    return Advice(machine, shown, BY_NAME[owner], None).fix(_KEEPING)
 
 
 def _platform(machine: Machine, shown: set[str]) -> Iterator[str]:
@@ -130,4 +141,5 @@ def _values_of(machine: Machine) -> Iterator[tuple[str, str]]:
     if cuda := machine.version("cuda"):
         yield from {"cu": f"cu{cuda.major}{cuda.minor}", "cuda_major": str(cuda.major)}.items()
     if python := machine.version("python"):
+        yield "python_series", f"{python.major}.{python.minor}"
         yield "cp", f"cp{python.major}{python.minor}"

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hotshoe.core.causes.cause import compiled
+from hotshoe.diagnosis.knowledge import wording
 from hotshoe.diagnosis.knowledge.owners import OWNERS, Owner
 
 _TRACEBACK, _MESSAGE, _PATH, _LINE = 4000, 180, 200, 260  # the most characters in each
 
 _FILE = compiled(
-    r"\.(?:py(?=,? line|[:(,]\d|:)|(?:so[.\d]{0,8}|pyd|cuh?|h|hpp|cpp|cc|mm|node|dll)(?=[:,()]|$)"
-    r"|cu(?=\.o|traceback)|whl|tar\.gz)"
+    r"\.(?:py(?=,? line|[:(,]\d|:)|(?:so[.\d]{0,8}|pyd|cuh?|hip|h|hpp|cpp|cc|mm|node|dll)"
+    r"(?=[:,()]|$)|cu(?=\.o|traceback)|whl|tar\.gz)"
 )
 _PATH_START = compiled(r".*(?:packages/|file(?=/|[a-z]:/|\.)|error:|required by)")
 _AFTER_A_VERSION = compiled(r"(?!.*\.(?:whl|gz)$)[^/]*\d\.\d")  # a listing that ran into the path
@@ -22,18 +23,36 @@ _NEUTRAL = compiled(
     r"|cutlass|^cute/|^quack/|tvm_ffi|setuptools/|distutils/|pyproject_hooks|^pip/|^wheel/|importlib"
     r"|/(?:subprocess|ctypes/init|contextlib|runpy|functools|urllib/\w{1,9})\.py|/include/"
     r"|lib[\w+]{1,24}\.so[.\d]{0,8}$(?<!audio\.so)(?<!vision\.so)|utils/import_utils|torchinductor"
+    r"|/lib/python3\.\d\d?/(?!site|dist)|^einops/|accelerate/hooks|^pkg_resources/"
+    r"|cuda_utils\.|triton_launcher"
 )
+# These run all of a program. A traceback that ends in one was cut off before the frame that raised.
+_RUNNERS = compiled(
+    r"(?:execution|nodes|samplers?|sampling|threading|process|asyncio/\w{1,12})\.py|comfy/(?!ops|sd|util)"
+    r"|vllm/(?:v1/)?(?:engine|executor|worker|entrypoints)|srt/(?:managers|model_executor)"
+    r"|\.py, line \d{1,5}, in <module>(?!import|from)"
+)
+_CODE = compiled(r"\(|\..|^import|^from")
 _NEXT_FRAME = compiled(r"file(?:/|[a-z]:/|\.)|warning:")
 _START = compiled(r".*(?:traceback \(most recent call last\))")
 _INSTALLING = (
     r"(?:collecting|building|wheels? for|failed to (?:download and )?build|downloading|cached"
-    r"|install(?: no build isolation)?|add|indicates that|pep517)"
+    r"|copying|install(?: no build isolation)?|add|indicates that|pep517)"
 )
+_ADDRESS = r"(?:(?:git\+)?(?:https?|file):|\.{0,2}/)[\w./:]{0,120}?"
+_LAST_PACKAGE = compiled(
+    r".*(?:collecting|obtaining|building (?:wheel|editable) for)"
+    rf"(?:{_ADDRESS}(?P<path>.{{0,160}}))?"
+)
+_ANY_NAME = "|".join(it.names for it in OWNERS)
 _PATHS = [(it, compiled(it.paths)) for it in OWNERS]
 _CALLS = [(it, compiled(it.calls)) for it in OWNERS]
 _NAMES = [(it, compiled(it.names)) for it in OWNERS]
-_INSTALLED = [(it, compiled(f"{_INSTALLING}(?:{it.names})")) for it in OWNERS]
-PACKAGE = f"(?P<package>{'|'.join(it.names for it in OWNERS)})"
+_SUBJECTS = [(it, compiled(rf"(?<!/)(?:{it.names})(?!\w{{0,12}}/)")) for it in OWNERS]
+_HINTS = [(it, compiled(it.hints)) for it in OWNERS if it.hints]
+_INSTALLED = [(it, compiled(f"{_INSTALLING}(?:{_ADDRESS})?(?:{it.names})")) for it in OWNERS]
+_NOTICES = compiled("|".join(wording.NOTICES).replace("{package}", f"(?:{_ANY_NAME})"))
+PACKAGE = f"(?P<package>{_ANY_NAME})"
 
 
 class Evidence(NamedTuple):
@@ -43,9 +62,12 @@ class Evidence(NamedTuple):
     line: Owner | None  # by the line of that frame
     words: Owner | None  # in the message
     before: Owner | None  # in the text just before it
+    called: Owner | None  # there too, and in code, which a line of a log is not
     installing: Owner | None  # the package that an installer was working on
     named: Owner | None  # a mere mention, as in a list of versions
+    hinted: Owner | None  # by words that other kernels share, in the message or that frame
     is_foreign: bool  # that file is there, and is someone else's
+    is_foreign_install: bool  # an installer was working on another package
 
 
 class _File(NamedTuple):
@@ -58,34 +80,85 @@ class _File(NamedTuple):
         return _first(_PATHS, self.path), _first(_CALLS, self.line)
 
     @property
+    def is_frame(self) -> bool:
+        return self.path.endswith(".py") and self.line.startswith((",line", "line"))
+
+    @property
     def counts(self) -> bool:
         return any(self.owners) or not _NEUTRAL.search(self.path)
 
 
 def evidence_at(text: str, start: int, end: int) -> Evidence:
     """For the error whose words are `text[start:end]`."""
-    before = text[max(0, start - _TRACEBACK) : start]
-    around = before + text[start : end + _TRACEBACK]
+    log = before = text[max(0, start - _TRACEBACK) : start]
     if found := _START.match(before):
         before = before[found.end() :]
     message = text[start : end + _MESSAGE].partition("traceback")[0]
-    files = [it for it in _files(before + message, len(before)) if it.counts]
+    every = list(_files(before + message, len(before)))
+    files = [it for it in every if it.counts]
     frames = [it for it in files if it.end <= len(before)]
-    # A loader or a compiler names its file in the message. People also paste the frames last.
+    # A loader or a compiler names its file in the message.
     telling = [it for it in files[len(frames) :] if not it.path.endswith((".py", ".whl", ".gz"))]
     telling += frames[-1:]
-    if not telling:
-        telling = [it for it in _files(text[end : end + _TRACEBACK // 2], 0) if it.counts][-1:]
+    if not telling and not any(it.is_frame and it.end <= len(before) for it in every):
+        telling = _frames_after(text, start, end)
     file, line = next((it.owners for it in telling if any(it.owners)), (None, None))
+    said, is_foreign = without_notices(message), bool(telling) and not (file or line)
+    lead = without_notices(before[-2 * _LINE :])[-_LINE:]
+    around = log + text[start : end + _TRACEBACK]
+    installing, is_foreign_install = _installing(log, around)
     return Evidence(
         file,
         line,
-        _first(_CALLS, message),
-        _first(_CALLS, before[-_LINE:]),
-        _first(_INSTALLED, around),
+        _first(_CALLS, said) or _first(_SUBJECTS, said[: _MESSAGE // 2]),
+        _first(_CALLS, lead),
+        _called_in(lead),
+        installing,
         _first(_NAMES, around),
-        bool(telling) and not (file or line),
+        _first(_HINTS, said + "".join(it.path[-30:] + it.line for it in telling[-1:])),
+        is_foreign,
+        is_foreign_install,
     )
+
+
+def without_notices(text: str) -> str:
+    """Blank the routine lines that name an owner. Places stay as they are."""
+    return _NOTICES.sub(lambda found: ";" * len(found[0]), text)
+
+
+def at_the_cut(text: str) -> Owner | None:
+    """The owner of one of the last two frames, if the text ends among frames."""
+    tail = text[-_TRACEBACK // 2 :]
+    frames = [it for it in _files(tail, len(tail)) if it.is_frame]
+    if not frames or frames[-1].end < len(tail) - _LINE - _PATH:
+        return None
+    telling = [it for it in frames if it.counts][-2:]
+    return next((owner for it in reversed(telling) for owner in it.owners if owner), None)
+
+
+def _frames_after(text: str, start: int, end: int) -> list[_File]:
+    """The innermost frame of a traceback that follows its message, unless that was cut off."""
+    after = text[end : end + 3 * _TRACEBACK]
+    again = after.find(text[start : end + 30].partition("traceback")[0], _MESSAGE)
+    files: list[_File] = []
+    reach = _TRACEBACK // 4
+    for file in _files(after[:again] if again > 0 else after, 0):
+        if file.end > reach:
+            break
+        files += [file] if file.counts else []
+        reach = file.end + 3 * _LINE
+    return [
+        it for it in files[-1:] if any(it.owners) or not _RUNNERS.search(it.path + it.line[:40])
+    ]
+
+
+def _installing(before: str, around: str) -> tuple[Owner | None, bool]:
+    """The owner that an installer was working on, and whether it was another package instead."""
+    if last := _LAST_PACKAGE.match(before):
+        path = last["path"]
+        owner = _first(_NAMES, path) if path else owner_named(around[last.end() :])
+        return owner, owner is None
+    return _first(_INSTALLED, around), False
 
 
 def owner_named(name: str) -> Owner | None:
@@ -100,6 +173,13 @@ def _files(text: str, message: int) -> Iterator[_File]:
         start = _PATH_START.match(path) or _AFTER_A_VERSION.match(path)
         line = text[end : min(end + _LINE, message if end <= message else len(text))]
         yield _File(path[start.end() if start else 0 :], end, _NEXT_FRAME.split(line, 1)[0])
+
+
+def _called_in(text: str) -> Owner | None:
+    for owner, calls in _CALLS:
+        if any(_CODE.search(text[it.start() : it.end() + 1]) for it in calls.finditer(text)):
+            return owner
+    return None
 
 
 def _first(table: list[tuple[Owner, re.Pattern[str]]], text: str) -> Owner | None:

@@ -9,6 +9,7 @@ from hotshoe.core.causes import CAUSES, Cause, squeeze
 from hotshoe.core.causes.cause import ANY, Kind, compiled
 from hotshoe.diagnosis import ownership, pasted_builds
 from hotshoe.diagnosis.advice import Advice, traits_in
+from hotshoe.diagnosis.knowledge import wording
 from hotshoe.diagnosis.knowledge.owners import BY_NAME, Owner
 from hotshoe.diagnosis.machine import Machine
 from hotshoe.diagnosis.report import Finding
@@ -18,6 +19,7 @@ _SAME_ERROR = 200  # characters
 _NEAR = 4000
 _MOST_FINDINGS = 4
 _ENDS = 2**20  # a long log shows its program and platform at its start, its end or its errors
+_BY_AN_ERROR, _BY_A_WARNING = b"\1", b"\2"
 _KINDS = typing.get_args(Kind)
 _ANY_MODEL = BY_NAME["a model's attention"]
 _LIKELY = compiled("flash|att(?:n|ention)|xformers|sage_?att")
@@ -26,20 +28,16 @@ _NO_DIGITS = str.maketrans("", "", "0123456789")
 UNRECOGNISED = Cause(
     "unrecognised",
     "symptom",
-    (
-        *("error[:(]", "exception:", "AssertionError", "Assertion.{0,120}?failed", "assert(?!ion)"),
-        *("Segmentation fault", "core dumped", "fatal :", "Error running", "terminate called"),
-    ),
+    wording.ERRORS,
     "doctor does not know this error",
-    "{without}",
+    {
+        "of:any": "{without}",
+        "in:any": "{off}; {find_the_kernel}",
+        "": "{any_off}; {find_the_kernel}",
+    },
     "any",
     "",
     only_for=ANY,
-)
-# People also paste a bare message. These count only in the words of an owner.
-_COMPLAINTS = ("not support", "unsupported", "only support", "failed", "cannot", "not available")
-_NEVER_ATTENTIONS = compiled(
-    r".{0,60}?(?:out of memory|size mismatch for|mat1 and mat2|Missing key|NCCL|Keyboard)"
 )
 NOT_ATTENTION = Finding(
     "not-attention",
@@ -52,6 +50,7 @@ NOT_ATTENTION = Finding(
 class _Error(NamedTuple):
     cause: Cause
     owner: Owner | None  # None if nothing shows whose it is
+    is_warning: bool = False  # the program went on
 
 
 def error_findings(
@@ -70,7 +69,7 @@ def error_findings(
     whole = "".join(squeeze(it[:_ENDS] + it[_ENDS:][-_ENDS:]) for it in (pasted, *texts[-1:]))
     findings: list[Finding] = []
     for error in _deepest(list(surroundings)):
-        cause, owner = error
+        cause, owner, _ = error
         advice = Advice(machine, traits_in(surroundings[error], whole), owner, cause)
         subject = f"{owner.name}: " if owner else ""
         general = Finding(cause.code, "error", subject + cause.meaning, advice.fix(cause.ways))
@@ -78,7 +77,7 @@ def error_findings(
             findings.append(general)
         else:
             findings += pasted_builds.refined(general, cause, texts[-1], machine, earlier, advice)
-    has_own = any(not it.cause.is_warning for it in surroundings)
+    has_own = any(not it.is_warning for it in surroundings)
     return [NOT_ATTENTION] if has_foreign and not has_own else findings
 
 
@@ -86,14 +85,14 @@ def _deepest(errors: list[_Error]) -> list[_Error]:
     """Keep one cause for each owner. The later kinds are how the earlier ones look from above."""
 
     def depth(error: _Error) -> tuple[bool, bool, bool, int]:
-        is_apart = error.cause.is_warning and error.owner not in stopped
+        is_apart = error.is_warning and error.owner not in stopped
         is_unknown = error.cause is UNRECOGNISED
         return is_apart, is_unknown, error.owner is None, _KINDS.index(error.cause.kind)
 
-    stopped = {it.owner for it in errors if not it.cause.is_warning}
+    stopped = {it.owner for it in errors if not it.is_warning}
     kept: dict[Owner | None, _Error] = {}
     for error in sorted(errors, key=depth):
-        is_vague = error.cause.kind in ("missing", "symptom") or error.cause.is_warning
+        is_vague = error.cause.kind in ("missing", "symptom") or error.is_warning
         is_vague |= error.owner is None or error.owner is _ANY_MODEL
         if not (kept and is_vague):
             kept.setdefault(error.owner, error)
@@ -104,54 +103,100 @@ def _errors_in(text: str) -> tuple[list[tuple[_Error, int]], bool]:
     """The errors that are attention's or may be, with their places; and whether any is not."""
     errors: list[tuple[_Error, int]] = []
     taken = bytearray(len(text))  # the places where an earlier cause has matched
-    has_foreign = False
+    has_foreign = has_marked = False
     for cause in (*CAUSES, UNRECOGNISED):
         reach = _SAME_ERROR if cause.only_for else 0
         for found in _places(_expressions(cause), text):
             start, end = found.span()
-            if 1 in taken[max(0, start - reach) : end + reach]:
+            if taken[start] or _BY_AN_ERROR in taken[max(0, start - reach) : end + reach]:
                 continue
             if cause.context and not compiled(cause.context).search(text, start - _NEAR, end):
                 continue
             nearby = text[max(0, start - 2 * _SAME_ERROR) : end + 2 * _SAME_ERROR]
             if cause.unless and compiled(cause.unless).search(nearby):
-                taken[start:end] = b"\1" * (end - start)
+                taken[start:end] = _BY_AN_ERROR * (end - start)
                 continue
             is_ours, owner = _owner(cause, text, found)
-            has_foreign |= not is_ours
+            is_warning = cause.is_warning or _is_a_warning(cause, text, start, end)
+            has_foreign |= not is_ours and not is_warning
+            has_marked |= cause is UNRECOGNISED and not is_warning
             if is_ours:
-                errors.append((_Error(cause, owner), start))
-                taken[start:end] = b"\1" * (end - start)
-    if not errors and not has_foreign:
-        for found in _places([compiled(it) for it in _COMPLAINTS], text):
-            signs = ownership.evidence_at(text, *found.span())
-            if owner := signs.words or signs.before:
-                errors.append((_Error(UNRECOGNISED, owner), found.start()))
+                errors.append((_Error(cause, owner, is_warning), start))
+                end = min(end + cause.quotes, len(text))
+                taken[start:end] = (_BY_A_WARNING if is_warning else _BY_AN_ERROR) * (end - start)
+    if all(error.is_warning for error, _ in errors):
+        errors += _cut_traceback(text)
+    if not errors and not has_marked:
+        errors += _bare_complaints(ownership.without_notices(text), taken)
+    if all(error.is_warning and error.cause.kind == "symptom" for error, _ in errors):
+        failures = compiled(wording.TROUBLES if errors else wording.FAILURES).finditer(text)
+        has_foreign |= any(not taken[it.start()] for it in failures)
     return errors, has_foreign
+
+
+def _cut_traceback(text: str) -> list[tuple[_Error, int]]:
+    """A paste that ends among an owner's frames has lost its message, and is still an error."""
+    owner, tail = ownership.at_the_cut(text), text[-_NEAR:]
+    if owner is None or compiled(wording.LEVELS).search(tail.rpartition(".py,line")[2]):
+        return []
+    if compiled(wording.NEVER_ATTENTIONS).search(tail) or "assertionerror" in tail:
+        return []
+    return [(_Error(UNRECOGNISED, owner), len(text))]
+
+
+def _bare_complaints(text: str, taken: bytearray) -> Iterator[tuple[_Error, int]]:
+    """People also paste a message without its type. It counts only beside an owner's words."""
+    for found in _places([compiled(it) for it in wording.COMPLAINTS], text):
+        start, end = found.span()
+        if any(taken[max(0, start - _SAME_ERROR) : end + _SAME_ERROR]):
+            continue
+        signs = ownership.evidence_at(text, max(0, start - 70), end)
+        owner = signs.file or (None if signs.is_foreign else signs.words or signs.before)
+        if owner and not _is_a_warning(UNRECOGNISED, text, start, end):
+            yield _Error(UNRECOGNISED, owner), start
+
+
+def _is_a_warning(cause: Cause, text: str, start: int, end: int) -> bool:
+    """Whether the program printed this message and went on."""
+    if cause.kind in ("wheel", "build", "toolchain"):  # a build warns of what then stops it
+        return False
+    levels = list(compiled(wording.LEVELS).finditer(text, start - _SAME_ERROR // 2, end))
+    if levels and levels[-1]["warning"]:
+        return True
+    sequel = text[end : end + _SAME_ERROR // 2].partition("traceback")[0]
+    return not levels and bool(compiled(wording.WENT_ON).search(sequel))
 
 
 def _owner(cause: Cause, text: str, found: re.Match[str]) -> tuple[bool, Owner | None]:
     """Whether the error may be attention's, and its owner if something shows one."""
     if name := found.groupdict().get("package"):
         return True, ownership.owner_named(name)
-    if cause is UNRECOGNISED and _NEVER_ATTENTIONS.match(text, found.end()):
+    is_unknown = cause is UNRECOGNISED
+    if is_unknown and compiled(wording.NEVER_ATTENTIONS).match(text, found.start()):
         return False, None
     signs = ownership.evidence_at(text, *found.span())
+    message = text[max(0, found.start() - 30) : found.end() + _SAME_ERROR // 2]
+    is_kernels = cause.kind in ("device", "resources") and not cause.only_for
+    if is_unknown and compiled(wording.KERNEL_FAULTS).search(message):
+        is_kernels = not compiled(wording.OTHER_KERNELS).search(message)
+    is_bare = is_unknown and not compiled(wording.ABOUT_THE_MODEL).search(message)
     is_installers = cause.kind in ("wheel", "build", "toolchain") or cause.code == "build-failed"
-    is_a_guess = signs.is_foreign or bool(cause.only_for) or cause.kind == "toolchain"
+    is_foreign = signs.is_foreign or (is_installers and signs.is_foreign_install)
+    is_a_guess = is_foreign or bool(cause.only_for) or cause.kind == "toolchain"
     candidates = (
         signs.file,
         BY_NAME[cause.owner] if cause.owner else None,
         signs.line,
-        signs.installing if is_installers else None,
-        signs.words if not signs.is_foreign or cause is UNRECOGNISED else None,
-        None if signs.is_foreign else signs.before,
+        signs.installing if is_installers or (is_unknown and not is_foreign) else None,
+        signs.words if not is_foreign or is_unknown else None,
+        None if is_foreign else signs.before if is_kernels or not is_unknown else signs.called,
         None if is_a_guess else signs.named,
+        signs.hinted if is_kernels or (is_bare and not is_foreign) else None,
     )
     owner = next(filter(None, candidates), None)
-    if cause.only_for:
+    if cause.only_for and not (is_unknown and is_kernels):
         return bool(owner and (cause.only_for == ANY or owner.name in cause.only_for)), owner
-    return bool(owner) or not signs.is_foreign, owner
+    return bool(owner) or not is_foreign, owner
 
 
 def _places(expressions: Sequence[re.Pattern[str]], text: str) -> Iterator[re.Match[str]]:

@@ -3,7 +3,7 @@
 To add a cause, add one entry to a module here. Nothing in this package needs torch.
 """
 
-from hotshoe.core.causes import calls, hub, installing, interfaces, loading, machines
+from hotshoe.core.causes import calls, hub, installing, interfaces, loading, machines, servers
 from hotshoe.core.causes.cause import Cause, squeeze
 from hotshoe.core.errors import Reason
 
@@ -11,7 +11,7 @@ __all__ = ["CAUSES", "Cause", "error_line", "known_cause", "squeeze"]
 
 # Where two causes match one error, the earlier counts. So a narrow one comes before a wider one.
 CAUSES = (
-    *(*loading.CAUSES, *hub.CAUSES, *interfaces.CAUSES),
+    *(*hub.CAUSES, *servers.CAUSES, *loading.CAUSES, *interfaces.CAUSES),
     *(*machines.CAUSES, *calls.CAUSES, *installing.CAUSES),
 )
 

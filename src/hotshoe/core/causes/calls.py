@@ -3,6 +3,7 @@
 from hotshoe.core.causes.cause import ANY, Cause
 
 _IN_FA2 = 'File "/venv/site-packages/flash_attn/flash_attn_interface.py", line 96, in forward\n'
+_CALLING_SDPA = "out = F.scaled_dot_product_attention(q, k, v)\n"
 _FLASH_API = "flash-attention, flash_api.cpp"
 
 CAUSES = (
@@ -85,19 +86,6 @@ CAUSES = (
         owner="transformer-engine",
     ),
     Cause(
-        "no-kernel",
-        "refusal",
-        ("is not valid for this configuration", "No valid attention backend found"),
-        "the attention backend cannot serve this model with these settings on this GPU",
-        {
-            "fp8-cache": "pass --kv-cache-dtype auto",
-            "": "{off}",
-        },
-        "vLLM, platforms/cuda.py",
-        "ValueError: Selected backend FLASH_ATTN is not valid for this configuration. Reason:",
-        owner="vllm",
-    ),
-    Cause(
         "unsupported-dtype",
         "refusal",
         (r"does not support fp8\w{0,6} kv cache", "kv_cache_dtype not supported"),
@@ -112,11 +100,11 @@ CAUSES = (
         "refusal",
         (
             "only supports? fp16,? (?:and )?bf16",
-            r"only supports torch\.float16 and torch\.bfloat16 dtypes",
             "must be (?:either )?b?float16(?:,| or) b?float16",
             r"must be in dtype of torch\.float16",
             r"Expected q(?:_dtype|\.dtype\(\)) == torch::kFloat16",
             "Only support fp16 and bf16",
+            r"assert [\w(.]{1,12}dtype in \(?torch\.float16, torch\.bfloat16",
         ),
         "it takes only float16 and bfloat16, and got float32",
         "{half}",
@@ -133,10 +121,15 @@ CAUSES = (
             "Expected attn_mask dtype to be",
             "invalid dtype for bias",
             "Query/Key/Value should (?:either )?all have the same dtype",
+            "Input and cos/sin must have the same dtype",
         ),
         "q, k, v or the mask differ in dtype, often after a norm or a rotation in float32",
-        "run the forward pass under torch.autocast, or cast q, k and a float mask to v's dtype "
-        "before the call",
+        {
+            "rotary transformers>=4.49 transformers<4.50": "`{pip} install transformers==4.50.3`",
+            "rotary": "{off}; or pass cos.to(x.dtype) and sin.to(x.dtype) to apply_rotary_emb",
+            "": "run the forward pass under torch.autocast, or cast q, k and a float mask to v's "
+            "dtype before the call",
+        },
         f"{_FLASH_API}; torch, attention.cpp",
         "RuntimeError: query and key must have the same dtype",
         owner="a model's attention",
@@ -254,5 +247,78 @@ CAUSES = (
         _FLASH_API,
         f"{_IN_FA2}RuntimeError: This flash attention build does not support softcap.",
         owner="flash-attn",
+    ),
+    Cause(
+        "unsupported-dtype",
+        "refusal",
+        ("not implemented for (?:Half|BFloat16)",),
+        "this torch has no half-precision kernel on the CPU",
+        "move the model to a GPU, or load it in float32",
+        "torch, Dispatch.h",
+        f"{_CALLING_SDPA}RuntimeError: \"baddbmm_with_gemm\" not implemented for 'Half'",
+        only_for=("SDPA",),
+    ),
+    Cause(
+        "unsupported-mask",
+        "refusal",
+        ("Explicit attn_mask should not be set when is_causal",),
+        "SDPA takes a mask or is_causal, and got both",
+        "fold the causal pattern into the mask, and pass is_causal=False",
+        "torch, attention.cpp",
+        "RuntimeError: Explicit attn_mask should not be set when is_causal=True",
+        owner="SDPA",
+    ),
+    Cause(
+        "unsupported-call",
+        "refusal",
+        (
+            "must match the (?:size of tensor|existing size)",
+            "doesn't match the broadcast shape",
+            "Expected size for first two dimensions of batch2",
+        ),
+        "the mask, or the heads of k and v, do not fit q; no other kernel would take them",
+        {
+            "in:transformers": "install the transformers release that the model's card or the "
+            "program names, since masks and caches changed shape; in your own call, {fit_mask}",
+            "": "{fit_mask}",
+        },
+        "torch, ExpandUtils.cpp",
+        f"{_CALLING_SDPA}RuntimeError: The size of tensor a (8) must match the size of tensor b",
+        only_for=("SDPA",),
+    ),
+    Cause(
+        "unsupported-dtype",
+        "refusal",
+        (r"only supports torch\.float16 and torch\.bfloat16 dtypes",),
+        "it takes only float16 and bfloat16, and the model is in float32",
+        "{half}",
+        "transformers, modeling_utils.py, which now only warns",
+        "Flash Attention 2 only supports torch.float16 and torch.bfloat16 dtypes, but the current",
+        owner="flash-attn",
+        is_warning=True,
+    ),
+    Cause(
+        "no-kernel",
+        "symptom",
+        ("attention kernel not used because", "efficient kernel not used because"),
+        "the program asked SDPA for a kernel that does not take this call",
+        "in the program's sdpa_kernel(...) or sdp_kernel(...), allow the math and the "
+        "memory-efficient kernel too, or turn its flash option off",
+        "torch, sdp_utils.cpp",
+        "UserWarning: Flash attention kernel not used because: (Triggered internally)",
+        owner="SDPA",
+        is_warning=True,
+    ),
+    Cause(
+        "no-cuda-device",
+        "symptom",
+        (r"with a model not initialized on GPU\. Make sure", "without specifying a torch dtype"),
+        "transformers warns that the kernel needs a GPU and half precision by the first call",
+        "pass device_map='cuda' and torch_dtype=torch.bfloat16 to from_pretrained; if a trainer "
+        "moves and casts the model, ignore the warning",
+        "transformers, modeling_utils.py",
+        "You are attempting to use Flash Attention 2.0 without specifying a torch dtype.",
+        owner="flash-attn",
+        is_warning=True,
     ),
 )

@@ -53,6 +53,7 @@ class Cause:
     only_for: tuple[str, ...] = ()
     context: str | None = None  # it counts only if this pattern is shortly before it
     unless: str | None = None  # it does not count if this pattern is near it
+    quotes: int = 0  # for so many characters, its message quotes other errors
     pastes_only: bool = False  # hotshoe's own providers explain it better
     is_warning: bool = False  # the program goes on, so another error in the paste matters more
     # A fix that takes more than a table: doctor works it out from the Hub client's rules.

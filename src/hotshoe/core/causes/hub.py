@@ -7,6 +7,17 @@ _CLIENT = "kernels, utils.py"
 
 CAUSES = (
     Cause(
+        "import-failed",
+        "api",
+        (r"No module named \w{1,30}?[\da-f]{7,16}\.",),
+        "this build of the kernel lacks a module that it imports",
+        "{off}",
+        "kernels, utils.py, which puts a hash in the name of each module",
+        "ModuleNotFoundError: No module named 'flash_attn3_0123456789abcdef.flash_attn_config'",
+        owner=_HUB,
+        context=r"(?:att(?:n|ention)|sdpa)\d?[\da-f]{7,16}\.$",
+    ),
+    Cause(
         "hub-variant-missing",
         "hub",
         (

@@ -5,11 +5,34 @@ from hotshoe.core.causes.cause import ANY, Cause
 _BUILDING = "Collecting flash-attn\n  Preparing metadata (setup.py) ... error\n"
 _SETUP = "flash-attention, setup.py"
 _PREBUILT = "skip the build: {prebuilt}"
+_WITH_ITS_TOOLS = (
+    "`{pip} install torch setuptools wheel packaging psutil ninja && "
+    "{pip} install --no-build-isolation {pinned}`"
+)
 _TOOLKIT = (
     "install {toolkit}, set CUDA_HOME to it, put its bin folder first on PATH, and install again"
 )
 
 CAUSES = (
+    Cause(
+        "wheel-mismatch",
+        "wheel",
+        (r"Wheel {package} located at .{0,300}? is invalid",),
+        "the file is not a whole wheel: its download was cut, or gave a web page or a Git LFS stub",
+        "download the wheel again from its release page, and check its size; {or_without}",
+        "pip, exceptions.py",
+        "ERROR: Wheel 'flash-attn' located at /tmp/flash_attn-2.8.3-py3-none-any.whl is invalid.",
+    ),
+    Cause(
+        "client-pin-conflict",
+        "wheel",
+        (r"{package}=?=? \d[\w.+]{1,30}? (?:requires|depends on) torch[=<>]",),
+        "this release of it demands another torch",
+        {"of:xformers": "{reinstall}", "": "{without}"},
+        "pip and uv",
+        "xformers 0.0.20 requires torch==2.0.1, but you have torch 2.1.0 which is incompatible.",
+        is_warning=True,
+    ),
     Cause(
         "wheel-mismatch",
         "wheel",
@@ -39,7 +62,11 @@ CAUSES = (
             "Unable to find installation candidates for {package}",
         ),
         "the index has no such release for this Python and OS",
-        "{reinstall}",
+        {
+            "of:SageAttention !windows": "ask for sageattention==1.0.6, the last release on PyPI; "
+            "for version 2, {build}",
+            "": "{reinstall}",
+        },
         "pip, uv and Poetry",
         "ERROR: No matching distribution found for sageattention==2.2.0",
     ),
@@ -58,8 +85,10 @@ CAUSES = (
             "of:flash-attn uv-project": "in pyproject.toml, put no-build-isolation-package = "
             '["flash-attn"] under [tool.uv], in place of any extra-build-dependencies for it, and '
             "add torch, setuptools, wheel, packaging and psutil to the dependencies",
-            "of:flash-attn": "`{pip} install torch setuptools wheel packaging psutil ninja && "
-            "{pip} install --no-build-isolation {pinned}`",
+            "of:flash-attn windows": "{reinstall}",
+            "of:flash-attn nvidia": _WITH_ITS_TOOLS,
+            "of:flash-attn": f"with an NVIDIA GPU and nvcc, {_WITH_ITS_TOOLS}; on any other "
+            "machine, {without}",
             "": "{reinstall}",
         },
         f"{_SETUP}; uv",
@@ -82,6 +111,8 @@ CAUSES = (
         {
             "of:flash-attn": _PREBUILT,
             "of:FlashInfer": f"{{off}}; to keep it, {_TOOLKIT}",
+            "of:xformers": "{reinstall}",
+            "of:any !nvidia": f"{{without}}; to keep it, with an NVIDIA GPU, {_TOOLKIT}",
             "of:any": f"{_TOOLKIT}; {{or_without}}",
             "": _TOOLKIT,
         },
@@ -145,9 +176,15 @@ CAUSES = (
     Cause(
         "build-failed",
         "build",
-        ("urlopen error", "Remote end closed connection"),
+        (
+            "urlopen error",
+            "Remote end closed connection",
+            "Network is unreachable",
+            "Failed to fetch:",
+            "Connection (?:timed out|reset)",
+        ),
         "its installer downloads a wheel from GitHub, and cannot reach it",
-        "{build}",
+        "download that wheel by its address on another machine, and install the file; or {build}",
         _SETUP,
         f"{_BUILDING}error: <urlopen error [Errno 110] Connection timed out>",
         only_for=("flash-attn", "flash-attn-3"),
@@ -201,6 +238,7 @@ CAUSES = (
             r"Command \(?ninja",
             "metadata generation failed",
             "subprocess exited with error",
+            "(?:bdist_wheel|egg_info|to build wheel) did not run successfully",
         ),
         "its build from source failed, or does not end",
         {
@@ -220,8 +258,7 @@ CAUSES = (
         "the model's own code imports flash-attn, which is absent or broken, even if it never "
         "calls it",
         {
-            "nvidia capability>=8": "{install}; or start the program as `hotshoe run script.py`, "
-            "which stands in for flash_attn",
+            "nvidia capability>=8 quick-install": "{install}; or {stand_in}",
             "": "start the program as `hotshoe run script.py`, which stands in for flash_attn on "
             "any machine; or delete that import from the model's file, and load it with "
             "attn_implementation='sdpa'",
@@ -239,8 +276,8 @@ CAUSES = (
             "(?:dropout_layer_norm|fused_dense|xentropy_cuda) is not installed",
         ),
         "an old extension of flash-attn, which is built separately, is absent",
-        "`{pip} install --no-build-isolation .` in its folder of flash-attention's csrc/ at tag "
-        "v2.7.4; or start the program as `hotshoe run script.py`, which stands in for flash_attn",
+        "{stand_in}; or `{pip} install --no-build-isolation .` in its folder of flash-attention's "
+        "csrc/ at tag v2.7.4",
         "flash-attention, csrc/",
         "ModuleNotFoundError: No module named 'dropout_layer_norm'",
         owner="flash-attn",
@@ -263,9 +300,25 @@ CAUSES = (
             r"error: {package}(?: Attention)?(?: 3)? backend \w{1,30} is not usable",
         ),
         "it is absent, or it is broken and its caller hides the error",
-        {"demanded": "{install}; or {off}", "": "{install}; {or_without}"},
+        {
+            "quick-install": "{install}; or {off}",
+            "of:flash-attn !demanded !in:vllm !in:sglang !in:comfyui": "{stand_in}; to get the "
+            "real package, {install}",
+            "of:SageAttention !rocm": "{triton_first}`{pip} install {pinned}`; or {off}",
+            "": "{off}; to keep it, {install}",
+        },
         "Python; transformers, modeling_utils.py; diffusers; ComfyUI",
         "ModuleNotFoundError: No module named 'flash_attn'",
         unless="consider installing|Proceeding without it",
+    ),
+    Cause(
+        "not-installed",
+        "missing",
+        ("NoneType object is not callable",),
+        "it is absent or broken, and its caller hid the error and kept None in its place",
+        {"quick-install": "{install}; or {off}", "": "{off}; to keep it, {install}"},
+        "Python",
+        "out = flash_attn_func(q, k, v)\nTypeError: 'NoneType' object is not callable",
+        only_for=("flash-attn", "flash-attn-3", "SageAttention", "xformers"),
     ),
 )

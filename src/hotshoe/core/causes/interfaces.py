@@ -5,6 +5,13 @@ from hotshoe.core.causes.cause import ANY, Cause
 _FLASH = ("flash-attn", "flash-attn-3", "a Hub kernel")
 _CALLING = 'File "/src/model.py", line 97, in forward\n  x = flash_attn_varlen_func(q, k, v)[0]\n'
 _IN_FA4 = 'File "/venv/site-packages/flash_attn/cute/utils.py", line 9, in <module>\n'
+_OTHER_RELEASE = {
+    "of:flash-attn-3": "{without}; to keep it, build the commit that the caller names",
+    "of:SageAttention": "{off}; or get SageAttention 2, which PyPI lacks: {install}",
+    "of:removable": "{without}; to keep it, install the release that the caller's requirements "
+    "name",
+    "": "{off}",
+}
 
 
 def _removed(names: str, last: str, example: str) -> Cause:
@@ -14,7 +21,10 @@ def _removed(names: str, last: str, example: str) -> Cause:
         "api",
         (f"cannot import name (?:{names})(?:from transformers|$)", f"has no attribute (?:{names})"),
         f"the model's own code uses a name that transformers removed after {last}",
-        f"`{{pip}} install transformers=={last}`",
+        {
+            "": f"`{{pip}} install transformers=={last}`",
+            "python<3.9": "`{pip} install transformers==4.46.3`",
+        },
         f"transformers {last}, and the release after it",
         f"ImportError: cannot import name '{example}' from 'transformers.models'",
         owner="a model's attention",
@@ -51,7 +61,7 @@ CAUSES = (
         (
             "no attribute ThrMma",
             r"fmax\(\) takes 2 positional",
-            r"No module named (?:cutlass|quack)\.",
+            r"No (?:module named|such module) (?:cutlass|quack)(?!lib)",
             r"module (?:cutlass|quack)[\w.]{0,40} has no attribute",
             r"cannot import name \w{1,60} from (?:cutlass|quack)",
         ),
@@ -264,6 +274,19 @@ CAUSES = (
         "api-changed",
         "api",
         (
+            r"cannot import name \w{1,60} from {package}",
+            r"module {package}[\w.]{0,40} has no attribute",
+            r"No module named (?!flash_attn\.cute){package}\.(?=[a-z]{3})(?!proceed|please|fall)",
+        ),
+        "its caller was written for another release of it",
+        _OTHER_RELEASE,
+        "Python's import",
+        "ImportError: cannot import name 'sageattn_new' from 'sageattention'",
+    ),
+    Cause(
+        "api-changed",
+        "api",
+        (
             "unexpected keyword argument",
             "required positional argument",
             r"takes (?:from )?\d{1,2} (?:to \d{1,2} )?positional argument",
@@ -272,18 +295,12 @@ CAUSES = (
             "is missing value for argument",
             "values to unpack",
             "cannot import name",
-            "has no attribute",
+            "has no attribute(?<!NoneType object has no attribute)",
         ),
         "its caller was written for another release of it",
-        {
-            "of:flash-attn-3": "{without}; to keep it, build the commit that the caller names",
-            "of:removable": "{without}; to keep it, install the release that the caller's "
-            "requirements name",
-            "": "{off}",
-        },
+        _OTHER_RELEASE,
         "Python",
         f"{_CALLING}TypeError: flash_attn_func() got an unexpected keyword argument 'descale_q'",
         only_for=ANY,
-        unless="NoneType object has no attribute",
     ),
 )

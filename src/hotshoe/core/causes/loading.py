@@ -143,8 +143,8 @@ CAUSES = (
         {
             "of:flash-attn torch>=2.2 torch<2.7": "{reinstall}",
             "of:flash-attn !torch>0": "beside torch 2.6 or older, `{pip} install {over_it} "
-            "flash-attn==2.7.4.post1`; beside a newer one, {build}; {or_without}",
-            "of:installable": "{build}; {or_without}",
+            "flash-attn==2.7.4.post1`; beside a newer one, {without}",
+            "of:installable": "{without}; to keep it, {build}",
             "": "use a newer system image: Ubuntu 22.04 has glibc 2.35, and 24.04 has 2.39",
         },
         "the dynamic loader",
@@ -158,7 +158,7 @@ CAUSES = (
         {
             "conda": "`conda install -c conda-forge 'libstdcxx-ng>=13'`, and put "
             "$CONDA_PREFIX/lib first on LD_LIBRARY_PATH",
-            "of:any": "{build}; {or_without}",
+            "of:any": "{without}; to keep it, {build}",
             "": "install a newer libstdc++, or use a newer system image",
         },
         "the dynamic loader",

@@ -7,6 +7,17 @@ _IN_SAGE = 'File "/venv/site-packages/sageattention/quant_per_block.py", line 63
 
 CAUSES = (
     Cause(
+        "triton-broken",
+        "symptom",
+        (r"A matching Triton is not available(?:.{0,1500}?(?:named triton|importing libtriton))?",),
+        "it goes on without its few Triton kernels, and its attention still works",
+        "ignore the warning; to silence it, {triton}",
+        "xformers, __init__.py",
+        "A matching Triton is not available, some optimizations will not be enabled",
+        owner="xformers",
+        is_warning=True,
+    ),
+    Cause(
         "gpu-arch-unsupported",
         "device",
         (_TORCH_LACKS_THE_GPU,),
@@ -29,7 +40,12 @@ CAUSES = (
             r"Expected is_sm(?:80|8x|90)",
         ),
         "FlashAttention needs compute capability 8.0, and this GPU is older",
-        {"in:vllm": "{off}, with --dtype half", "": "{off}"},
+        {
+            "in:vllm": "{off}, with --dtype half",
+            "of:flash-attn !in:sglang !in:hotshoe": "`{uninstall} flash-attn`, since many models "
+            "use it whenever it is installed, and {off}",
+            "": "{off}",
+        },
         "flash-attention, flash_api.cpp",
         "RuntimeError: FlashAttention only supports Ampere GPUs or newer.",
         owner="flash-attn",
@@ -41,9 +57,7 @@ CAUSES = (
             "only supports Hopper GPUs or newer",
             "FA3 is only supported on devices with",
             "only supported on sm90 and above",
-            "v3 Backend requires SM",
             "Flash Attention 3 requires compute capability",
-            "fa3 backend is not supported on Blackwell",
             r"hopper/flash_\w{1,30}\.h:\d{1,4}\): invalid argument",
         ),
         "FlashAttention 3 was chosen, and this build of it is for Hopper GPUs alone",
@@ -181,6 +195,7 @@ CAUSES = (
             "Failed to find C compiler",
             r"Python\.h:? (?:No such file|not found)",
             r"Failed to find (?:MSVC|Windows SDK|Python libs)",
+            "local variable cl_path",
             r"(?:gcc|cc|tcc\.exe|cl\.exe),[^;]{0,900}?returned non zero exit status",
         ),
         "Triton compiles a launcher at first use, and lacks a C compiler or Python's headers",
@@ -189,6 +204,7 @@ CAUSES = (
             "the same version into python_embeded",
             "windows": "{triton}, which brings its own compiler",
             "conda": "`conda install -c conda-forge gcc`",
+            "linux python>0": "`apt-get install gcc python{python_series}-dev`",
             "linux": "`apt-get install gcc python3-dev`",
             "": "on Linux, `apt-get install gcc python3-dev`; on Windows, `{pip} install -U "
             "triton-windows`, which brings its own compiler",
@@ -199,13 +215,26 @@ CAUSES = (
     Cause(
         "triton-broken",
         "toolchain",
-        ("No module named triton(?!kernels)", "Cannot find a working triton installation"),
+        (r"No module named triton(?!kernels|\.)",),
+        "a kernel runs on Triton, which is absent",
+        {"of:any": "{triton}; {or_without}", "": "{triton}"},
+        "Python's import",
+        "ModuleNotFoundError: No module named 'triton'",
+    ),
+    Cause(
+        "triton-broken",
+        "toolchain",
+        (
+            r"No module named triton\.",
+            "Cannot find a working triton installation",
+            r"cannot import name \w{1,40} from triton",
+            r"module triton[\w.]{0,30} has no attribute",
+        ),
         "it runs on Triton, which is absent or of another release",
         "{triton}; {or_without}",
         "Python's import; torch, _inductor",
-        f"{_IN_SAGE}ModuleNotFoundError: No module named 'triton'",
+        f"{_IN_SAGE}ModuleNotFoundError: No module named 'triton.language.extra'",
         only_for=ANY,
-        unless="A matching Triton is not available",
     ),
     Cause(
         "out-of-shared-memory",
@@ -221,6 +250,8 @@ CAUSES = (
             "of:flex_attention": "pass kernel_options=dict(BLOCK_M=32, BLOCK_N=32, BLOCK_M1=32, "
             "BLOCK_N1=32, BLOCK_M2=32, BLOCK_N2=32) to flex_attention",
             "of:any": "{off}",
+            "in:sglang": "if the kernel is attention's, {off}; or set its num_stages to 1",
+            "in:vllm": "if the kernel is attention's, {off}; or set its num_stages to 1",
             "": "halve that kernel's block sizes, or set its num_stages to 1",
         },
         "Triton, runtime/errors.py",
@@ -229,7 +260,7 @@ CAUSES = (
     Cause(
         "out-of-memory",
         "resources",
-        ("out of memory", "Invalid buffer size", "can't allocate memory", "bytes > 2"),
+        ("out of memory", "Invalid buffer size", "can't allocate memory", "bytes of NDArray > 2"),
         "SDPA probably fell back to its math kernel, which builds the whole score matrix",
         {
             "mac": "split the queries into chunks, as diffusers' enable_attention_slicing() and "

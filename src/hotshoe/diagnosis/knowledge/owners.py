@@ -21,6 +21,7 @@ class Owner:
     install: Ways = field(default_factory=dict)  # right also over a broken install
     build: Ways = field(default_factory=dict)  # from source
     unfit: Ways = field(default_factory=dict)  # why no build of it runs on a machine
+    hints: str = ""  # words that other kernels share, for a fault with no better sign
     program: str = ""  # the caller, if the package is a part of one
 
 
@@ -31,17 +32,16 @@ def _raised_in(path: str) -> str:
 _NEEDS_CUDA = {
     "mac": "it has no build for a Mac",
     "npu": "it has no build for an NPU",
-    "no-gpu": "this torch has no GPU support (with an NVIDIA GPU, {cuda_torch} mends that)",
+    "no-gpu": "this torch has no GPU support",
 }
 _NEEDS_NVIDIA = _NEEDS_CUDA | {"rocm": "it has no build for AMD GPUs"}
 _NEEDS_AMPERE = {"capability<8": "it needs an Ampere GPU or a newer one"}
 _FLASH_OFF = {
     "": "use torch's SDPA in its place: in transformers, pass attn_implementation='sdpa' to "
-    "from_pretrained; in your own code, call scaled_dot_product_attention"
+    "from_pretrained; if the program imports flash_attn itself, {stand_in}"
 }
-_SERVERS = "--attention-backend TRITON_ATTN in vLLM, or --attention-backend triton in SGLang"
-_BACKEND_OFF = {"": f"choose another backend: {_SERVERS}"}
-_ANY_OFF = {"": f"choose another kernel: attn_implementation='sdpa' in transformers, {_SERVERS}"}
+_BACKEND_OFF = {"": "choose another backend: {in_servers}"}
+_ANY_OFF = {"": "{any_off}"}
 _FLASH_REPOSITORY = "git+https://github.com/Dao-AILab/flash-attention"
 _FA4 = "'flash-attn-4{fa4_extra}==4.0.0b43' quack-kernels==0.6.5 nvidia-cutlass-dsl==4.9.1"
 
@@ -50,7 +50,8 @@ OWNERS = (
     Owner(
         "a Hub kernel",
         r"/snapshots/\w{1,64}/build/|^kernels/|/build/source/flash_attn|integrations/hub_kernels",
-        r"get_kernel\(|kernels community/\w{0,12}(?:att|sdpa)",
+        r"get_kernel\(|kernels community/\w{0,12}(?:att|sdpa)"
+        r"|/snapshots/[\w.]{1,64}/build/torch",
         "kernels community/",
         "kernels",
         _raised_in("kernels/utils.py"),
@@ -58,9 +59,13 @@ OWNERS = (
     ),
     Owner(
         "xformers",
-        r"(?:^|/)xformers/|^mslk/",
+        r"(?:^|/)xformers/|xformers[\da-f]{32}/|^mslk/",
         r"memory_efficient_attention(?:_forward)?\(|(?:import|from) xformers|xformers\.ops"
-        r"|xFormers wasn't|No operator found for",
+        r"|xFormers wasn't|No operator found for|xformers(?:_flash\d?)?::"
+        r"|memory_efficient_attention_xformers\(|xformers_memory_efficient_attention\("
+        r"|shapes? for attention (?:bias|inputs)|Attention bias and Query|attn_bias\.stride"
+        r"|(?:cutlass|flshatt|fa[23]|smallk|decoder)[FB][\w@.+]{0,16} is not supported"
+        r"|during memory_efficient_attention",
         "xformers|mslk",
         "xformers, README.md",
         _raised_in("xformers/ops/fmha/flash.py"),
@@ -69,15 +74,15 @@ OWNERS = (
         {"": "xformers=={xformers_release}"},
         {
             "torch>0": "`{pip} install --no-deps --force-reinstall {pinned}{torch_index}`",
-            "": "`{pip} install --force-reinstall xformers==0.0.35 torch==2.10.0 "
-            "torchvision==0.25.0`, or pass --set torch=<version> for the release that fits yours",
+            "": "run doctor with --set torch=<version>, for the release that fits your torch",
         },
         unfit=_NEEDS_CUDA | {"rocm": "its usual wheels are for NVIDIA GPUs"},
     ),
     Owner(
         "vllm",
         r"vllm_flash_attn|vllm/(?:_C|_custom_ops|.{0,60}(?:attention|attn|mla))|vllm_fa[23]",
-        r"_vllm_fa[23]_C|vllm_flash_attn|Cannot use FA version|unified_attention",
+        r"_vllm_fa[23]_C|vllm_flash_attn|Cannot use FA version|unified_attention"
+        r"|(?:FlashAttention|FlashInfer|XFormers|TritonAttention)(?:Impl|Metadata|Backend)",
         r"vllm\.vllm_flash_attn|vllm_flash_attn",
         "vLLM, docs/getting_started/installation",
         _raised_in("vllm/v1/attention/backends/flash_attn.py"),
@@ -118,7 +123,9 @@ OWNERS = (
     Owner(
         "SageAttention",
         r"sage_?att",
-        r"sageattn\w{0,30}\(|(?:from|import) sageatt|running sage ?attention|SM\d\d kernel is not",
+        r"sageattn\w{0,30}\(|(?:from|import) sageatt|running sage ?attention|SM\d\d kernel is not"
+        r"|sageattn_(?:qk|varlen)|qk_int8_|_attn_fwd\(%arg0: !tt\.ptr<i8>|per_(?:block|warp)_int8"
+        r"|All tensors must have the same dtype\.|Last dim of qkv|qk_quant_gran",
         r"sage_?attention|sageattn3?",
         "SageAttention, README.md and setup.py",
         _raised_in("sageattention/core.py"),
@@ -149,6 +156,7 @@ OWNERS = (
         {"": _FA4},
         {"": "`{pip} install {pinned}`"},
         unfit=_NEEDS_NVIDIA | _NEEDS_AMPERE | {"windows": "CuTe DSL has no build for Windows"},
+        hints=r"DSL\w{0,8}Error|cutlass\.(?:base_dsl|cute)|cpasync|tma_(?:partition|get)",
     ),
     Owner(
         "flash-attn-3",
@@ -191,10 +199,14 @@ OWNERS = (
     ),
     Owner(
         "flash-attn",
-        r"flash_att(?:n|ention)",
+        r"flash_attn|flash_attention(?:\w{0,40}\.py|[\w.]{0,8}/(?:setup|csrc|build|test|bench))",
         r"flash_attn(?:[a-z]\w{0,30}\(|\.[a-z])|(?:import|from) flash_attn|(?:un)?pad_input\("
         r"|(?<!using )Flash Attention(?![\d=:]{0,3}\d\.\d\.\d)|in _flash_att"
-        r"|flash_attn was req|flash_attn_2_cuda|CK only supports",
+        r"|flash_attn was req|flash_attn_2_cuda|CK only supports|flash_attn_(?:gpu|cuda)\."
+        r"|must have contiguous last dimension"
+        r"|heads in key/value must divide|mha_(?:varlen_)?[fb]wd"
+        r"|must have shape \((?:total_[qk]|batch_size|num_blocks),|seqlen of the KV cache"
+        r"|varlen_[fb]wd\(|Only rotary dimensions",
         r"flash_att(?:n|ention)(?:_?2)?",
         "flash-attention, setup.py and .github/workflows/publish.yml",
         _raised_in("flash_attn/flash_attn_interface.py"),
@@ -219,7 +231,7 @@ OWNERS = (
     Owner(
         "flex_attention",
         r"flex_attention|kernel/flex/",
-        r"flex_attention[(\d]|FlexAttention|create_block_mask\(",
+        r"flex_attention[(\d]|FlexAttention|create_block_mask\(|block_mask was created",
         r"torch\.nn\.attention\.flex",
         "torch, nn/attention/flex_attention.py",
         _raised_in("torch/nn/attention/flex_attention.py"),
@@ -228,21 +240,34 @@ OWNERS = (
     Owner(
         "SDPA",
         r"sdp_utils|sdpa_attention|native/transformers/|cudnn/MHA",
-        r"scaled_dot_product_\w{0,12}attention(?!_forward)|sdpa?_kernel\(",
+        r"scaled_dot_product_\w{0,12}attention(?!_forward)|sdpa?_kernel\("
+        r"|(?:attn_bias(?:_ptr)?|LSE|query|key|value) is not correctly aligned"
+        r"|aten::_?\w{0,12}attention"
+        r"|bias\): last dimension must be contiguous|Efficient attention cannot|attn_bias: wrong",
         "scaled_dot_product_attention",
         "torch, sdp_utils.cpp",
         "out = F.scaled_dot_product_attention(q, k, v)\nRuntimeError: something new",
-        {"": "{only_math}"},
+        {
+            "mac": "`{pip} install -U torch torchvision`, since SDPA on Metal has had many fixes; "
+            "or use eager attention: attn_implementation='eager' in transformers",
+            "": "{only_math}",
+        },
+        hints="sdpa|aotriton",
     ),
     Owner(
         "a model's attention",
         r"attention_dispatch|flash_mla|^aiter/.{0,40}(?:mha|att|mla)|(?:triton|fused)_att(?:n|ention)",
         r"attention backend|attn_implementation"
-        r"|fmha|paged_attention|flash_mla|_attn_(?:fwd|bwd)|attention kernel",
+        r"|fmha|paged_attention|flash_mla|_attn_(?:fwd|bwd)|attention kernel"
+        r"|(?:max_seqlen|cu_seqlens)_[qk](?![=,])|softmax_lse|optimized_attention[\w)]{0,9}\("
+        r"|headDim(?:Qk|V|Per)|numTokensPerPage|reshape_and_cache|attention sinks"
+        r"|attention (?:is|are|does) (?:not|only) support",
         r"flash_mla|aiter|natten",
         "each program's own switch",
         "RuntimeError: the attention backend failed",
         _ANY_OFF,
+        hints=r"attention|attn|seqlen|head_dim|batch_size_k|(?:page|block)_table|kv_ind|qo_ind"
+        r"|query(?:\.size|, key| and key)|q, k,? (?:and )?v|[qk]_descale|scheduler_metadata",
     ),
 )
 BY_NAME = {it.name: it for it in OWNERS}

@@ -61,6 +61,7 @@ PROGRAMS = (
         {
             "npu": "install the vllm-ascend release that has vLLM's own number, with the CANN "
             "that it names, and pass --enforce-eager",
+            "mac": "unset VLLM_ATTENTION_BACKEND and drop --attention-backend",
             "of:xformers !vllm<0.11": "{vllm_backend}, and `{uninstall} xformers`",
             "vision vllm<0.11.1": "set VLLM_ATTENTION_BACKEND=XFORMERS",
             "vision": "pass --mm-encoder-attn-backend TORCH_SDPA",
@@ -72,7 +73,8 @@ PROGRAMS = (
     ),
     Program(
         "comfyui",
-        r"comfyui|comfy/|using pytorch attention instead|Exception during processing",
+        r"comfyui|comfy/|using pytorch attention instead|Exception during processing"
+        r"|failed, using default SDPA|Requested to load|KSampler|WanVideo",
         "ComfyUI, comfy/cli_args.py; KJNodes",
         "!!! Exception during processing !!!",
         {
@@ -176,21 +178,25 @@ PROGRAMS = (
 TRAITS = {
     "uv": r"uv (?:pip|sync|add|run)|/uv/(?:builds|sdists|python)|The build backend returned an"
     r"|Resolved \d{1,4} packages? in|tool\.uv",
-    "uv-project": r"uv (?:sync|add|run|lock)|was included because|tool\.uv|match runtime",
+    "uv-project": r"uv (?:sync|add|run|lock)|was included because|match runtime",
     "poetry": r"poetry (?:add|install)|pypoetry|not a problem with poetry|pip wheel no cache dir",
-    "portable": r"python_embedd?ed",
+    "portable": r"python_embedd?ed|ComfyUI_windows_portable",
+    "importing": r"ImportError|in <module> (?:import|from) (?:flash|sage|xformers|\.)",
+    "building": r"/setup\.py|/build/temp\.|TORCH_EXTENSION_NAME",
     "conda": r"(?:conda|miniforge|mamba(?:forge)?)\d?/",
     "checkout": r"flash_attention(?:_main)?/flash_attn/",
     "custom-torch": r"nvcr\.io|torch\w{0,12}[=:]{0,2}2\.\d\d?\.\d(?:a0|\.dev)",
     "new-abi": r"14SourceLocationESs",
     "instinct": r"MI[23]\d\d|gfx9(?:0a|4|5)",
-    "npu": r"ascend|torch_npu|aclnn|cann\d|NPU function",
+    "npu": r"ascend|torch_npu|aclnn|cann\d|NPU function|AttentionOperation|npu:\d|910B",
+    "sparse": r"use_sparse=True|sparse not supported",
+    "rotary": r"cos/sin must have",
     "amd": r"rocm\d|rocm_attn|\(HIP\)|HIP error|/hip/|hipError|gfx\d{3}|GPU:? AMD|radeon"
     r"|MI[23]\d\dx|backends/amd|Error HIP|AMD GPU|CK only",
     "apple": r"macos|macbook|Mac M\d|Apple (?:M\d|silicon)|/private/var/folders|/opt/homebrew"
     r"|MPS (?:backend|device)|mps_matmul|macosx",
     "vision": r"visual\(|vision_(?:tower|model|attention)|VisionAttention|vit_attn|attention/vision"
-    r"|mm_encoder|does not support headdim not being",
+    r"|mm_encoder|does not support headdim not being|fa3 backend is not supported on",
     "mla": r"[/_ ]mla[/.]|flash_mla|mla_attention|use_mla(?:=|: )true",
     "triton": r"triton_(?:ops|attn|backend|unified)|out of resource",
     "aiter": r"aiter[/.]|rocm_aiter",

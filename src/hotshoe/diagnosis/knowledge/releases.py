@@ -6,6 +6,7 @@ The pins are from each package's metadata, and flash-attn's wheels from its rele
 from hotshoe.core.causes.cause import Ways
 
 _XFORMERS = {
+    "2.0.0": "0.0.19",
     "2.0.1": "0.0.22",
     "2.1.0": "0.0.22.post7",
     "2.1.1": "0.0.23",
@@ -46,6 +47,12 @@ _FLASH_WHEEL = (
 _INDEX = "https://download.pytorch.org/whl"
 _LINUX = "!windows !mac !npu !rocm !no-gpu-torch !arm !custom-torch !cuda>=13 !python>=3.14"
 
+# The pins that each Python is too old for. A fix that holds one is passed over there.
+TOO_NEW = {
+    "python<3.9": r"transformers==4\.(?:4[7-9]|5)|torch==2\.[5-8]|@v2\.[28]\.|flash-attn==2\.[78]",
+    "python<3.10": r"transformers==5|torch==2\.(?:9|1\d)|flash-attn-4\S*==",
+}
+
 # Conditions that stand for any one of several others.
 DERIVED = {
     "has-wheel": (
@@ -57,10 +64,17 @@ DERIVED = {
         "fa2-from-hub torch>=2.10 !kernels<0.15 !windows !mac !rocm !in:diffusers !in:hotshoe",
     ),
     "wheel-by-url": ("has-wheel python>0",),
+    # One command, which is done in a minute and needs no compiler.
+    "quick-install": (
+        *("of:flash-attn has-wheel", "of:xformers torch>=2", "of:flash-attn-4 !python<3.10"),
+        *("of:flash-attn-3 torch>=2.9 cuda>=12.6", "of:vllm", "of:sglang", "of:FlashInfer"),
+        "of:SageAttention windows torch>0",
+    ),
     "installing": (
-        *("kind:wheel", "kind:build", "code:build-failed"),
+        *("kind:wheel", "kind:build", "code:build-failed", "building code:unrecognised"),
         *("code:toolkit-missing", "code:toolkit-mismatch"),
     ),
+    "unknown-at-import": ("code:unrecognised importing !building",),
     "needs-a-build": ("installing", "kind:loader", "kind:missing !remote-code"),
 }
 
@@ -76,24 +90,52 @@ PHRASES: dict[str, Ways] = {
     # Without the first variable, setup.py downloads a release's wheel in place of building.
     "forced": {"windows": "", "": "FLASH_ATTENTION_FORCE_BUILD=TRUE MAX_JOBS=4 "},
     "reinstall": {
-        "of:installable": "{install}; {or_without}",
+        "quick-install": "{install}; {or_without}",
+        "of:installable in:hotshoe": "{install}; {or_without}",
+        "of:installable": "{without}; to keep it, {install}",
         "of:any": "{without}",
-        "": "replace the package that holds the extension with a build made for this torch",
+        "in:transformers": "if flash-attn is installed, `{uninstall} flash-attn`, since "
+        "transformers then imports it; if not, paste the whole traceback, which names the package",
+        "": "uninstall the package that holds the extension, and install it again with "
+        "--no-cache-dir, for this torch; the whole traceback names it",
     },
     "without": {
         # Programs import what is installed, and fail on it, even if they are told not to use it.
         "of:removable kind:loader in:vllm": "`{uninstall} {distribution}`; vLLM brings its own",
         "of:removable kind:loader": "`{uninstall} {distribution}`, and {off}",
+        "of:removable unknown-at-import": "`{uninstall} {distribution}`, and {off}",
+        "of:removable installing": "take {distribution} out of the requirements, and {off}",
         "of:xformers !in:any !kind:missing": "`{uninstall} xformers`, and {off}",
         "of:flash-attn-3 !in:any !kind:missing": "`{uninstall} flash-attn-3`, and {off}",
-        "of:removable installing": "take {distribution} out of the requirements, and {off}",
         "": "{off}",
     },
+    "stand_in": {"": "start it as `hotshoe run script.py`, which stands in for flash_attn"},
+    "in_servers": {
+        "npu": "--attention-backend torch_native in SGLang, or --enforce-eager in vLLM",
+        "triton": "--attention-backend FLEX_ATTENTION in vLLM, or flashinfer in SGLang",
+        "": "--attention-backend TRITON_ATTN in vLLM, or --attention-backend triton in SGLang",
+    },
+    "any_off": {
+        "npu": "choose plain attention: attn_implementation='eager' in transformers, {in_servers}",
+        "windows": "choose sdpa as the program's attention: attn_implementation='sdpa' in "
+        "transformers, or --use-pytorch-cross-attention in ComfyUI",
+        "": "choose another kernel: attn_implementation='sdpa' in transformers, {in_servers}",
+    },
+    "find_the_kernel": {
+        "": "nothing shows whose kernel failed, so if the error stays, run with "
+        "CUDA_LAUNCH_BLOCKING=1 and paste the whole traceback"
+    },
+    "with_a_gpu": {"no-gpu !mac !npu": "; with an NVIDIA GPU, {cuda_torch} instead", "": ""},
+    "triton_first": {"windows": "{triton}, then ", "": ""},
     "or_without": {"": "or, to go on without it, {without}"},
     "prebuilt": {"wheel-by-url": f"`{{pip}} install --no-deps --force-reinstall {_FLASH_WHEEL}`"},
     "only_math": {
         "": "call torch.backends.cuda.enable_flash_sdp(False), enable_mem_efficient_sdp(False) and "
         "enable_cudnn_sdp(False) at the start, which leaves SDPA its math kernel"
+    },
+    "fit_mask": {
+        "": "give the mask a shape that broadcasts to (batch, heads, queries, keys), and pass "
+        "enable_gqa=True if k has fewer heads than q"
     },
     "half": {"": "{dtype}; in your own call, cast q, k and v to it"},
     "float16": {"": "{dtype}"},
@@ -126,7 +168,9 @@ PHRASES: dict[str, Ways] = {
         "windows torch>0": '`{pip} install "triton-windows=={triton_series}.*"`',
         "windows": "`{pip} install -U triton-windows`",
         "torch>0": "`{pip} install 'triton=={triton_series}.*'`",
-        "": "reinstall your release of torch, which brings its own Triton",
+        "linux": "reinstall your release of torch, which brings its own Triton",
+        "": "on Windows, `{pip} install -U triton-windows`; on Linux, reinstall your release of "
+        "torch, which brings its own Triton",
     },
     "triton_series": {f"torch_series=={torch}": it for torch, it in _TRITON.items()},
     "xformers_release": {f"torch=={torch}": it for torch, it in _XFORMERS.items()}
@@ -137,6 +181,7 @@ PHRASES: dict[str, Ways] = {
         "custom-torch flash-attn>=2 flash-attn<3 !kind:api": "{flash-attn_version}",
         "torch<2.0": "2.5.9.post1",
         "torch<2.2": "2.6.3",
+        "python<3.9": "2.6.3",
         "torch<2.5 cuda<12": "2.6.3",
         "torch<2.7 !capability>=10": "2.7.4.post1",  # the wheels of 2.8 fail on most of these
         "torch<2.9": "2.8.3",
