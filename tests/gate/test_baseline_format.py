@@ -29,6 +29,7 @@ def check_it_passes(folder="golden"):
     side = prompted(with_latents(attached("cpu")))
     report = gate.run(folder, side, expect="cpu", max_latent_error=1e-3, settings={"scale": 4.0})
     assert (report.verdict, report.not_run, report.not_compared) == ("pass", (), ()), report
+    assert "not compared" not in str(report)  # its first calls are still understood
     assert report.prompts == ("a cat", "un caf\u00e9\n\u732b")
     assert [it.label for it in report.scores] == ["prompt 0, seed 3", "prompt 1, seed 3"]
 

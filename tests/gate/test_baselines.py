@@ -89,12 +89,28 @@ def test_a_bug_that_the_images_pass_is_found_in_the_calls(bug, where):
     assert (statuses(report)["images"], statuses(report)["calls"]) == ("passed", "failed")
 
 
+def rounded_otherwise(size):
+    """As another machine would make the inputs of attention."""
+    toy = attached("cpu")
+    toy.denoiser.register_forward_pre_hook(
+        lambda _, inputs: inputs[0] * (1 + size * torch.randn_like(inputs[0]))
+    )
+    return toy
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e-6])
+def test_a_lost_scale_is_found_although_the_inputs_round_otherwise(size):
+    save(attached("cpu"), seeds=range(20))
+    report = run(rounded_otherwise(size))
+    assert (report.verdict, "not compared" in detail(report, "calls")) == ("pass", False), report
+    with models.planted("scale x1.05"):
+        assert "another mask or scale" in detail(run(rounded_otherwise(size)), "calls")
+
+
 def test_the_report_says_when_masks_and_scales_could_not_be_compared():
     save(attached("cpu"))
     assert "not compared" not in detail(run(attached("cpu")), "calls")
-    toy = attached("cpu")
-    toy.denoiser.register_forward_pre_hook(lambda _, inputs: inputs[0] * (1 + 1e-6))
-    report = run(toy)
+    report = run(rounded_otherwise(1e-3))
     assert report.passed, report
     assert "masks and scales were not compared" in detail(report, "calls")
 

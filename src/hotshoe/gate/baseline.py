@@ -20,7 +20,7 @@ from hotshoe.gate.images import picture
 from hotshoe.gate.kernels import builds
 from hotshoe.gate.metrics import Measures, Thresholds
 from hotshoe.gate.report import SIDES, Check, LatentScore, Score
-from hotshoe.gate.samples import Excerpt
+from hotshoe.gate.samples import SUMS, Excerpt
 from hotshoe.gate.sides import Run, Side, within
 from hotshoe.observe.folders import Folder
 from hotshoe.observe.receipts import Seen, without_geometry
@@ -66,7 +66,7 @@ class Baseline:
                     f"the baseline {self.folder} has no {noun} {_listed(absent)}: {has}"
                 )
             if unused := [it for it in saved if it not in (given or saved)]:
-                self.notes.append(f"the baseline's {noun} {_listed(unused)} was not asked for")
+                self.notes += (f"the baseline's {noun} {it!r} was not asked for" for it in unused)
         cases = [it for it in self._runs if seeds is None or it.seed in seeds]
         return [it for it in cases if prompts is None or it.text in prompts]
 
@@ -156,11 +156,11 @@ class Baseline:
 
     def _excerpt(self, rows: manifest.Rows) -> Excerpt:
         try:
-            values = np.frombuffer(base64.b64decode(rows.exact), "<f8").reshape(rows.shape)
+            inputs = _decoded(rows.inputs, [3, 1 + SUMS])
+            return Excerpt(rows.shapes, inputs, _decoded(rows.exact, rows.exact_shape))
         except ValueError as error:
             path = self.folder / manifest.NAME
             raise InputError(f"{path} is damaged in first_calls: {error}") from error
-        return Excerpt(rows.inputs, torch.from_numpy(values.astype(np.float64)))
 
 
 def write(
@@ -216,9 +216,22 @@ def _write_run(folder: Path, run: Run, repeat: Measures) -> manifest.Output:
 
 
 def _rows(excerpt: Excerpt) -> manifest.Rows:
-    kept = excerpt.exact[:_HEADS_KEPT, :, :_COLUMNS_KEPT].numpy().astype("<f8")
-    exact = base64.b64encode(kept.tobytes()).decode()
-    return manifest.Rows(inputs=excerpt.inputs, shape=list(kept.shape), exact=exact)
+    kept = excerpt.exact[:_HEADS_KEPT, :, :_COLUMNS_KEPT]
+    return manifest.Rows(
+        shapes=excerpt.shapes,
+        inputs=_encoded(excerpt.inputs),
+        exact=_encoded(kept),
+        exact_shape=list(kept.shape),
+    )
+
+
+def _encoded(values: Tensor) -> str:
+    return base64.b64encode(values.numpy().astype("<f8").tobytes()).decode()
+
+
+def _decoded(text: str, shape: list[int]) -> Tensor:
+    values = np.frombuffer(base64.b64decode(text), "<f8").reshape(shape)
+    return torch.from_numpy(values.astype(np.float64))
 
 
 def _kernels(seen: Seen) -> Iterator[manifest.Kernel]:

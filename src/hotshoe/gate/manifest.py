@@ -39,11 +39,12 @@ class Latents(_Model):
 
 
 class Rows(_Model):
-    """Part of a `samples.Excerpt`."""
+    """Part of a `samples.Excerpt`. Its tensors are little-endian float64, in base64."""
 
+    shapes: str
     inputs: str
-    shape: Annotated[list[PositiveInt], Field(min_length=3, max_length=3)]
-    exact: str  # little-endian float64, in base64
+    exact: str
+    exact_shape: Annotated[list[PositiveInt], Field(min_length=3, max_length=3)]
 
 
 class Output(_Model):

@@ -1,6 +1,6 @@
 """The gate's `calls` check: sampled rows of real attention calls, against float64."""
 
-import hashlib
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hotshoe.conformance.comparison import output_tolerance
 from hotshoe.core.call import Call
@@ -16,6 +17,11 @@ from hotshoe.observe import rows
 
 # Kernels keep scores in float32, so large scores blur the weights whatever the dtype.
 _SCORE_ROUNDING = 4 * torch.finfo(torch.float32).eps
+# Another machine or thread count rounds q, k and v a little differently. They count as the same
+# up to this relative distance, which is estimated from a few sums of each.
+_SAME_INPUTS = 1e-5
+_ESTIMATE_MARGIN = 3
+SUMS = 11
 _UNKNOWN = torch.empty(0, device="cpu")
 
 
@@ -38,12 +44,21 @@ class Sample(NamedTuple):
 class Excerpt(NamedTuple):
     """The exact result for the sampled rows of one sequence of a call."""
 
-    inputs: str  # a fingerprint of q, k and v
+    shapes: str  # of the sampled q, k and v
+    inputs: Tensor  # (3, 1 + SUMS): the norm of each, and its sums of interleaved elements
     exact: Tensor  # (heads, rows, size). A baseline keeps only the first heads and columns
     call: str = ""  # a description, for messages
-    # These are (heads, rows), and a baseline keeps neither.
+    # These are (heads, rows), and a baseline keeps none.
     magnitude: Tensor = _UNKNOWN  # of the values that were averaged, with which rounding scales
     tolerance: Tensor = _UNKNOWN
+    gain: Tensor = _UNKNOWN  # the most that the softmax can magnify a change in the inputs
+
+    def distance(self, other: "Excerpt") -> float:
+        """Estimate the relative L2 distances of q, k and v from the other's, and add them up."""
+        if (self.shapes, self.exact.shape[1]) != (other.shapes, other.exact.shape[1]):
+            return math.inf
+        gaps = (self.inputs - other.inputs).norm(dim=1)
+        return float((gaps / self.inputs[:, 0]).masked_fill(gaps == 0, 0.0).sum())
 
     def compare(self, found: Tensor) -> Sample:
         gaps = (found - self.exact).abs().nan_to_num(torch.inf, torch.inf)
@@ -97,7 +112,7 @@ def comparable(
     """Yield each component's sequences to which two runs gave equal q, k and v."""
     for component, excerpts in candidate.items():
         for a, b in zip(reference.get(component, ()), excerpts, strict=False):
-            if a.inputs == b.inputs and a.exact.shape[1] == b.exact.shape[1]:
+            if b.distance(a) <= _SAME_INPUTS:
                 yield component, a, b
 
 
@@ -112,7 +127,8 @@ def disagreements(reference: FirstCalls, candidate: FirstCalls) -> Iterator[Samp
         theirs[:heads, :, :size] = a.exact[:heads, :, :size]
         # Hosts differ on what a row of padding that sees no key should hold.
         is_padding = ~(theirs[..., :size].any(-1, True) & b.exact.any(-1, True))
-        sample = b.compare(torch.where(is_padding, b.exact, theirs))
+        widened = b._replace(tolerance=b.tolerance + _ESTIMATE_MARGIN * b.distance(a) * b.gain)
+        sample = widened.compare(torch.where(is_padding, b.exact, theirs))
         if sample.excess > 1:
             yield sample
 
@@ -123,12 +139,18 @@ def _excerpt(call: Call, taken: rows.Rows, name: str) -> Excerpt:
         abs(call.scale()) * q.norm(dim=-1) * k.norm(dim=-1).nan_to_num(0.0).amax(-1, True)
     )
     largest_score = (largest_score.cpu() + taken.largest_bias.abs()).nan_to_num(0.0, 0.0)
-    # The last digits of a sum depend on the number of threads.
-    sums = [f"{list(it.shape)} {float(it.nan_to_num(0.0).sum()):.12g}" for it in taken.inputs]
     return Excerpt(
-        hashlib.sha256(" ".join(sums).encode()).hexdigest()[:16],
+        str([list(it.shape) for it in taken.inputs]),
+        torch.stack([_fingerprint(it) for it in taken.inputs]),
         taken.exact,
         name,
         taken.magnitude.nan_to_num(0.0, 0.0).amax(-1).clamp(min=torch.finfo(call.q.dtype).tiny),
         output_tolerance(call.request()) + _SCORE_ROUNDING * largest_score,
+        1 + 2 * largest_score,
     )
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    values = tensor.nan_to_num(0.0, 0.0, 0.0).flatten()
+    sums = pad(values, (0, -len(values) % SUMS)).view(-1, SUMS).sum(0)
+    return torch.cat([values.norm()[None], sums]).cpu()
