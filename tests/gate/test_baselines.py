@@ -160,6 +160,16 @@ def test_another_build_is_allowed_and_every_change_is_listed():
     assert "a-package-since-removed" in Path("page.html").read_text()
 
 
+def test_an_approximate_baseline_is_not_taken_for_the_build_that_it_ran():
+    save(attached("cpu"))
+    saved = json.loads(MANIFEST.read_bytes())
+    build = "kernels-community/flash-attn3 v1, a-folder, commit abc"
+    saved["kernels"][0] |= {"provider": "fa3-fp8", "build": build, "approximate": True}
+    MANIFEST.write_text(json.dumps(saved))
+    report = run(attached("cpu"), expect=("fa3-hub", "cpu"))
+    assert (report.verdict, kernels(report)[0]) == ("wrong-kernel", [("fa3-fp8", 8)])
+
+
 def noisy(size, seeds=(4, 7)):
     toy = attached("cpu")
     return lambda seed: (toy(seed) + (seed in seeds) * size * torch.randn(16, 16)).clamp(0, 1)

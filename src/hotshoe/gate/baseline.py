@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from hotshoe.gate.report import SIDES, Check, LatentScore, Score
 from hotshoe.gate.samples import SUMS, Excerpt
 from hotshoe.gate.sides import Run, Side, within
 from hotshoe.observe.folders import Folder
-from hotshoe.observe.receipts import Seen, without_geometry
+from hotshoe.observe.receipts import Receipt, Seen, without_geometry
 
 _HEADS_KEPT, _COLUMNS_KEPT = 1, 2  # of an excerpt: a mask or a scale changes all of them
 
@@ -38,7 +39,7 @@ class Baseline:
         self._manifest = manifest.read(self.folder)
         self.prompts = self._manifest.prompts
         self.seen: Seen = [
-            (it.evidence, without_geometry(it.provider, it.build, calls, module or None))
+            (it.evidence, _receipt(it, module, calls))
             for it in self._manifest.kernels
             for module, calls in it.calls.items()
         ]
@@ -235,11 +236,20 @@ def _decoded(text: str, shape: list[int]) -> Tensor:
 
 
 def _kernels(seen: Seen) -> Iterator[manifest.Kernel]:
-    groups: dict[tuple[str, str, str], Counter[str]] = {}
+    groups: dict[tuple[str, str, bool, str], Counter[str]] = {}
     for evidence, it in seen:
-        groups.setdefault((it.provider, it.build, evidence), Counter())[it.module or ""] += it.calls
-    for (provider, build, evidence), calls in groups.items():
-        yield manifest.Kernel(provider=provider, build=build, evidence=evidence, calls=dict(+calls))
+        key = (it.provider, it.build, it.approximate, evidence)
+        groups.setdefault(key, Counter())[it.module or ""] += it.calls
+    for (provider, build, approximate, evidence), calls in groups.items():
+        yield manifest.Kernel(
+            provider=provider, build=build, approximate=approximate, evidence=evidence,
+            calls=dict(+calls),
+        )  # fmt: skip
+
+
+def _receipt(kernel: manifest.Kernel, module: str, calls: int) -> Receipt:
+    receipt = without_geometry(kernel.provider, kernel.build, calls, module or None)
+    return replace(receipt, approximate=kernel.approximate)
 
 
 def _digest(values: Tensor) -> str:

@@ -19,7 +19,12 @@ _OWN_NAMES = (MATH, *FUSED_SDPA, *SOURCES)
 
 
 def name_of(receipt: Receipt) -> str:
-    return next((name for name in _OWN_NAMES if matches(receipt, name)), receipt.provider)
+    return next((name for name in _OWN_NAMES if _is(receipt, name)), receipt.provider)
+
+
+def _is(receipt: Receipt, name: str) -> bool:
+    """An approximate provider may run an exact one's build, and answers to its own name only."""
+    return receipt.provider == name if receipt.approximate else matches(receipt, name)
 
 
 def builds(seen: Seen) -> dict[str, str]:
@@ -123,7 +128,7 @@ class Expectation:
                 continue
             unexpected: dict[tuple[str, str], list[Receipt]] = {}
             for it in self._within(path, seen):
-                if name is None or not (matches(it, name) or (it.provider, name) == (EAGER, SDPA)):
+                if name is None or not (_is(it, name) or (it.provider, name) == (EAGER, SDPA)):
                     unexpected.setdefault((name_of(it), it.build), []).append(it)
             for (provider, build), group in unexpected.items():
                 calls = counted(sum(it.calls for it in group), "call")

@@ -58,6 +58,7 @@ class Output(_Model):
 class Kernel(_Model):
     provider: str
     build: str
+    approximate: bool = False
     evidence: str
     calls: dict[str, PositiveInt]  # by module
 
