@@ -9,10 +9,12 @@ namespace hotshoe {
 void forward(const Kernels& kernels, const Problem& problem, const std::vector<Sequence>& sequences,
              int threads, Poll poll) {
   const Schedule schedule = schedule_forward(problem, sequences, kernels, threads);
+  run_tasks(schedule.roundings.size(), schedule.threads, poll, [&](Index number, void* scratch) {
+    kernels.round_steps(problem, schedule.roundings[number], scratch);
+  });
   run_tasks(schedule.tasks.size(), schedule.threads, poll, [&](Index number, void* scratch) {
     const Task& task = schedule.tasks[number];
-    const Sequence& sequence = task.sequence;
-    const bool is_decode = kernels.suits_decode(sequence.queries * problem.group, sequence.keys);
+    const bool is_decode = kernels.suits_decode(problem, task.sequence);
     (is_decode ? kernels.decode : kernels.forward)(problem, task, scratch);
   });
   run_tasks(schedule.merges.size(), schedule.threads, poll, [&](Index number, void* scratch) {

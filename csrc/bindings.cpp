@@ -11,6 +11,7 @@
 #include <initializer_list>
 
 #include "attention.h"
+#include "schedule.h"
 
 namespace hotshoe {
 namespace {
@@ -112,8 +113,12 @@ class Call {
   }
 
   Mask broadcast_scores(const Array& array, const char* name) const {
+    return broadcast(array, name, queries_, keys_);
+  }
+
+  Mask broadcast(const Array& array, const char* name, Index rows, Index columns) const {
     expect(!packed_ && array.ndim() == 4, name, "must have four dimensions, in a dense call");
-    const Index full[] = {batch_, heads_, queries_, keys_};
+    const Index full[] = {batch_, heads_, rows, columns};
     for (size_t axis = 0; axis < 4; ++axis) {
       expect(array.shape(axis) == 1 || Index(array.shape(axis)) == full[axis], name,
              "does not broadcast");
@@ -121,6 +126,20 @@ class Call {
     return {data_of(array, name), dtype_of(array, name), stride_of(array, 0),
             stride_of(array, 1),  stride_of(array, 2),   stride_of(array, 3)};
   }
+
+  void set_blocks(const Array& visible, Index query_block, Index key_block) {
+    expect(query_block > 0 && key_block > 0, "a block", "must have a size of at least 1");
+    problem.query_block = lesser(query_block, kMaxLength);
+    problem.key_block = lesser(key_block, kMaxLength);
+    problem.blocks = broadcast(visible, "block_mask", divide_up(queries_, problem.query_block),
+                               divide_up(keys_, problem.key_block));
+    expect(problem.blocks.dtype == Dtype::kBool, "block_mask", "must be bool");
+    expect(problem.blocks.head == 0 || problem.group == 1, "block_mask",
+           "must be shared by the heads of a group");
+    owned_[5] = visible;
+  }
+
+  void allow_rounding() { problem.may_round = true; }
 
   bool is_paged() const { return paged_; }
 
@@ -243,7 +262,7 @@ class Call {
     }
   }
 
-  Optional owned_[5];  // `problem` points into these
+  Optional owned_[6];  // `problem` points into these
   bool packed_, paged_;
   Index batch_, queries_, keys_, heads_, pages_in_cache_;  // `keys_` is a page's, in a cache
   std::vector<float> sinks_, alibi_slopes_;
@@ -297,6 +316,10 @@ struct Kernel {
                       raise_pending_signal);
   }
 
+  bool rounds(Index rows, Index keys, double scale) const {
+    return repays_rounding(*kernels, rows, keys, float(scale));
+  }
+
   double multiply_add(bool bfloat16, Index rounds, int threads) const {
     const Dtype dtype = bfloat16 ? Dtype::kBFloat16 : Dtype::kFloat32;
     return hotshoe::multiply_add(*kernels, dtype, rounds, std::max(threads, 1));
@@ -318,8 +341,9 @@ class Repeat {
   Repeat(const Kernel& kernel, Call& call, const Array& out, const Optional& lse)
       : kernel_(kernel), sequences_(call.sequences), out_bytes_(out.nbytes()) {
     const Problem& given = call.problem;
-    expect(!given.sinks && !given.alibi_slopes && given.dropout_p == 0 && !call.is_paged(),
-           "a repeat", "takes no sinks, slopes, dropout or pages");
+    expect(!given.sinks && !given.alibi_slopes && given.dropout_p == 0 && !call.is_paged() &&
+               !given.blocks.data,
+           "a repeat", "takes no sinks, slopes, dropout, pages or blocks");
     call.write_to(out, lse);
     problem_ = call.problem;
   }
@@ -362,12 +386,15 @@ NB_MODULE(_cpu, module) {
            "q"_a, "k"_a, "v"_a, "cu_seqlens_q"_a.none(), "cu_seqlens_k"_a.none(),
            "key_mask"_a.none(), "mask"_a.none(), "sinks"_a.none(), "alibi_slopes"_a.none(),
            "block_table"_a.none(), "seqlens_k"_a.none(), "scale"_a, "left"_a, "right"_a,
-           "softcap"_a, "dropout_p"_a, "seed"_a);
+           "softcap"_a, "dropout_p"_a, "seed"_a)
+      .def("set_blocks", &Call::set_blocks, "visible"_a, "query_block"_a, "key_block"_a)
+      .def("allow_rounding", &Call::allow_rounding);
   nb::class_<Kernel>(module, "Kernel")
       .def(nb::init<const std::string&>())
       .def("forward", &Kernel::forward, "call"_a, "out"_a, "lse"_a.none(), "threads"_a)
       .def("backward", &Kernel::backward, "call"_a, "out"_a, "lse"_a, "d_out"_a, "delta"_a, "dq"_a,
            "dk"_a, "dv"_a, "d_mask"_a.none(), "has_all_keys"_a, "threads"_a)
+      .def("rounds", &Kernel::rounds, "rows"_a, "keys"_a, "scale"_a)
       .def("multiply_add", &Kernel::multiply_add)
       .def("read", &Kernel::read);
   nb::class_<Repeat>(module, "Repeat")

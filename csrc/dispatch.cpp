@@ -10,6 +10,7 @@
 namespace hotshoe {
 
 extern const Kernels avx512bf16, avx512, avx2, neonbf16, neon, generic;
+Kernels with_vnni(Kernels kernels);
 
 namespace {
 
@@ -36,9 +37,13 @@ bool has_neon_bfloat16() {
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
-  if (has_avx512() && __builtin_cpu_supports("avx512bf16"))
-    sets.push_back({"avx512bf16", &avx512bf16});
-  if (has_avx512()) sets.push_back({"avx512", &avx512});
+  if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
+    static const Kernels avx512vnni = with_vnni(avx512);
+    if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512bf16", &avx512bf16});
+    sets.push_back({"avx512", &avx512vnni});
+  } else if (has_avx512()) {
+    sets.push_back({"avx512", &avx512});
+  }
   if (has_avx2()) sets.push_back({"avx2", &avx2});
 #elif defined(__aarch64__)
 #if defined(__linux__)

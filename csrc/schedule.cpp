@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <map>
+
+#include "threads.h"
 
 namespace hotshoe {
 namespace {
@@ -18,6 +21,9 @@ constexpr Index kMostRowsToSplit = 128;  // more rows than this make enough task
 constexpr Index kShortestSplit = 8 * kKeyBlock;
 constexpr Index kMostSplits = 64;
 
+constexpr Index kFewestToRound = 64;  // rows, and keys
+constexpr Index kKeysPerRounding = 1024;
+
 Range all_rows(const Problem& problem, const Sequence& sequence) {
   return {0, sequence.queries * problem.group};
 }
@@ -29,8 +35,30 @@ double work(const Problem& problem, Index heads, Index rows, Index keys) {
          (double(rows) * (keys_per_row + 16) + 4.0 * keys);
 }
 
+// The share of the task's blocks that are visible.
+double density(const Problem& problem, const Task& task) {
+  const Mask& map = problem.blocks;
+  if (!map.data || size_of(task.keys) <= 0) return 1;
+  const Index rows_in_block = problem.query_block * problem.group;
+  const Range rows{task.rows.begin / rows_in_block, divide_up(task.rows.end, rows_in_block)};
+  const Range columns{task.keys.begin / problem.key_block,
+                      divide_up(task.keys.end, problem.key_block)};
+  const Index heads = map.head ? size_of(task.kv_heads) : 1;
+  Index visible = 0;
+  for (Index head = task.kv_heads.begin; head < task.kv_heads.begin + heads; ++head) {
+    const char* own = map.data + task.sequence.batch * map.batch + head * map.head;
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      for (Index column = columns.begin; column < columns.end; ++column) {
+        visible += own[row * map.query + column * map.key] != 0;
+      }
+    }
+  }
+  return double(visible) / heads / size_of(rows) / size_of(columns);
+}
+
 double work(const Problem& problem, const Task& task) {
-  return work(problem, size_of(task.kv_heads), size_of(task.rows), size_of(task.keys));
+  const Index keys = Index(size_of(task.keys) * density(problem, task));
+  return work(problem, size_of(task.kv_heads), size_of(task.rows), keys);
 }
 
 double total_work(const Problem& problem, const std::vector<Sequence>& sequences) {
@@ -38,8 +66,8 @@ double total_work(const Problem& problem, const std::vector<Sequence>& sequences
   for (const Sequence& sequence : sequences) {
     const Range rows = all_rows(problem, sequence);
     if (rows.end == 0) continue;
-    total +=
-        work(problem, problem.kv_heads, rows.end, size_of(keys_in_reach(problem, sequence, rows)));
+    const Range keys = keys_in_reach(problem, sequence, rows);
+    total += work(problem, {sequence, {0, problem.kv_heads}, rows, keys, nullptr});
   }
   return total;
 }
@@ -61,8 +89,8 @@ Index even_step(Index count, Index limit) {
   return divide_up(count, divide_up(count, greater(limit, 1)));
 }
 
-Index keys_per_split(Range rows, Range keys) {
-  if (rows.end > kMostRowsToSplit) return kUnlimited;
+Index keys_per_split(const Problem& problem, Range rows, Range keys) {
+  if (rows.end > kMostRowsToSplit || problem.blocks.data) return kUnlimited;
   const Index splits = clamped(size_of(keys) / kShortestSplit, 1, kMostSplits);
   return round_up(greater(divide_up(size_of(keys), splits), 1), kKeyBlock);
 }
@@ -73,19 +101,21 @@ class ForwardPlanner {
                  Schedule& schedule)
       : problem_(problem), kernels_(kernels), work_per_task_(work_per_task), schedule_(schedule) {}
 
-  void add(const Sequence& sequence) {
+  void add(Sequence sequence) {
     const Range rows = all_rows(problem_, sequence);
     if (rows.end == 0) return;
     const Range keys = keys_in_reach(problem_, sequence, rows);
+    if (problem_.may_round && repays_rounding(kernels_, rows.end, sequence.keys, problem_.scale)) {
+      add_roundings(sequence, keys);
+    }
     const Index origin = round_down(keys.begin, kKeyBlock);
-    const Index span = keys_per_split(rows, {origin, keys.end});
+    const Index span = keys_per_split(problem_, rows, {origin, keys.end});
     const Index splits = divide_up(keys.end - origin, span);
     if (splits <= 1) return add_tasks(sequence, keys, nullptr);
 
     const Index per_head = rows.end * partial_size(problem_);
     const Index stride = problem_.kv_heads * per_head;
-    std::unique_ptr<float[]> owner(new float[splits * stride]);
-    float* partial = schedule_.partials.emplace_back(std::move(owner)).get();
+    float* partial = allocate(splits * stride);
     for (Index split = 0; split < splits; ++split) {
       const Index begin = origin + split * span;
       const Range part{greater(begin, keys.begin), lesser(begin + span, keys.end)};
@@ -97,10 +127,30 @@ class ForwardPlanner {
   }
 
  private:
+  // It starts on a cache line.
+  float* allocate(Index floats) {
+    std::unique_ptr<float[]> owner(new float[floats + 16]);
+    float* start = schedule_.memory.emplace_back(std::move(owner)).get();
+    return start + -reinterpret_cast<std::uintptr_t>(start) % 64 / sizeof(float);
+  }
+
+  void add_roundings(Sequence& sequence, Range keys) {
+    const Index steps = step_number(problem_, sequence.keys - 1) + 1;
+    const Index floats = problem_.kv_heads * steps * rounded_step_floats(problem_);
+    sequence.rounded = allocate(floats);
+    prefer_huge_pages(reinterpret_cast<char*>(sequence.rounded), floats * sizeof(float));
+    for (Index begin = keys.begin, end; begin < keys.end; begin = end) {
+      end = lesser(step_at(problem_, begin + kKeysPerRounding).begin, keys.end);
+      for (Index head = 0; head < problem_.kv_heads; ++head) {
+        schedule_.roundings.push_back({sequence, {head, head + 1}, {}, {begin, end}, nullptr});
+      }
+    }
+  }
+
   void add_tasks(const Sequence& sequence, Range keys, float* partial) {
     const Index rows = all_rows(problem_, sequence).end;
     Index head_step = 1, row_step = rows;
-    if (kernels_.suits_decode(rows, sequence.keys)) {
+    if (kernels_.suits_decode(problem_, sequence)) {
       // One task reads several heads together where they share pages, or are too short to stream.
       if (problem_.k.head < problem_.k.token || size_of(keys) <= kKeyBlock) {
         head_step = even_step(problem_.kv_heads, how_many(rows, size_of(keys), kResidentBytes));
@@ -169,21 +219,32 @@ void order_mask_gradient(const Problem& problem, std::vector<Task>& tasks) {
   }
 }
 
+void put_longest_first(const Problem& problem, std::vector<Task>& tasks) {
+  std::vector<std::pair<double, size_t>> order;
+  for (const Task& task : tasks) order.emplace_back(-work(problem, task), order.size());
+  std::sort(order.begin(), order.end());
+  std::vector<Task> sorted;
+  sorted.reserve(tasks.size());
+  for (const auto& entry : order) sorted.push_back(tasks[entry.second]);
+  tasks.swap(sorted);
+}
+
 }  // namespace
+
+bool repays_rounding(const Kernels& kernels, Index rows, Index keys, double scale) {
+  const bool could_overflow = !(std::abs(scale) < 1e6);
+  return kernels.round_steps && lesser(rows, keys) >= kFewestToRound && !could_overflow;
+}
 
 Schedule schedule_forward(const Problem& problem, const std::vector<Sequence>& sequences,
                           const Kernels& kernels, int threads) {
   const double total = total_work(problem, sequences);
-  Schedule schedule{threads_for(total, threads), {}, {}, {}};
+  Schedule schedule{threads_for(total, threads), {}, {}, {}, {}};
   const int wanted_tasks = schedule.threads == 1 ? 1 : schedule.threads * kTasksPerThread;
   ForwardPlanner planner(problem, kernels, std::min(total / wanted_tasks, kMostWorkPerTask),
                          schedule);
   for (const Sequence& sequence : sequences) planner.add(sequence);
-  if (schedule.threads > 1) {
-    std::stable_sort(
-        schedule.tasks.begin(), schedule.tasks.end(),
-        [&](const Task& a, const Task& b) { return work(problem, a) > work(problem, b); });
-  }
+  if (schedule.threads > 1) put_longest_first(problem, schedule.tasks);
   return schedule;
 }
 
@@ -193,7 +254,7 @@ Schedule schedule_forward(const Problem& problem, const std::vector<Sequence>& s
 // have the most keys, and under a window their first keys are their successor's last.
 Schedule schedule_backward(const Problem& problem, const std::vector<Sequence>& sequences,
                            const Kernels& kernels, int threads) {
-  Schedule schedule{threads_for(total_work(problem, sequences), threads), {}, {}, {}};
+  Schedule schedule{threads_for(total_work(problem, sequences), threads), {}, {}, {}, {}};
   std::vector<Task>& tasks = schedule.tasks;
   for (const Sequence& sequence : sequences) {
     const Index rows = all_rows(problem, sequence).end;
@@ -202,7 +263,7 @@ Schedule schedule_backward(const Problem& problem, const std::vector<Sequence>& 
     for (Index row = round_down(rows - 1, chunk); row >= 0; row -= chunk) {
       const Range own_rows{row, lesser(row + chunk, rows)};
       const Range keys = keys_in_reach(problem, sequence, own_rows);
-      const Index start = round_down(keys.begin, kKeyBlock);
+      const Index start = step_at(problem, keys.begin).begin;
       for (Index head = 0; head < problem.kv_heads; ++head) {
         tasks.push_back({sequence, {head, head + 1}, own_rows, keys, nullptr, start});
       }

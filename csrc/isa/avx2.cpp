@@ -30,6 +30,31 @@ struct Isa : Portable {
     return Portable::load_part<Vector>(from, bytes);
   }
 
+  static constexpr int kLargestByte = 127;  // with any more, `vpmaddubsw` could saturate
+
+  static HOTSHOE_INLINE Floats dot_bytes(Floats sum, Floats unsigned_bytes, Floats signed_bytes) {
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes));
+    sum = Floats(Ints(sum) + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+    asm("" : "+x"(sum));  // or the compiler reorders the sums, and runs out of registers
+    return sum;
+  }
+
+  static HOTSHOE_INLINE Floats pack_bytes(Floats a, Floats b, Floats c, Floats d) {
+    const __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+    const __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(c), _mm256_cvtps_epi32(d));
+    const __m128i order = _mm_set_epi32(0x0F0B0703, 0x0E0A0602, 0x0D090501, 0x0C080400);
+    return Floats(
+        _mm256_shuffle_epi8(_mm256_packus_epi16(low, high), _mm256_set_m128i(order, order)));
+  }
+
+  static HOTSHOE_INLINE Ints to_integers(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
+
+  static HOTSHOE_INLINE Bytes to_bytes(Ints x) {
+    const __m256i lowest = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0C080400));
+    const __m256i joined = _mm256_permutevar8x32_epi32(lowest, _mm256_set1_epi64x(4ll << 32));
+    return Bytes(_mm_cvtsi128_si64(_mm256_castsi256_si128(joined)));
+  }
+
   template <class Power>
   static HOTSHOE_INLINE Floats exp2(Floats x, Power power) {
     x = max(splat(-127), _mm256_min_ps(splat(127), x));

@@ -33,8 +33,10 @@ struct Avx512 : Portable {
     const std::uint64_t wanted = (std::uint64_t{1} << bytes) - 1;
     if constexpr (sizeof(Vector) == 64) {
       _mm512_mask_storeu_epi8(to, wanted, __m512i(vector));
-    } else {
+    } else if constexpr (sizeof(Vector) == 32) {
       _mm256_mask_storeu_epi8(to, __mmask32(wanted), __m256i(vector));
+    } else {
+      _mm_mask_storeu_epi8(to, __mmask16(wanted), __m128i(vector));
     }
   }
 
@@ -44,6 +46,27 @@ struct Avx512 : Portable {
   static HOTSHOE_INLINE Shorts to_float16(Floats x) {
     return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
   }
+
+#if defined(__AVX512VNNI__)
+  static constexpr int kLargestByte = 255;
+  static constexpr int kByteSums = kSums;
+
+  // With the intrinsic, GCC 12 copies every sum to another register and back.
+  static HOTSHOE_INLINE Floats dot_bytes(Floats sum, Floats unsigned_bytes, Floats signed_bytes) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+    return sum;
+  }
+
+  static HOTSHOE_INLINE Floats pack_bytes(Floats a, Floats b, Floats c, Floats d) {
+    const __m512i low = _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
+    const __m512i high = _mm512_packs_epi32(_mm512_cvtps_epi32(c), _mm512_cvtps_epi32(d));
+    const __m512i order = _mm512_set4_epi32(0x0F0B0703, 0x0E0A0602, 0x0D090501, 0x0C080400);
+    return Floats(_mm512_shuffle_epi8(_mm512_packus_epi16(low, high), order));
+  }
+
+  static HOTSHOE_INLINE Ints to_integers(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
+  static HOTSHOE_INLINE Bytes to_bytes(Ints x) { return Bytes(_mm512_cvtepi32_epi8(__m512i(x))); }
+#endif
 
   // `reduce` leaves x - floor(x), or 0 for -inf, and `scalef` floors its exponent itself.
   template <class Power>

@@ -1,4 +1,4 @@
-// AVX-512 with BF16, whose `vdpbf16ps` multiplies and adds two pairs in each lane.
+// AVX-512 with VNNI and BF16, whose `vdpbf16ps` multiplies and adds two pairs in each lane.
 #include "avx512.h"
 
 namespace hotshoe {

@@ -43,9 +43,9 @@ class Backward {
         dropout_(problem, task, tiles_, arena),
         value_words_(words_in<T>(problem.value_dim)),
         q_chunks_(int(divide_up(problem.head_dim, kChunk))),
-        decoded_q_(suits_decode(task.sequence.queries * problem.group, task.sequence.keys)
-                       ? arena.take<Chunk>(tiles_.rows * q_chunks_)
-                       : nullptr),
+        decoded_q_(suits_decode(problem, task.sequence) ? arena.take<Chunk>(tiles_.rows * q_chunks_)
+                                                        : nullptr),
+        runs_(arena.take<Range>(tiles_.count)),
         lse_(arena.take(tiles_.padded_rows)),
         shift_(arena.take(tiles_.padded_rows)),
         factor_(arena.take(tiles_.padded_rows)),
@@ -68,17 +68,23 @@ class Backward {
     load_rows();
     problem_.has_all_keys&& has_large_lse() ? repeat_softmax() : weigh_by_lse();
     const Range keys = task_.keys;
-    for (Index start = round_down(keys.begin, kKeyBlock); start < keys.end; start += kKeyBlock) {
+    Range next = scorer_.next_step(keys.begin);
+    for (const Range step : Steps{problem_, keys}) {
       if (task_.mask_predecessor) {  // where the mask is one number for all keys, for all of them
-        wait_for(*task_.mask_predecessor, problem_.d_mask.key ? start + kKeyBlock : keys.end);
+        wait_for(*task_.mask_predecessor, problem_.d_mask.key ? step.end : keys.end);
       }
-      const bool has_gradients = visit_block(start);
-      if (task_.predecessor) wait_for(*task_.predecessor, start + kKeyBlock);
+      bool has_gradients = false;
+      if (step.begin == next.begin) {
+        const Range own = next;
+        next = scorer_.next_step(own.end);
+        has_gradients = visit_step(own, next);
+      }
+      if (task_.predecessor) wait_for(*task_.predecessor, step.end);
       if (has_gradients) {
         add_to(problem_.dk, dk_, problem_.head_dim, problem_.scale);
         add_to(problem_.dv, dv_, problem_.value_dim, 1);
       }
-      __atomic_store_n(&task_.progress, start + kKeyBlock, __ATOMIC_RELEASE);
+      __atomic_store_n(&task_.progress, step.end, __ATOMIC_RELEASE);
     }
     const float scale = problem_.scale;
     for (int first = 0; first < tiles_.padded_rows; first += kLanes) {
@@ -144,9 +150,9 @@ class Backward {
     unit_ = 1, to_exp2_ = scorer_.scoring.to_exp2;
     float* const sum = factor_;
     for (int n = 0; n < tiles_.padded_rows; ++n) shift_[n] = -kInfinity, sum[n] = 0;
-    const Range keys = task_.keys;
-    for (Index start = round_down(keys.begin, kKeyBlock); start < keys.end; start += kKeyBlock) {
-      scorer_.select_block(start);
+    for (Range step = scorer_.next_step(task_.keys.begin); size_of(step) > 0;
+         step = scorer_.next_step(step.end)) {
+      scorer_.select_block(step);
       scorer_.pack_keys();
       for (const Tile& tile : tiles_) {
         const Slots slots = scorer_.visible_slots(tile);
@@ -197,27 +203,32 @@ class Backward {
     }
   }
 
-  // Returns whether any row sees the block. If so, dk_ and dv_ hold the task's share.
-  bool visit_block(Index start) {
-    scorer_.select_block(start);
+  // Returns whether any row sees the step. If so, dk_ and dv_ hold the task's share.
+  bool visit_step(Range step, Range next) {
+    scorer_.select_block(step);
     const int count = scorer_.block.count();
-    int first_row = -1, end_row = 0;
+    int runs = 0;
     for (const Tile& tile : tiles_) {
       const Slots slots = scorer_.visible_slots(tile);
       if (slots.count() == 0) continue;
-      if (first_row < 0) pack_block(), first_row = end_row = tile.first;
+      if (runs == 0) pack_block();
+      if (runs == 0 && tiles_.map.is_on) prefetch_around(step, next, tiles_.count_seeing(step));
       const int tile_end = tile.first + tile.vectors * kLanes;
-      clear_weights({0, count}, end_row, tile.first);  // of tiles that the mask hid
+      if (runs == 0 || runs_[runs - 1].end != tile.first) runs_[runs++].begin = tile.first;
+      runs_[runs - 1].end = tile_end;
       clear_weights({0, slots.begin}, tile.first, tile_end);
       clear_weights({slots.end, count}, tile.first, tile_end);
-      end_row = tile_end;
       with_count<kTileVectors>(tile.vectors,
                                [&](auto width) { visit<decltype(width)::value>(tile, slots); });
     }
-    if (first_row < 0) return false;
-    prefetch_after(start);
-    sum_over_rows(dv_, weights_, d_out_, problem_.value_dim, first_row, end_row);
-    sum_over_rows(dk_, d_scores_, q_, problem_.head_dim, first_row, end_row);
+    if (runs == 0) return false;
+    if (!tiles_.map.is_on) prefetch_around(step, next, 0);
+    sum_over_rows<Store>(dv_, weights_, d_out_, problem_.value_dim, runs_[0]);
+    sum_over_rows<Store>(dk_, d_scores_, q_, problem_.head_dim, runs_[0]);
+    for (int run = 1; run < runs; ++run) {
+      sum_over_rows<Add>(dv_, weights_, d_out_, problem_.value_dim, runs_[run]);
+      sum_over_rows<Add>(dk_, d_scores_, q_, problem_.head_dim, runs_[run]);
+    }
     return true;
   }
 
@@ -230,14 +241,15 @@ class Backward {
                        [&](int slot) { return scorer_.row_of(problem_.v, slot); });
   }
 
-  // The block's dk and dv and the next block's keys arrive during the last two products.
-  void prefetch_after(Index start) {
-    const Index head = task_.kv_heads.begin, end = task_.keys.end;
+  // The step's dk and dv and the next step's keys arrive during the last two products, and during
+  // the visits of so many tiles before them.
+  void prefetch_around(Range own, Range next, int tiles) {
+    const Index head = task_.kv_heads.begin;
+    const int count = scorer_.block.count();
     const int passes =
         int(divide_up(problem_.head_dim, kTileRows) + divide_up(problem_.value_dim, kTileRows));
-    const int steps = passes * prefetch_steps(scorer_.block.count(), kTileVectors);
-    const Range own{start, lesser(start + kKeyBlock, end)},
-        next{own.end, lesser(own.end + kKeyBlock, end)};
+    const int steps =
+        prefetch_steps(passes * count + tiles * (2 * count + problem_.head_dim), kTileVectors);
     auto& [dk, dv] = prefetcher_.others;
     dk.aim(problem_.dk, task_.sequence, head, own, problem_.head_dim * sizeof(float), steps);
     dv.aim(problem_.dv, task_.sequence, head, own, problem_.value_dim * sizeof(float), steps);
@@ -245,7 +257,6 @@ class Backward {
   }
 
   void clear_weights(Slots slots, int first_row, int end_row) {
-    if (first_row == end_row) return;
     const Index offset = words_in<T>(first_row), bytes = sizeof(Weight) * (end_row - first_row);
     for (int slot = slots.begin; slot < slots.end; ++slot) {
       std::memset(weights_.row(slot) + offset, 0, bytes);
@@ -257,12 +268,12 @@ class Backward {
   void visit(const Tile& tile, Slots slots) {
     score<Width>(tile, slots);
     const Vectors d_out{d_out_in_lanes_ + Tiles::lane_of(tile.first, value_words_), kTileRows};
-    multiply<kPaired<T>, Width>({v_.row(slots.begin), v_.stride, 1}, slots.count(), d_out,
-                                value_words_, Store{d_weights_, kTileRows}, prefetcher_);
+    multiply<kPerWord<T>, Width>({v_.row(slots.begin), v_.stride, 1}, slots.count(), d_out,
+                                 value_words_, Store{d_weights_, kTileRows}, prefetcher_);
     if (gains_) find_gains<Width>(tile, slots);
     differentiate_softmax<Width>(tile, slots);
     if (problem_.d_mask.data) add_to_mask_gradient(tile, slots);
-    multiply<kPaired<T>, Width>(
+    multiply<kPerWord<T>, Width>(
         {k_.row(slots.begin / kPerWord<T>), 1, k_.stride}, problem_.head_dim,
         {scorer_.scores, kTileRows}, words_in<T>(slots.count()),
         Add{dq_ + Tiles::lane_of(tile.first, problem_.head_dim)}, prefetcher_);
@@ -348,15 +359,16 @@ class Backward {
   }
 
   // to[slot][element] = sum over rows of by_slot[slot][row] * by_row[row][element]
+  template <class Finish>
   void sum_over_rows(const Matrix& to, const Matrix& by_slot, const Matrix& by_row, int size,
-                     int first_row, int end_row) {
-    const int first = words_in<T>(first_row), depth = words_in<T>(end_row) - first;
+                     Range rows) {
+    const int first = words_in<T>(int(rows.begin)), depth = words_in<T>(int(rows.end)) - first;
     for (int n = 0; n < size; n += kTileRows) {
       with_count<kTileVectors>(int(divide_up(size - n, kLanes)), [&](auto width) {
-        multiply<kPaired<T>, decltype(width)::value>({by_slot.data + first, by_slot.stride, 1},
-                                                     scorer_.block.count(),
-                                                     {by_row.row(first) + n, by_row.stride}, depth,
-                                                     Store{to.data + n, to.stride}, prefetcher_);
+        multiply<kPerWord<T>, decltype(width)::value>({by_slot.data + first, by_slot.stride, 1},
+                                                      scorer_.block.count(),
+                                                      {by_row.row(first) + n, by_row.stride}, depth,
+                                                      Finish{to.data + n, to.stride}, prefetcher_);
       });
     }
   }
@@ -378,6 +390,7 @@ class Backward {
   const TileDropout dropout_;
   const int value_words_, q_chunks_;
   Chunk* const decoded_q_;  // [row][chunk], or null if the forward pass ran in tiles
+  Range* const runs_;       // of rows whose tiles see the step
   float* const lse_;
   // A weight is exp2((stored score * unit_ - shift_[row]) * to_exp2_) * factor_[row].
   float unit_, to_exp2_;

@@ -85,7 +85,7 @@ HOTSHOE_INLINE void multiply_chunk(Floats (&sums)[Rows][Width], const Chunk* q,
       const Floats query = rounded(q[r].parts[part]);  // loaded once, not by every multiply-add
       HOTSHOE_UNROLL
       for (int n = 0; n < Width; ++n) {
-        sums[r][n] = multiply_add<kPaired<T>>(sums[r][n], chunks[n].parts[part], query);
+        sums[r][n] = multiply_add<kPerWord<T>>(sums[r][n], chunks[n].parts[part], query);
       }
     }
   }

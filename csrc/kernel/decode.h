@@ -19,7 +19,9 @@ namespace {
 constexpr int kFewRows = int(lesser(kLanes, 8));  // in one batch
 
 // More rows also gain from it, if they would leave lanes empty. Only 8 lanes have been timed so.
-inline bool suits_decode(Index rows, Index keys) {
+inline bool suits_decode(const Problem& problem, const Sequence& sequence) {
+  if (problem.blocks.data) return false;
+  const Index rows = sequence.queries * problem.group, keys = sequence.keys;
   const bool is_ragged = round_up(rows, kLanes) - rows > 1;
   return rows <= kFewRows || (kLanes == 8 && rows < 24 && is_ragged && keys > kKeyBlock);
 }

@@ -2,12 +2,15 @@
 // pass by; each block is packed once, and serves every tile. See Note [Rows in lanes].
 #pragma once
 
+#include "byte_products.h"
 #include "results.h"
 #include "softmax.h"
-#include "tiles.h"
 
 namespace hotshoe {
 namespace {
+
+template <class T>
+constexpr bool kHasBytes = Isa::kLargestByte > 0;
 
 template <class T>
 class Forward {
@@ -22,6 +25,7 @@ class Forward {
         tiles_(problem, task, arena),
         scorer_(problem, task, tiles_, arena),
         dropout_(problem, task, tiles_, arena),
+        bytes_(problem, task, tiles_, scorer_, arena),
         v_stride_(stride_for(problem.value_dim)),
         v_(arena.take(words_in<T>(kKeyBlock) * v_stride_)),
         values_(arena.take(tiles_.buffer_size(problem.value_dim))),
@@ -33,9 +37,10 @@ class Forward {
       at(shift_ + n) = splat(-kInfinity);
       at(sum_ + n) = Floats{};
     }
-    const Range keys = task_.keys;
-    for (Index start = round_down(keys.begin, kKeyBlock); start < keys.end; start += kKeyBlock) {
-      visit_block(start);
+    for (Range step = scorer_.next_step(task_.keys.begin); size_of(step) > 0;) {
+      const Range next = scorer_.next_step(step.end);
+      visit_step(step, next);
+      step = next;
     }
     for (Tile& tile : tiles_) {
       if (!tile.is_written) write(tile);
@@ -43,27 +48,67 @@ class Forward {
   }
 
  private:
-  void visit_block(Index start) {
-    scorer_.select_block(start);
+  void visit_step(Range step, Range next) {
+    scorer_.select_block(step);
     Tile* end = tiles_.end();
-    while (end > tiles_.begin() && end[-1].keys.begin >= start + kKeyBlock) --end;
+    while (end > tiles_.begin() && end[-1].keys.begin >= step.end) --end;
     bool is_packed = false, is_fetching = false;
     for (Tile& tile : tiles_) {
       const Slots slots = scorer_.visible_slots(tile);
       if (slots.count() == 0) continue;
-      if (!is_packed) pack_block(), is_packed = true;
-      if (!is_fetching && end - &tile <= kFetchingTiles) {
-        prefetch_block_after(start, int(end - &tile)), is_fetching = true;
+      if (!is_fetching && (tiles_.map.is_on || end - &tile <= kFetchingTiles)) {
+        const int tiles = tiles_.map.is_on ? tiles_.count_seeing(step) : int(end - &tile);
+        prefetch_step(next, tiles), is_fetching = true;
       }
-      const bool is_last_visit = start + kKeyBlock >= lesser(tile.keys.end, task_.keys.end);
+      const bool is_last_visit = step.end >= lesser(tile.keys.end, task_.keys.end);
       prefetch_rows(tile, slots, is_last_visit);
-      if (!tile.has_sums) {
-        scorer_.pack_queries(tile, [&](int n) { return row_of(problem_.q, n); });
+      if (!visit_in_bytes(tile, step.begin)) {
+        if (!is_packed) pack_block(), is_packed = true;
+        pack_queries(tile);
+        with_count<kTileVectors>(tile.vectors,
+                                 [&](auto width) { visit<decltype(width)::value>(tile, slots); });
       }
-      with_count<kTileVectors>(tile.vectors,
-                               [&](auto width) { visit<decltype(width)::value>(tile, slots); });
       if (is_last_visit) write(tile);
     }
+  }
+
+  void pack_queries(Tile& tile) {
+    if (!tile.has_queries) scorer_.pack_queries(tile, [&](int n) { return row_of(problem_.q, n); });
+    tile.has_queries = true;
+  }
+
+  // Returns whether it could. See Note [Bytes].
+  bool visit_in_bytes([[maybe_unused]] Tile& tile, [[maybe_unused]] Index start) {
+    if constexpr (kHasBytes<T>) {
+      const Sequence& sequence = task_.sequence;
+      if (!sequence.rounded || !scorer_.sees_all(tile)) return false;
+      if (!tile.has_tried_bytes) {
+        tile.has_bytes = bytes_.round_queries(tile, [&](int n) { return row_of(problem_.q, n); });
+        tile.has_tried_bytes = true;
+      }
+      const RoundedStep step(problem_, sequence, task_.kv_heads.begin, start);
+      if (!tile.has_bytes || !step.is_usable()) return false;
+      if (step.has_centre()) pack_queries(tile);
+      with_count<kTileVectors>(
+          tile.vectors, [&](auto width) { visit_rounded<decltype(width)::value>(tile, step); });
+      return true;
+    }
+    return false;
+  }
+
+  template <int Width>
+  void visit_rounded(Tile& tile, const RoundedStep& step) {
+    Floats kept[Width], units[Width];
+    bytes_.weigh(tile, step, &at(shift_ + tile.first), &at(sum_ + tile.first), kept, units,
+                 prefetcher_);
+    if (dropout_.is_on) drop_weights<Width, 4>(tile, {0, scorer_.block.count()});
+    float* values = values_ + Tiles::lane_of(tile.first, problem_.value_dim);
+    const auto add = [&](auto finish) {
+      bytes_.template add_values<Width>(step, finish, prefetcher_);
+    };
+    tile.has_sums ? add(ScaleValues<true>{values, step.v_scales, kept, units})
+                  : add(ScaleValues<false>{values, step.v_scales, kept, units});
+    tile.has_sums = true;
   }
 
   T* row_of(const View& view, int n) const {
@@ -79,15 +124,20 @@ class Forward {
                         [&](int slot) { return scorer_.row_of(problem_.v, slot); });
   }
 
-  void prefetch_block_after(Index start, int tiles) {
-    Index head = task_.kv_heads.begin, next = start + kKeyBlock;
-    if (next >= task_.keys.end && has_next_head()) {
-      ++head, next = round_down(task_.keys.begin, kKeyBlock);
+  void prefetch_step(Range next, int tiles) {
+    Index head = task_.kv_heads.begin;
+    if (size_of(next) == 0 && has_next_head()) {
+      ++head, next = step_at(problem_, task_.keys.begin);
+      next.end = lesser(next.end, task_.keys.end);
     }
     const int steps =
-        prefetch_steps(scorer_.block.count() + problem_.value_dim, tiles_.begin()->vectors);
-    prefetcher_.aim_at_keys<T>(problem_, task_.sequence, head,
-                               {next, lesser(next + kKeyBlock, task_.keys.end)}, steps * tiles);
+        prefetch_steps(scorer_.block.count() + problem_.value_dim, tiles_.begin()->vectors) * tiles;
+    if (!task_.sequence.rounded) {
+      prefetcher_.aim_at_keys<T>(problem_, task_.sequence, head, next, steps);
+    } else if (size_of(next) > 0) {
+      const RoundedStep step(problem_, task_.sequence, head, next.begin);
+      prefetcher_.k.aim(step.flags, rounded_step_floats(problem_) * sizeof(float), steps);
+    }
   }
 
   // A tile's first visit fetches the next tile's queries, and its last the place of its output.
@@ -149,19 +199,19 @@ class Forward {
   }
 
   // The kept ones get their gain with the output.
-  template <int Width>
+  template <int Width, int PerWord = kPerWord<T>>
   __attribute__((noinline)) void drop_weights(const Tile& tile, Slots slots) {
     float* const weights = scorer_.scores;
-    dropout_.for_each<kPerWord<T>, Width>(tile, scorer_.block, slots, [=](int place, Ints keeps) {
+    dropout_.for_each<PerWord, Width>(tile, scorer_.block, slots, [=](int place, Ints keeps) {
       at(weights + place) = Floats(Ints(at(weights + place)) & keeps);
     });
   }
 
   template <int Width, class Finish>
   void add_values(Slots slots, Finish finish) {
-    multiply<kPaired<T>, Width>({v_ + slots.begin / kPerWord<T> * v_stride_, 1, v_stride_},
-                                problem_.value_dim, {scorer_.scores, kTileRows},
-                                words_in<T>(slots.count()), finish, prefetcher_);
+    multiply<kPerWord<T>, Width>({v_ + slots.begin / kPerWord<T> * v_stride_, 1, v_stride_},
+                                 problem_.value_dim, {scorer_.scores, kTileRows},
+                                 words_in<T>(slots.count()), finish, prefetcher_);
   }
 
   void write(Tile& tile) const {
@@ -202,6 +252,7 @@ class Forward {
   const Tiles tiles_;
   TileScores<T> scorer_;
   const TileDropout dropout_;
+  ByteProducts<T> bytes_;
   const int v_stride_;
   float* const v_;       // the block's values: [word of slots][element]
   float* const values_;  // their weighted sums: [tile][element][row]

@@ -28,6 +28,14 @@ void run_forward(const Problem& problem, const Task& task, void* scratch) {
   }
 }
 
+template <int LargestByte>
+constexpr auto round_steps_for() -> void (*)(const Problem&, const Task&, void*) {
+  if constexpr (LargestByte > 0) return run_pass<StepRounder, const Task>;
+  return nullptr;
+}
+
+constexpr auto kRoundSteps = round_steps_for<Isa::kLargestByte>();
+
 void run_merge(const Problem& problem, const Merge& merge, void* scratch) {
   with_element(problem.dtype,
                [&](auto element) { merge_splits<decltype(element)>(problem, merge, scratch); });
@@ -38,15 +46,10 @@ double run_multiply_add(Dtype dtype, Index rounds) {
       dtype, [&](auto element) { return multiply_add_in_registers<decltype(element)>(rounds); });
 }
 
-constexpr Kernels kKernels = {
-    kTileRows,
-    Isa::kPairsBFloat16,
-    suits_decode,
-    run_forward,
-    run_pass<Decode, const Task>,
-    run_merge,
-    run_pass<Backward, Task>,
-    run_multiply_add,
+[[maybe_unused]] constexpr Kernels kKernels = {
+    kTileRows,   Isa::kPairsBFloat16,          suits_decode,
+    run_forward, run_pass<Decode, const Task>, run_merge,
+    kRoundSteps, run_pass<Backward, Task>,     run_multiply_add,
     read_memory,
 };
 

@@ -8,6 +8,24 @@ namespace {
 
 constexpr int kStrands = 4;
 
+// The whole steps that hold these keys, for a loop. See Note [Steps].
+struct Steps {
+  struct Place {
+    Range operator*() const { return step; }
+    void operator++() { step = step_at(problem, step.end); }
+    bool operator!=(Index end) const { return step.begin < end; }
+
+    const Problem& problem;
+    Range step;
+  };
+
+  Place begin() const { return {problem, step_at(problem, keys.begin)}; }
+  Index end() const { return keys.end; }
+
+  const Problem& problem;
+  Range keys;
+};
+
 // At most kKeyBlock keys, less those that `key_mask` hides. Hidden keys are never read,
 // so they cost nothing and may hold NaN. The others are numbered from 0 as "slots".
 class KeyBlock {

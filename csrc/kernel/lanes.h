@@ -107,15 +107,20 @@ HOTSHOE_INLINE void transpose(Floats (&square)[kLanes]) {
   if constexpr (2 * Run < kLanes) transpose<2 * Run>(square);
 }
 
-// Lane n of the result is the sum of the lanes of `vectors[n]`.
-template <int N = kLanes>
-HOTSHOE_INLINE Floats sum_each(const Floats* vectors) {
+// Lane n of the result combines the lanes of `vectors[n]`.
+template <int N = kLanes, class Combine>
+HOTSHOE_INLINE Floats combine_each(const Floats* vectors, Combine combine) {
   if constexpr (N == 1) {
     return vectors[0];
   } else {
-    const Floats a = sum_each<N / 2>(vectors), b = sum_each<N / 2>(vectors + N / 2);
-    return runs<N / 2, false>(a, b, EveryLane{}) + runs<N / 2, true>(a, b, EveryLane{});
+    const Floats a = combine_each<N / 2>(vectors, combine);
+    const Floats b = combine_each<N / 2>(vectors + N / 2, combine);
+    return combine(runs<N / 2, false>(a, b, EveryLane{}), runs<N / 2, true>(a, b, EveryLane{}));
   }
+}
+
+HOTSHOE_INLINE Floats sum_each(const Floats* vectors) {
+  return combine_each(vectors, [](Floats a, Floats b) HOTSHOE_INLINED { return a + b; });
 }
 
 // Combines all lanes, and leaves the result in each.

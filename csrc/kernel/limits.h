@@ -18,7 +18,7 @@ double multiply_add_in_registers(Index rounds) {
     HOTSHOE_UNROLL
     for (int n = 0; n < Isa::kSums; ++n) {
       // Either way no product is the same from round to round, so none can be hoisted.
-      sums[n] = kPaired<T> ? multiply_add<kPaired<T>>(sums[n], a, b) : sums[n] * b + a;
+      sums[n] = kPaired<T> ? multiply_add<kPerWord<T>>(sums[n], a, b) : sums[n] * b + a;
     }
   }
   Floats total{};

@@ -1,8 +1,8 @@
 // Where the caller's rows lie, and how they are copied into the forms that products read.
 //
 // Note [Words]. A product reads 32-bit words. A word is one float32 or, where the instruction set
-// multiplies pairs of bfloat16, two neighbours along the axis that is summed. Padding is always
-// zero in both operands, since zero times a stale NaN is NaN.
+// multiplies pairs of bfloat16, two neighbours along the axis that is summed; in an 8-bit product
+// it is four bytes. Padding is always zero in both operands, since zero times a stale NaN is NaN.
 #pragma once
 
 #include "lanes.h"

@@ -37,6 +37,15 @@ struct Portable {
   static Floats dot_pairs(Floats sum, Floats a, Floats b);
   static Floats pack_pairs(Floats low, Floats high);
 
+  // An instruction set that multiplies bytes sets this to the largest unsigned one that it takes,
+  // and defines the next four.
+  static constexpr int kLargestByte = 0;
+  static constexpr int kByteSums = 8;
+  static Floats dot_bytes(Floats sum, Floats unsigned_bytes, Floats signed_bytes);  // all are words
+  static Floats pack_bytes(Floats a, Floats b, Floats c, Floats d);  // rounded to 0 to 255
+  static Ints to_integers(Floats x);                                 // the nearest
+  static Bytes to_bytes(Ints x);                                     // the lowest of each
+
   // Copies bits: a word may be a pair of bfloat16, which arithmetic could flush or quieten.
   static HOTSHOE_INLINE Floats broadcast(const float* word) {
     std::uint32_t bits;

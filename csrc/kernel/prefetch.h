@@ -28,6 +28,12 @@ class RowFetcher {
     aim(view, key_row<char>(view, sequence, kv_head, keys.begin), size_of(keys), 1, bytes, steps);
   }
 
+  void aim(const void* memory, Index bytes, int steps) {
+    constexpr Index kPiece = 256;
+    aim({nullptr, 0, kPiece, 0}, static_cast<const char*>(memory), divide_up(bytes, kPiece), 1,
+        kPiece, steps);
+  }
+
   HOTSHOE_INLINE void step() {
     if (left_ > 0) fetch();
   }

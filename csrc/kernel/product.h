@@ -17,9 +17,14 @@ struct Vectors {
   Index step;
 };
 
-template <bool Paired>
+template <int PerWord>
+constexpr int kSumsFor = PerWord == 4 ? Isa::kByteSums : Isa::kSums;
+
+// See Note [Words]. Sums of bytes are integers.
+template <int PerWord>
 HOTSHOE_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
-  if constexpr (Paired) return Isa::dot_pairs(sum, a, b);
+  if constexpr (PerWord == 4) return Isa::dot_bytes(sum, a, b);
+  if constexpr (PerWord == 2) return Isa::dot_pairs(sum, a, b);
   return sum + a * b;
 }
 
@@ -60,7 +65,7 @@ using Store = EachSum<Replace>;
 using Add = EachSum<Increase>;
 using RescaleAndAdd = EachSum<Rescale>;
 
-template <bool Paired, int Rows, int Width, class Finish>
+template <int PerWord, int Rows, int Width, class Finish>
 HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, Finish finish) {
   Floats sums[Rows][Width] = {};
   const float* from_a = a.words + first * a.row;
@@ -73,13 +78,15 @@ HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, 
     for (int r = 0; r < Rows; ++r) {
       const Floats word = Isa::broadcast(from_a + r * a.row);
       HOTSHOE_UNROLL
-      for (int v = 0; v < Width; ++v) sums[r][v] = multiply_add<Paired>(sums[r][v], lanes[v], word);
+      for (int v = 0; v < Width; ++v)
+        sums[r][v] = multiply_add<PerWord>(sums[r][v], lanes[v], word);
     }
     from_a += a.step;
     from_b += b.step;
   };
   if (depth < 1) __builtin_unreachable();
-  if constexpr (Rows * Width == Isa::kSums) {  // unrolling the rarer ones only slows the build
+  if constexpr (Rows * Width ==
+                kSumsFor<PerWord>) {  // unrolling the rarer ones only slows the build
 #pragma GCC unroll 4
     for (int n = 0; n < depth; ++n) add_word();
   } else {
@@ -90,22 +97,22 @@ HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, 
 
 // `Width` counts B's vectors, and `depth` (at least 1) the words that are summed.
 // `finish` gets runs of rows, and only the last run can have an odd length.
-template <bool Paired, int Width, class Finish>
+template <int PerWord, int Width, class Finish>
 __attribute__((noinline)) void multiply(Broadcast a, int rows, Vectors b, int depth, Finish finish,
                                         Prefetcher& prefetcher) {
-  constexpr int kMost = int(lesser(Isa::kSums / Width, 12));
+  constexpr int kMost = int(lesser(kSumsFor<PerWord> / Width, 12));
   int row = 0;
   // Two rows hold too few sums to hide the latency, so a last 6 + 2 is taken as 4 + 4.
   for (; rows - row >= kMost && !(kMost == 6 && rows - row == 8); row += kMost) {
     prefetcher.step();
-    multiply_rows<Paired, kMost, Width>(a, row, b, depth, finish);
+    multiply_rows<PerWord, kMost, Width>(a, row, b, depth, finish);
   }
   if constexpr (kMost > 8) {
-    if (rows - row >= 8) multiply_rows<Paired, 8, Width>(a, row, b, depth, finish), row += 8;
+    if (rows - row >= 8) multiply_rows<PerWord, 8, Width>(a, row, b, depth, finish), row += 8;
   }
-  for (; rows - row >= 4; row += 4) multiply_rows<Paired, 4, Width>(a, row, b, depth, finish);
-  if (rows - row >= 2) multiply_rows<Paired, 2, Width>(a, row, b, depth, finish), row += 2;
-  if (rows - row == 1) multiply_rows<Paired, 1, Width>(a, row, b, depth, finish);
+  for (; rows - row >= 4; row += 4) multiply_rows<PerWord, 4, Width>(a, row, b, depth, finish);
+  if (rows - row >= 2) multiply_rows<PerWord, 2, Width>(a, row, b, depth, finish), row += 2;
+  if (rows - row == 1) multiply_rows<PerWord, 1, Width>(a, row, b, depth, finish);
 }
 
 // About how many times `multiply` steps the prefetcher.

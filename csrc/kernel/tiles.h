@@ -5,8 +5,8 @@
 // lane-wise operations, and K and V are only ever broadcast.
 #pragma once
 
+#include "blocks.h"
 #include "dropout.h"
-#include "keys.h"
 #include "product.h"
 #include "scoring.h"
 
@@ -18,7 +18,9 @@ struct Tile {
   int rows;
   int vectors;
   Range keys;  // in reach
-  bool has_sums, is_written;
+  BlockMap::Rows map_rows;
+  bool has_sums = false, is_written = false;
+  bool has_queries = false, has_tried_bytes = false, has_bytes = false;
 };
 
 struct Slots {
@@ -33,6 +35,7 @@ class Tiles {
       : rows(int(size_of(task.rows))),
         padded_rows(int(round_up(rows, kLanes))),
         count(int(divide_up(rows, kTileRows))),
+        map(problem, task.sequence),
         first_query_(task.rows.begin / problem.group),
         tiles_(arena.take<Tile>(count)),
         queries_(arena.take<std::int32_t>(padded_rows)),
@@ -47,13 +50,23 @@ class Tiles {
       const int first = n * kTileRows, size = int(lesser(kTileRows, rows - first));
       const Range own{task.rows.begin + first, task.rows.begin + first + size};
       const Range keys = keys_in_reach(problem, task.sequence, own);
-      tiles_[n] = {first, size, int(divide_up(size, kLanes)), keys, false, false};
+      tiles_[n] = {first, size, int(divide_up(size, kLanes)), keys,
+                   map.rows_of(row(first), row(first + size - 1))};
     }
   }
 
   Tile* begin() const { return tiles_; }
   Tile* end() const { return tiles_ + count; }
   Row row(int n) const { return {first_query_ + queries_[n], heads_[n]}; }
+
+  // How many tiles the block mask lets see any of these keys.
+  int count_seeing(Range keys) const {
+    if (!map.is_on) return count;
+    const Range columns = map.columns_of(keys);
+    int seeing = 0;
+    for (const Tile& tile : *this) seeing += map.seen(tile.map_rows, columns) != Seen::kNone;
+    return seeing;
+  }
 
   // For the vector of rows from `n` on, how many queries each lies past row `origin`.
   HOTSHOE_INLINE Ints queries_past(int origin, int n) const {
@@ -95,6 +108,7 @@ class Tiles {
   }
 
   const int rows, padded_rows, count;
+  const BlockMap map;
 
  private:
   const Index first_query_;
@@ -128,8 +142,19 @@ class TileScores {
     tiles_.pack<T>(tile, q_, problem_.head_dim, row_at);
   }
 
-  void select_block(Index start) {
-    block.select(problem_, task_.sequence, {start, lesser(start + kKeyBlock, task_.keys.end)});
+  // The task's keys in the first step from `key` on that any tile may see. Empty if there is none.
+  Range next_step(Index key) const {
+    for (const Range step : Steps{problem_, {key, task_.keys.end}}) {
+      const Range own{step.begin, lesser(step.end, task_.keys.end)};
+      if (own.end > key && tiles_.count_seeing(whole(step)) > 0) return own;
+    }
+    return {task_.keys.end, task_.keys.end};
+  }
+
+  void select_block(Range step) {
+    block.select(problem_, task_.sequence, step);
+    step_ = whole(step_at(problem_, step.begin));
+    if (tiles_.map.is_on) columns_ = tiles_.map.columns_of(step_);
   }
 
   const T* row_of(const View& view, int slot) const {
@@ -143,24 +168,46 @@ class TileScores {
 
   // The slots that this tile has to visit: none if all are hidden. They begin on a whole word.
   Slots visible_slots(const Tile& tile) {
+    if (tiles_.map.is_on && (seen_ = tiles_.map.seen(tile.map_rows, columns_)) == Seen::kNone) {
+      return {};
+    }
     const int begin = block.slot_from(tile.keys.begin), end = block.slot_from(tile.keys.end);
     if (begin == end) return {};
     const Slots slots{int(round_down(begin, kPerWord<T>)), end};
-    return !bias_ || load_bias(tile, slots) ? slots : Slots{};
+    if (!bias_) return slots;
+    if (is_masked_out(tile, slots)) return {};
+    load_bias(tile, slots);
+    return slots;
+  }
+
+  // Whether every row of the tile sees every key of the block.
+  bool sees_all(const Tile& tile) const {
+    const Range shared = reached_by_all(tile);
+    return seen_ == Seen::kAll && step_.begin >= shared.begin && step_.end <= shared.end &&
+           (!bias_ || has_mild_bias(tile));
+  }
+
+  // The exact product with one key, given as words.
+  template <int Width>
+  void dot_with(const Tile& tile, const float* key, Floats (&to)[Width],
+                Prefetcher& fetcher) const {
+    multiply<kPerWord<T>, Width>({key, 0, 1}, 1,
+                                 {q_ + Tiles::lane_of(tile.first, words_), kTileRows}, words_,
+                                 Store{reinterpret_cast<float*>(to)}, fetcher);
   }
 
   // q . k, as `multiply` hands it over.
   template <int Width, class Finish>
   void dots(const Tile& tile, Slots slots, Finish finish, Prefetcher& prefetcher) const {
-    multiply<kPaired<T>, Width>({k_ + slots.begin * stride_, stride_, 1}, slots.count(),
-                                {q_ + Tiles::lane_of(tile.first, words_), kTileRows}, words_,
-                                finish, prefetcher);
+    multiply<kPerWord<T>, Width>({k_ + slots.begin * stride_, stride_, 1}, slots.count(),
+                                 {q_ + Tiles::lane_of(tile.first, words_), kTileRows}, words_,
+                                 finish, prefetcher);
   }
 
   // Whether the scores are the dots themselves, with none hidden from any row.
   bool are_plain(const Tile& tile, Slots slots) const {
     const Range shared = reached_by_all(tile);
-    return !scoring.is_adjusted && block.key(slots.begin) >= shared.begin &&
+    return !scoring.is_adjusted && seen_ == Seen::kAll && block.key(slots.begin) >= shared.begin &&
            block.key(slots.end - 1) < shared.end;
   }
 
@@ -176,6 +223,7 @@ class TileScores {
   void finish(const Tile& tile, Slots slots, float* slopes) {
     if (scoring.is_adjusted) adjust<Width>(tile, slots, slopes);
     hide_beyond_window<Width>(tile, slots);
+    if (seen_ == Seen::kSome) hide_blocks(tile, slots);
     for (int v = 0; v < Width; ++v) {
       at(scores + slots.count() * kTileRows + v * kLanes) = splat(-kInfinity);
     }
@@ -186,10 +234,55 @@ class TileScores {
   KeyBlock block;
 
  private:
-  // Returns whether the mask leaves any key visible.
-  bool load_bias(const Tile& tile, Slots slots) {
+  // Decisions go by this, since the task's end depends on its other tiles: see Note [Same bits].
+  Range whole(Range step) const { return {step.begin, lesser(step.end, task_.sequence.keys)}; }
+
+  bool is_masked_out(const Tile& tile, Slots slots) const {
+    for (int n = tile.first + tile.rows - 1; n >= tile.first; --n) {
+      const char* const rows[] = {mask_row(problem_.mask, task_.sequence, tiles_.row(n))};
+      Ints is_visible{};
+      for (int slot = slots.begin; slot < slots.end; slot += kLanes) {
+        Floats bias[1];
+        block.biases(problem_.mask, rows, slot, slots.end - slot, bias);
+        is_visible |= bias[0] != -kInfinity;
+      }
+      if (Isa::any(is_visible)) return false;
+    }
+    return true;
+  }
+
+  // A bias that is very low hides its key as well as -inf does.
+  bool has_mild_bias(const Tile& tile) const {
+    Ints is_mild = ~Ints{};
+    for (int slot = 0; slot < block.count(); ++slot) {
+      for (int v = 0; v < tile.vectors; ++v) {
+        const Floats bias = at(bias_ + slot * kTileRows + v * kLanes);
+        is_mild &= bias * bias < 1e6f;
+      }
+    }
+    return !Isa::any(~is_mild);
+  }
+
+  __attribute__((noinline)) void hide_blocks(const Tile& tile, Slots slots) {
+    const char* rows[kTileRows];
+    const int lanes = tile.vectors * kLanes;
+    for (int n = 0; n < lanes; ++n) rows[n] = tiles_.map.row_of(tiles_.row(tile.first + n));
+    for (int slot = slots.begin; slot < slots.end;) {
+      const Index column = block.key(slot) / problem_.key_block;
+      const int end = int(lesser(block.slot_from((column + 1) * problem_.key_block), slots.end));
+      alignas(64) float is_visible[kTileRows];
+      for (int n = 0; n < lanes; ++n) is_visible[n] = rows[n][column * problem_.blocks.key];
+      for (; slot < end; ++slot) {
+        for (int n = 0; n < lanes; n += kLanes) {
+          Floats& score = at(scores + (slot - slots.begin) * kTileRows + n);
+          score = at(is_visible + n) != 0 ? score : splat(-kInfinity);
+        }
+      }
+    }
+  }
+
+  void load_bias(const Tile& tile, Slots slots) {
     const Mask& mask = problem_.mask;
-    Ints any_visible{};
     for (int first = 0; first < tile.rows; first += kLanes) {
       const char* rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -200,13 +293,9 @@ class TileScores {
         block.biases(mask, rows, slots.begin + done, slots.count() - done, square);
         transpose(square);
         HOTSHOE_UNROLL
-        for (int n = 0; n < kLanes; ++n) {
-          at(bias_ + (done + n) * kTileRows + first) = square[n];
-          any_visible |= square[n] != -kInfinity;
-        }
+        for (int n = 0; n < kLanes; ++n) at(bias_ + (done + n) * kTileRows + first) = square[n];
       }
     }
-    return Isa::any(any_visible);
   }
 
   template <int Width>
@@ -271,6 +360,8 @@ class TileScores {
   float* const k_;
   float* const bias_;
   const float* alibi_slopes_ = nullptr;  // [row]
+  Range step_{}, columns_{};             // the selected step, and its part of the block map
+  Seen seen_ = Seen::kAll;               // of those, by the tile in hand
 };
 
 // Dropout for a task's tiles.
@@ -294,12 +385,19 @@ class TileDropout : public Dropout {
       high[v] = Bits(*reinterpret_cast<const Ints*>(high_ + tile.first + v * kLanes));
     }
     for (int slot = slots.begin; slot < slots.end; slot += PerWord) {
-      const std::uint32_t key = std::uint32_t(block.key(slot));
-      const std::uint32_t next = std::uint32_t(block.key(int(lesser(slot + 1, slots.end - 1))));
+      std::uint32_t keys[PerWord];
+      HOTSHOE_UNROLL
+      for (int n = 0; n < PerWord; ++n) {
+        keys[n] = std::uint32_t(block.key(int(lesser(slot + n, slots.end - 1))));
+      }
       HOTSHOE_UNROLL
       for (int v = 0; v < Width; ++v) {
-        Ints keeps = rule.keeps(low[v], high[v], key);
-        if (PerWord == 2) keeps = (keeps & 0xFFFF) | (rule.keeps(low[v], high[v], next) & ~0xFFFF);
+        Ints keeps{};
+        HOTSHOE_UNROLL
+        for (int n = 0; n < PerWord; ++n) {
+          const std::uint32_t part = ~0u >> (32 - 32 / PerWord) << (32 / PerWord * n);
+          keeps |= rule.keeps(low[v], high[v], keys[n]) & std::int32_t(part);
+        }
         take((slot - slots.begin) / PerWord * kTileRows + v * kLanes, keeps);
       }
     }
