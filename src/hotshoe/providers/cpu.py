@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from hotshoe import _torch
+from hotshoe.core.blocks import BlockMap
 from hotshoe.core.call import Call, Forward, Gradients, Result
 from hotshoe.core.capabilities import Capabilities
 from hotshoe.core.environment import forced_isa
@@ -28,7 +29,7 @@ CAPABILITIES = Capabilities(
     features=features(
         "packed gqa value_dim causal window softcap sinks key_mask bool_mask "
         "float_mask nonpositive_scale lse deterministic gradients sink_gradients "
-        "mask_gradients external_backward dropout alibi paged"
+        "mask_gradients external_backward dropout alibi paged block_mask"
     ),
     max_head_dim=1024,
 )
@@ -45,29 +46,40 @@ _REBUILD = (
 
 class CpuKernel(OpaqueKernel):
     capabilities = CAPABILITIES
+    name = "cpu"
+    may_round = False  # to 8 bits
 
     def __init__(self, isa: str) -> None:
-        super().__init__("cpu")
+        super().__init__(self.name)
         self.build = isa
         extension = _extension()
         self.native = extension.Kernel(isa)
-        self._native_call, self._native_repeat = extension.Call, extension.Repeat
+        self._call_type, self._native_repeat = extension.Call, extension.Repeat
+
+    def _native_call(self, call: Call) -> Any:
+        native = self._call_type(*_arguments(call))
+        if call.block_mask is not None:
+            native.set_blocks(_array("block_mask", call.block_mask.visible), *call.block_mask.size)
+        if self.may_round:
+            native.allow_rounding()
+        return native
 
     def compute(self, call: Call) -> Result:
         out = call.empty_out()
         lse = call.empty_lse() if call.return_lse else None
-        self.native.forward(
-            self._native_call(*_arguments(call)),
-            to_dlpack(out),
-            None if lse is None else to_dlpack(lse),
-            torch.get_num_threads(),  # OpenMP's own count follows torch only in the main thread
-        )
+        for part, (own_out, own_lse) in _parts(call, (out, 2), (lse, 1)):
+            self.native.forward(
+                self._native_call(part),
+                to_dlpack(own_out),
+                None if own_lse is None else to_dlpack(own_lse),
+                torch.get_num_threads(),  # OpenMP's own count follows torch only in the main thread
+            )
         return out, lse
 
     def repeater(self, call: Call) -> Forward:
         """Check the shapes once, and hand later calls to the kernel by their addresses alone."""
         is_simple = call.packing is call.sinks is call.alibi_slopes is None and not call.dropout_p
-        is_simple = is_simple and len(call.q) <= _LARGEST_REPEAT
+        is_simple = is_simple and call.block_mask is None and len(call.q) <= _LARGEST_REPEAT
         if not is_simple or any(it.stride(-1) != 1 for it in call[:3]):
             return self.compute
         inputs = [
@@ -79,9 +91,7 @@ class CpuKernel(OpaqueKernel):
             return self.compute
         out, lse = call.empty_out(), call.empty_lse() if call.return_lse else None
         results = to_dlpack(out), None if lse is None else to_dlpack(lse)
-        repeat = self._native_repeat(
-            self.native, self._native_call(*_arguments(call)), *results
-        ).run
+        repeat = self._native_repeat(self.native, self._native_call(call), *results).run
         shape, strides, dtype = tuple(out.shape), out.stride(), out.dtype
         empty, has_lse = _torch.empty_strided_cpu, call.return_lse
 
@@ -127,16 +137,25 @@ class CpuKernel(OpaqueKernel):
             delta -= d_lse.detach()
         if for_mask and has_all_keys and dtype != torch.float32:
             delta += ((self.unrounded_out(call) - out) * d_out).sum(-1).mT.detach()
-        self.native.backward(
-            self._native_call(*_arguments(call)),
-            _array("out", out.to(dtype), is_rows=True),
-            _array("lse", lse),
-            _array("d_out", d_out.to(dtype), is_rows=True),
-            *map(to_dlpack, (delta, dq, dk, dv)),
-            None if d_mask is None else to_dlpack(d_mask),
-            has_all_keys,
-            torch.get_num_threads(),
+        by_head = (
+            (out.to(dtype), 2),
+            (lse, 1),
+            (d_out.to(dtype), 2),
+            (delta, 1),
+            (dq, 2),
+            (d_mask, 1),
         )
+        for part, (own_out, own_lse, own_d_out, *sums, own_d_mask) in _parts(call, *by_head):
+            self.native.backward(
+                self._native_call(part),
+                _array("out", own_out, is_rows=True),
+                _array("lse", own_lse),
+                _array("d_out", own_d_out, is_rows=True),
+                *map(to_dlpack, (*sums, dk, dv)),
+                None if own_d_mask is None else to_dlpack(own_d_mask),
+                has_all_keys,
+                torch.get_num_threads(),
+            )
         d_sinks = None if call.sinks is None else sink_gradient(call.sinks, lse, delta)
         d_mask = None if d_mask is None else d_mask.to(call.mask.dtype)
         return Gradients(dq, dk.to(dtype), dv.to(dtype), d_sinks, d_mask)
@@ -150,6 +169,37 @@ class CpuKernel(OpaqueKernel):
         suits_torch = request.features <= _NATIVE_TO_TORCH and not may_need_lse_gradient
         loses_to_amx = wants_amx and suits_torch
         return self.build in _FASTER_THAN_TORCH and not loses_to_amx
+
+
+def _parts(call: Call, *tensors: tuple[Tensor | None, int]) -> list[tuple[Call, list[Any]]]:
+    """The call, and tensors of it that are each given with their axis of query heads.
+
+    The kernel computes a group's heads together, so it would visit the blocks of them all. Where
+    their maps differ, each part takes one head of every group.
+    """
+    blocks = call.block_mask
+    if blocks is None or call.q.shape[2] == call.k.shape[2] or _shares_map(blocks):
+        return [(call, [tensor for tensor, _ in tensors])]
+    group, seed = call.q.shape[2] // call.k.shape[2], call.with_seed().seed
+
+    def own(tensor: Tensor | None, axis: int, member: int) -> Any:
+        if tensor is None or tensor.shape[axis] == 1:
+            return tensor
+        return tensor[(slice(None),) * axis + (slice(member, None, group),)]
+
+    def part(member: int) -> Call:
+        axes = dict(q=2, mask=1, sinks=0, alibi_slopes=1)
+        return call._replace(
+            **{name: own(getattr(call, name), axis, member) for name, axis in axes.items()},
+            block_mask=blocks._replace(visible=own(blocks.visible, 1, member)),
+            seed=None if seed is None else seed ^ member,
+        )
+
+    return [(part(n), [own(*it, n) for it in tensors]) for n in range(group)]
+
+
+def _shares_map(blocks: BlockMap) -> bool:
+    return blocks.visible.shape[1] == 1 or blocks.visible.stride(1) == 0
 
 
 def _arguments(call: Call) -> tuple[object, ...]:
@@ -234,7 +284,8 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(_extension().instruction_sets())
 
 
-def load() -> CpuKernel:
+def instruction_set() -> str:
+    """The best one, or the one that is forced."""
     available, forced = instruction_sets(), forced_isa()
     isa = available[0] if forced is None else forced.lower()
     if isa not in available:
@@ -244,7 +295,11 @@ def load() -> CpuKernel:
             "unset HOTSHOE_CPU_ISA, or set it to one of those",
         )
         raise UnavailableError("hotshoe's CPU kernel is unavailable", [reason])
-    return _kernel_for(isa)
+    return isa
+
+
+def load() -> CpuKernel:
+    return _kernel_for(instruction_set())
 
 
 _kernel_for = functools.cache(CpuKernel)

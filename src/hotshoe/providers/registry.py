@@ -3,7 +3,20 @@
 from collections.abc import Callable
 
 from hotshoe.core.host import Host
-from hotshoe.providers import aiter, cpu, fa2, fa3, fa4, hub, imported, reference, vllm
+from hotshoe.providers import (
+    aiter,
+    cpu,
+    cpu_int8,
+    fa2,
+    fa3,
+    fa3_fp8,
+    fa4,
+    hub,
+    imported,
+    reference,
+    sage,
+    vllm,
+)
 from hotshoe.providers.base import Provider
 from hotshoe.providers.builtin import cudnn, efficient, flash, flex, sdpa
 
@@ -23,6 +36,9 @@ PROVIDERS: dict[str, Provider] = {
         efficient.PROVIDER,
         flex.PROVIDER,
         sdpa.PROVIDER,
+        cpu_int8.PROVIDER,
+        sage.PROVIDER,
+        fa3_fp8.PROVIDER,
     )
 }
 
