@@ -21,6 +21,7 @@ _NEUTRAL = compiled(
     r"^torch/(?!nn/modules/(?:linear|conv|norm|sparse)|optim|serialization|distributed/dist)"
     r"|triton/(?:runtime|compiler|backends|language|tools|common|windows|knobs|init)|^triton/"
     r"|cutlass|^cute/|^quack/|tvm_ffi|setuptools/|distutils/|pyproject_hooks|^pip/|^wheel/|importlib"
+    r"|filesubprocess|^torchn/(?:modules/module|functional)"  # torch\nn has lost its "\n"
     r"|/(?:subprocess|ctypes/init|contextlib|runpy|functools|urllib/\w{1,9})\.py|/include/"
     r"|lib[\w+]{1,24}\.so[.\d]{0,8}$(?<!audio\.so)(?<!vision\.so)|utils/import_utils|torchinductor"
     r"|/lib/python3\.\d\d?/(?!site|dist)|^einops/|accelerate/hooks|^pkg_resources/"
@@ -31,17 +32,19 @@ _RUNNERS = compiled(
     r"(?:execution|nodes|samplers?|sampling|threading|process|asyncio/\w{1,12})\.py|comfy/(?!ops|sd|util)"
     r"|vllm/(?:v1/)?(?:engine|executor|worker|entrypoints)|srt/(?:managers|model_executor)"
     r"|\.py, line \d{1,5}, in <module>(?!import|from)"
+    r"|diffusers/models/attention(?:_processor)?\.py, line \d{1,5}, in <module>"
 )
 _CODE = compiled(r"\(|\..|^import|^from")
 _NEXT_FRAME = compiled(r"file(?:/|[a-z]:/|\.)|warning:")
 _START = compiled(r".*(?:traceback \(most recent call last\))")
 _INSTALLING = (
     r"(?:collecting|building|wheels? for|failed to (?:download and )?build|downloading|cached"
-    r"|copying|install(?: no build isolation)?|add|indicates that|pep517)"
+    r"|copying|install(?: no build isolation)?|add|indicates that|pep517"
+    r"|(?=flashinfer\.jit: Loading))"
 )
 _ADDRESS = r"(?:(?:git\+)?(?:https?|file):|\.{0,2}/)[\w./:]{0,120}?"
 _LAST_PACKAGE = compiled(
-    r".*(?:collecting|obtaining|building (?:wheel|editable) for)"
+    r".*(?:collecting|obtaining|building (?:wheel|editable) for|successfully installed)"
     rf"(?:{_ADDRESS}(?P<path>.{{0,160}}))?"
 )
 _ANY_NAME = "|".join(it.names for it in OWNERS)
@@ -157,7 +160,8 @@ def _installing(before: str, around: str) -> tuple[Owner | None, bool]:
     if last := _LAST_PACKAGE.match(before):
         path = last["path"]
         owner = _first(_NAMES, path) if path else owner_named(around[last.end() :])
-        return owner, owner is None
+        is_done = last[0].endswith("installed")
+        return None if is_done else owner, owner is None and not is_done
     return _first(_INSTALLED, around), False
 
 

@@ -52,6 +52,8 @@ _STRAY_CONTROLS = re.compile(r"%[\x01-\x03]|[\x01-\x03]%?")
 _LINKS = re.compile(r"\]\((?:https?|file|vscode[\w-]{0,30}):[^()\s]{0,500}\)")
 _TAGS = re.compile(r"</?(?:details|summary|pre|code|p|b|strong|td|tr|li) ?/?>")
 _COMMENTS = re.compile(r"\n[ \t]{0,8}# ?[\w.-]{1,60} ?[=<>~]=[^\n]*")  # a commented-out pin
+_BARE_UNDERSCORE = re.compile(r"_(?<!\\_)")
+_WINDOWS_FOLDER = re.compile(r"(\\[a-z][\w.-]{0,60})\\(?=_)")  # as in \torch\_ops.py
 _LONG_LINES = re.compile(r"\n([^\n]{40,})")
 _MARKUP = str.maketrans(
     {
@@ -135,6 +137,8 @@ def _unwrap(text: str) -> str:
 def _flatten(text: str) -> str:
     def flatten(chunk: str) -> str:
         chunk = _COMMENTS.sub("\n", _PREFIXES.sub("\n", f"\n{chunk}"))
+        if _BARE_UNDERSCORE.search(chunk):  # so this is not Markdown, which escapes them all
+            chunk = _WINDOWS_FOLDER.sub(r"\1/", chunk)
         chunk = _TAGS.sub(" ", _LINKS.sub("]", chunk)).replace("\\_", "_").replace("%2b", "+")
         return " ".join(chunk.translate(_MARKUP).split())
 

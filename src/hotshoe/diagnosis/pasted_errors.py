@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from hotshoe.core.causes import CAUSES, Cause, squeeze
 from hotshoe.core.causes.cause import ANY, Kind, compiled
-from hotshoe.diagnosis import ownership, pasted_builds
+from hotshoe.diagnosis import ownership, paste, pasted_builds
 from hotshoe.diagnosis.advice import Advice, traits_in
+from hotshoe.diagnosis.asides import without_asides
 from hotshoe.diagnosis.knowledge import wording
 from hotshoe.diagnosis.knowledge.owners import BY_NAME, Owner
 from hotshoe.diagnosis.machine import Machine
@@ -78,7 +79,19 @@ def error_findings(
         else:
             findings += pasted_builds.refined(general, cause, texts[-1], machine, earlier, advice)
     has_own = any(not it.is_warning for it in surroundings)
-    return [NOT_ATTENTION] if has_foreign and not has_own else findings
+    if (has_foreign and not has_own) or (findings and _fails_elsewhere(pasted)):
+        return [NOT_ATTENTION]
+    return findings
+
+
+def _fails_elsewhere(pasted: str) -> bool:
+    """Whether only someone else's error is left once the asides about attention are gone."""
+    rest = without_asides(pasted)
+    if rest is pasted:
+        return False
+    found = [_errors_in(squeeze(it)) for it in paste.readings(rest)]
+    has_own = any(not error.is_warning for errors, _ in found for error, _ in errors)
+    return not has_own and any(has_foreign for _, has_foreign in found)
 
 
 def _deepest(errors: list[_Error]) -> list[_Error]:
@@ -176,8 +189,9 @@ def _owner(cause: Cause, text: str, found: re.Match[str]) -> tuple[bool, Owner |
         return False, None
     signs = ownership.evidence_at(text, *found.span())
     message = text[max(0, found.start() - 30) : found.end() + _SAME_ERROR // 2]
+    frame = text[max(0, found.start() - 2 * _SAME_ERROR) : found.start()].rpartition("error")[2]
     is_kernels = cause.kind in ("device", "resources") and not cause.only_for
-    if is_unknown and compiled(wording.KERNEL_FAULTS).search(message):
+    if is_unknown and compiled(wording.KERNEL_FAULTS).search(message + frame):
         is_kernels = not compiled(wording.OTHER_KERNELS).search(message)
     is_bare = is_unknown and not compiled(wording.ABOUT_THE_MODEL).search(message)
     is_installers = cause.kind in ("wheel", "build", "toolchain") or cause.code == "build-failed"

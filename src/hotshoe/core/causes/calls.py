@@ -150,7 +150,7 @@ CAUSES = (
             "V headdim",
         ),
         "it has no kernel for this model's head size",
-        "{off}",
+        {"in:vllm mla": "set VLLM_MLA_DISABLE=1", "": "{off}"},
         f"{_FLASH_API}; SageAttention, core.py; vLLM",
         "RuntimeError: FlashAttention forward only supports head dimension at most 256",
         owner="a model's attention",

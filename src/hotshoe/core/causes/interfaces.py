@@ -241,6 +241,17 @@ CAUSES = (
     Cause(
         "api-changed",
         "api",
+        (r"No module named flash_attn\.flash_attention", "name FlashMHA is not defined"),
+        "the caller needs flash-attn 1, whose flash_attention module version 2 removed",
+        "turn the program's FlashAttention option off, and delete that import; to keep it, with "
+        "{toolkit}, `{pip} install {over_it} flash-attn==1.0.9`",
+        "flash-attention 1.0.9, flash_attention.py",
+        "ModuleNotFoundError: No module named 'flash_attn.flash_attention'",
+        owner="flash-attn",
+    ),
+    Cause(
+        "api-changed",
+        "api",
         ("unflatten: Provided sizes", "expected at least 2, got 1"),
         "FlashAttention 3 now returns a tensor, and the caller indexes or unpacks it as a tuple",
         "drop the index after the call, or pass return_attn_probs=True to get a tuple",

@@ -38,7 +38,21 @@ CAUSES = (
     Cause(
         "torch-abi-mismatch",
         "loader",
-        (f"undefined symbol:? {_TORCH_SYMBOL}", "DLL load failed while importing {package}"),
+        ("DLL load failed while importing _C_flashattention",),
+        _FOR_ANOTHER_TORCH,
+        "{reinstall}",
+        "xformers, ops/fmha/flash.py",
+        "ImportError: DLL load failed while importing _C_flashattention",
+        owner="xformers",
+    ),
+    Cause(
+        "torch-abi-mismatch",
+        "loader",
+        (
+            f"undefined symbol:? {_TORCH_SYMBOL}",
+            "DLL load failed while importing {package}",
+            "DLL load failed while importing _C: The specified procedure",
+        ),
         _FOR_ANOTHER_TORCH,
         "{reinstall}",
         "the dynamic loader",

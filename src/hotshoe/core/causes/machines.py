@@ -3,6 +3,7 @@
 from hotshoe.core.causes.cause import ANY, Cause
 
 _TORCH_LACKS_THE_GPU = "is not compatible with the current PyTorch installation"
+_FINDING_LIBCUDA = "add the folder of libcuda.so, such as $CUDA_HOME/lib64/stubs, to LIBRARY_PATH"
 _IN_SAGE = 'File "/venv/site-packages/sageattention/quant_per_block.py", line 63, in quantise\n'
 
 CAUSES = (
@@ -203,6 +204,9 @@ CAUSES = (
             "portable": "{triton}, and copy the include and libs folders of a full Python of "
             "the same version into python_embeded",
             "windows": "{triton}, which brings its own compiler",
+            "conda gcc-ran": _FINDING_LIBCUDA,
+            "gcc-ran python>0": "`apt-get install python{python_series}-dev`; if the error stays, "
+            + _FINDING_LIBCUDA,
             "conda": "`conda install -c conda-forge gcc`",
             "linux python>0": "`apt-get install gcc python{python_series}-dev`",
             "linux": "`apt-get install gcc python3-dev`",

@@ -252,7 +252,7 @@ OWNERS = (
             "or use eager attention: attn_implementation='eager' in transformers",
             "": "{only_math}",
         },
-        hints="sdpa|aotriton",
+        hints="sdpa(?!th)|aotriton",
     ),
     Owner(
         "a model's attention",
@@ -262,7 +262,7 @@ OWNERS = (
         r"|(?:max_seqlen|cu_seqlens)_[qk](?![=,])|softmax_lse|optimized_attention[\w)]{0,9}\("
         r"|headDim(?:Qk|V|Per)|numTokensPerPage|reshape_and_cache|attention sinks"
         r"|attention (?:is|are|does) (?:not|only) support",
-        r"flash_mla|aiter|natten",
+        r"flash_mla|aiter(?<![wt]aiter)(?!at)|natten(?!tion)",
         "each program's own switch",
         "RuntimeError: the attention backend failed",
         _ANY_OFF,

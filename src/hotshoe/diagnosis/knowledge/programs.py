@@ -182,6 +182,8 @@ TRAITS = {
     "poetry": r"poetry (?:add|install)|pypoetry|not a problem with poetry|pip wheel no cache dir",
     "portable": r"python_embedd?ed|ComfyUI_windows_portable",
     "importing": r"ImportError|in <module> (?:import|from) (?:flash|sage|xformers|\.)",
+    "imports-diffusers": r"diffusers[/.]models",
+    "gcc-ran": r"/usr/bin/g?cc,",
     "building": r"/setup\.py|/build/temp\.|TORCH_EXTENSION_NAME",
     "conda": r"(?:conda|miniforge|mamba(?:forge)?)\d?/",
     "checkout": r"flash_attention(?:_main)?/flash_attn/",
@@ -197,7 +199,7 @@ TRAITS = {
     r"|MPS (?:backend|device)|mps_matmul|macosx",
     "vision": r"visual\(|vision_(?:tower|model|attention)|VisionAttention|vit_attn|attention/vision"
     r"|mm_encoder|does not support headdim not being|fa3 backend is not supported on",
-    "mla": r"[/_ ]mla[/.]|flash_mla|mla_attention|use_mla(?:=|: )true",
+    "mla": r"[/_ ]mla[/.]|flash_mla|mla_attention|MLACommon|use_mla(?:=|: )true",
     "triton": r"triton_(?:ops|attn|backend|unified)|out of resource",
     "aiter": r"aiter[/.]|rocm_aiter",
     "fp8-cache": r"kv_cache_dtype not supported",

@@ -94,6 +94,8 @@ PHRASES: dict[str, Ways] = {
         "of:installable in:hotshoe": "{install}; {or_without}",
         "of:installable": "{without}; to keep it, {install}",
         "of:any": "{without}",
+        "imports-diffusers": "if xformers or flash-attn is installed, `{uninstall} xformers "
+        "flash-attn`, since diffusers then imports them; if not, paste the whole traceback",
         "in:transformers": "if flash-attn is installed, `{uninstall} flash-attn`, since "
         "transformers then imports it; if not, paste the whole traceback, which names the package",
         "": "uninstall the package that holds the extension, and install it again with "

@@ -21,14 +21,18 @@ ERRORS = (
     *(r"CUDA error \(", "Memory access fault", "Illegal instruction", r"error [CL]\w{4,6}:"),
 )
 # These show that something failed, without showing where its message is.
-FAILURES = r"Traceback \(most recent|\.py, line \d|failed to|has no attribute|incorrect"
+FAILURES = (
+    r"Traceback \(most recent|\.py, line \d|failed to|has no attribute|incorrect|out of memory"
+    r"|Killed"
+)
 # Beside a harmless warning, even these show that the report is about something else.
-TROUBLES = f"{FAILURES}|error|exception|killed|signal|exit code|timed? ?out|Aborted"
+TROUBLES = f"{FAILURES}|error|exception|signal|exit code|timed? ?out|Aborted"
 # These count only beside the words of an owner.
 COMPLAINTS = (
     *("not support", "unsupported", "only support", "fail", "cannot", "can't", "could not"),
     *("not available", "not found", "no module", "not installed", "incompatible", "invalid"),
     *("must be", "must have", "error", "unable to", "requires", "mismatch", "not implemented"),
+    "n't support",
 )
 # What follows the mark of an error that is never attention's, wherever it is raised.
 NEVER_ATTENTIONS = (
@@ -40,6 +44,7 @@ KERNEL_FAULTS = (
     r"(?:CUDA|HIP|ROCm) (?:driver )?error|AcceleratorError|illegal (?:memory|instruction)"
     r"|Memory access fault|misaligned address|triton\.(?:compiler|runtime)|Triton Error|ptxas"
     r"|PassManager::run|LLVM ERROR|CompilationError|DSL\w{0,8}Error|cutlass|undefined symbol"
+    r"|triton/(?:backends|compiler|runtime)/"
 )
 # A message with these speaks of a model's weights, settings or inputs, and not of its kernel.
 ABOUT_THE_MODEL = (
@@ -60,6 +65,18 @@ LEVELS = r"(?P<warning>warn(?:ing)?|info(?=[:\d])|matching Triton is not)|error(
 WENT_ON = (
     r"fall(?:s|ing)? ?back|to get higher efficiency|for better performance|Proceeding without"
     r"|Defaulting to|Will use|continuing|is optional|(?<!error):? skipping"
+)
+# A line that mentions attention is an aside if it is routine, or regrets that a kernel is absent.
+ROUTINE = (
+    r"^(?:Using(?! cached)|Applying|Launching|Setting up|making|Unsloth:|We shall now)"
+    r"|Use \w{1,20} backend"
+    r"|from_pretrained\(|warnings\.warn\(|Proce(?:ss|ed)ing without|consider installing"
+)
+REGRETS = r"not (?:available|installed|found)|install|disabl|only supports torch|support window"
+# Neither counts in such a line, and a regret does not count in the line after one.
+PARTS_OF_AN_ERROR = (
+    r"error|exception|assert|raise|fail|\.py, line|^(?:Collecting|Building)"
+    r"|^pip(?! install xformers\.)"
 )
 # These name an owner and show nothing against it. `{package}` is the name of any owner.
 NOTICES = (
