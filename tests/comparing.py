@@ -42,6 +42,25 @@ def assert_matches(backend, q, k, v, *offsets, lse=True, gradients=False, run=No
     return receipt
 
 
+def assert_near(backend, q, k, v, *offsets, within, lse=False, run=None, **options):
+    """For an approximate provider: `within` bounds the relative L2 error. Returns the receipt."""
+    before = [tensor.clone() for tensor in (q, k, v)]
+    run = run or (hotshoe.varlen_attention if offsets else hotshoe.attention)
+    with hotshoe.record() as log:
+        result = run(q, k, v, *offsets, backend=backend, return_lse=lse, **options)
+    torch.testing.assert_close([q, k, v], before, atol=0, rtol=0, equal_nan=True)
+    exact, exact_lse = (oracle.packed if offsets else oracle.dense)(q, k, v, *offsets, **options)
+    out = result[0] if lse else result
+    assert (out.dtype, out.shape) == (q.dtype, exact.shape)
+    assert (out.double() - exact).norm() <= within * exact.norm()
+    assert not out[exact.eq(0).all(-1)].any()
+    if lse:
+        torch.testing.assert_close(result[1].double(), exact_lse, atol=3 * within, rtol=0)
+    (receipt,) = log.receipts
+    assert (receipt.provider, receipt.calls, receipt.approximate) == (backend, 1, True)
+    return receipt
+
+
 def assert_backward_from_lse(backend, q, k, v, key_mask=None, **options):
     """As ring attention does it: each half of the keys gives its share of the gradients."""
     inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]

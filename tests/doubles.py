@@ -14,13 +14,15 @@ import types
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 import oracle
+import quantising
 from hotshoe.core.layout import PACK_ARGUMENTS
 from hotshoe.core.request import Request
-from hotshoe.providers import loading
+from hotshoe.providers import loading, sage
 from hotshoe.providers.flash import kernel
 from hotshoe.selection import choice, scope
 
@@ -42,6 +44,16 @@ PACKAGES = {
     "aiter": ("aiter", "amd-aiter", "aiter-0.1.7"),
 }
 SINKS = ("sinks", "s_aux", "learnable_sink", "sink_ptr")
+
+
+class BlockSparseTensorsTorch(NamedTuple):
+    mask_block_cnt: torch.Tensor
+    mask_block_idx: torch.Tensor
+    full_block_cnt: torch.Tensor = None
+    full_block_idx: torch.Tensor = None
+    cu_total_m_blocks: torch.Tensor = None
+    cu_block_idx_offsets: torch.Tensor = None
+    block_size: tuple = None
 
 
 @dataclass(frozen=True)
@@ -128,6 +140,7 @@ def build(release=FA2, **habits):
     module.__version__ = RELEASES[release]["version"]
     module.calls = []
     module.DEFAULT_FA_VERSION = 2
+    module.BlockSparseTensorsTorch = BlockSparseTensorsTorch
     module._attend = functools.partial(_attend, habits, module.calls)
     for function in RELEASES[release]["functions"]:
         name, parameters = function["function"], function["params"]
@@ -190,7 +203,7 @@ def write(folder, name, release=FA2, **habits):
 def pretend(monkeypatch, host):
     """Let CPU tensors count as being on `host`, so that the doubles of GPU providers can run."""
     monkeypatch.setattr(Request, "device_type", property(lambda request: host.device_type))
-    for module in (choice, scope, kernel):
+    for module in (choice, scope, kernel, sage):
         monkeypatch.setattr(module, "detect_host", lambda device: host)
     choice.forget()
 
@@ -238,12 +251,19 @@ def _attend(habits, calls, function, given):
         calls.append({"function": function, **given})
     given = _unpaged(given, habits.ignores)
     q, k, v = given["q"], given["k"], given["v"]
+    if q.dtype == quantising.E4M3:
+        return _attend_in_fp8(given, habits.ignores)
     if not torch.compiler.is_compiling():
         _check_arguments(habits, packed, given)
     out, lse = _compute(habits, packed, given, habits.ignores)
-    if out.requires_grad and habits.backward_ignores:
-        careless, _ = _compute(habits, packed, given, habits.ignores + habits.backward_ignores)
+    has_lists = given.get("block_sparse_tensors") is not None
+    if out.requires_grad and (habits.backward_ignores or has_lists):
+        ignored = (*habits.ignores, *habits.backward_ignores)
+        careless, other = _compute(habits, packed, given, ignored, "block_sparse_tensors_bwd")
         out = out.detach() + (careless - careless.detach())
+        if has_lists:
+            other = other.nan_to_num(0, 0, 0)
+            lse = lse.detach() + (other - other.detach())
     if not habits.backward or not (packed or habits.dense_backward):
         out, lse = out.detach(), lse.detach()
     elif not habits.lse_gradient:  # it says that it requires a gradient, and drops it
@@ -262,6 +282,16 @@ def _attend(habits, calls, function, given):
         starts = given["cu_seqlens_q"][:-1, None] + torch.arange(given["max_seqlen_q"])
         lse = lse[:, starts.clamp(max=len(q) - 1)].transpose(0, 1)
     return (out.to(q.dtype), lse, *[v.new_empty(0)] * habits.extra_items)
+
+
+def _attend_in_fp8(given, ignored):
+    given = {name: it for name, it in given.items() if name not in ignored}
+    descales = [given.get(f"{name}_descale") for name in "qkv"]
+    offsets = given.get("cu_seqlens_q"), given.get("cu_seqlens_k")
+    names = given.keys() & {"softmax_scale", "causal", "window_size", "softcap"}
+    options = {name: given[name] for name in names}
+    result = quantising.fa3_in_fp8(*(given[it] for it in "qkv"), descales, *offsets, **options)
+    return result if given["return_attn_probs"] else result[0]
 
 
 def _unpaged(given, ignored):
@@ -307,7 +337,7 @@ def _check_arguments(habits, packed, given):
         assert len(q) == len(given["cu_seqlens_q"]) - 1
 
 
-def _compute(habits, packed, given, ignored):
+def _compute(habits, packed, given, ignored, lists="block_sparse_tensors"):
     given = {name: value for name, value in given.items() if name not in ignored}
     q, k, v = (given[name][None] if packed else given[name] for name in "qkv")
     sinks = next((given[name] for name in SINKS if given.get(name) is not None), None)
@@ -320,6 +350,8 @@ def _compute(habits, packed, given, ignored):
         sequence = (torch.arange(k.shape[1])[:, None] >= given["cu_seqlens_k"][1:]).sum(1)
         is_read = given["cu_seqlens_q"].diff()[sequence] > 0
         k, v = (torch.where(is_read[:, None, None], it, 0.0) for it in (k, v))
+    if given.get(lists) is not None:
+        visible = _in_listed_blocks(given[lists], visible, lists.endswith("_bwd"))
     mask, kept = visible, None
     if (slopes := given.get("alibi_slopes")) is not None:
         bias = _alibi(habits, packed, given, slopes, q.shape[1], k.shape[1])
@@ -342,9 +374,27 @@ def _compute(habits, packed, given, ignored):
         sinks=sinks,
     )
     empty = ~visible.any(-1)
-    out = out.masked_fill(empty[:, None, None], habits.empty_out)
+    out = out.masked_fill(empty.expand(lse.shape).mT[..., None], habits.empty_out)
     lse = lse.masked_fill(empty, habits.empty_lse)
     return (out[0], lse[0]) if packed else (out, lse)
+
+
+def _in_listed_blocks(lists, in_band, is_transposed):
+    """As in FlashAttention 4, a full block is not masked at all."""
+    (rows, columns), (queries, keys) = lists.block_size, in_band.shape
+    found = []
+    for counts, indices in (lists[:2], lists[2:4]):
+        assert (counts.dtype, indices.dtype) == (torch.int32, torch.int32)
+        assert counts.stride(-1) == indices.stride(-1) == 1 or 1 in indices.shape[2:]
+        is_used = torch.arange(indices.shape[-1]) < counts[..., None]
+        assert (indices.diff() > 0)[is_used[..., 1:]].all()  # only the last may be short
+        listed = torch.zeros_like(is_used).scatter(-1, indices.long(), is_used)
+        listed = listed.mT if is_transposed else listed
+        assert listed.shape[2:] == (math.ceil(queries / rows), math.ceil(keys / columns))
+        tokens = listed.repeat_interleave(rows, 2).repeat_interleave(columns, 3)
+        found.append(tokens[..., :queries, :keys])
+    assert not (found[0] & found[1]).any()
+    return (found[0] & in_band) | found[1]
 
 
 def _alibi(habits, packed, given, slopes, queries, keys):

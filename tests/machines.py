@@ -12,6 +12,7 @@ def _nvidia(name, *capability):
 
 V100 = _nvidia("V100", 7, 0)
 A100 = _nvidia("A100", 8, 0)
+RTX_3090 = _nvidia("RTX 3090", 8, 6)
 H100 = _nvidia("H100", 9, 0)
 B200 = _nvidia("B200", 10, 0)
 RTX_5090 = _nvidia("RTX 5090", 12, 0)

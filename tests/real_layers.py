@@ -9,6 +9,7 @@ import torch
 
 import doubles
 import lanes
+import quantising
 import real_packages
 from hotshoe.conformance import matrix
 from hotshoe.core import modes
@@ -85,6 +86,10 @@ def fa3_ops():
     """`torch.ops.flash_attn_3`, likewise."""
 
     def forward(*a):
+        if a[0].dtype == quantising.E4M3:
+            assert a[11] is a[14] is None
+            options = options_of(*a[23:27], a[28])
+            return *quantising.fa3_in_fp8(*a[:3], a[20:23], *a[7:9], **options), None, None
         options = dict(options_of(*a[23:27], a[28]), seqused_k=a[11], block_table=a[14])
         out, lse = doubles.compute(doubles.FA3, *a[:3], *a[7:9], *a[12:14], **options)
         return out.contiguous(), lse.contiguous(), None, None

@@ -44,6 +44,12 @@ def vllm_source():
     return lanes.built_once("vllm-source", VLLM, build) / "vllm"
 
 
+def sage_in_the_interpreter():
+    """The environment of a process that runs SageAttention 1's Triton kernels on the CPU."""
+    packages = lanes.overlay("sage", "sageattention==1.0.6", "triton==3.9.0")
+    return os.environ | {"PYTHONPATH": str(packages), "TRITON_INTERPRET": "1"}
+
+
 def cuda_python():
     """An interpreter with a CUDA build of torch and flash-attn-4. It needs no GPU or driver."""
 
@@ -55,10 +61,12 @@ def cuda_python():
 
 
 def run_on_a_fake_hopper(script):
+    run_on_a_fake_gpu(script, 9)
+
+
+def run_on_a_fake_gpu(script, generation):
     paths = os.pathsep.join(str(lanes.ROOT / folder) for folder in ("src", "tests"))
-    hopper = dict(
-        FLASH_ATTENTION_ARCH="sm_90", CUTE_DSL_ARCH="sm_90a", FLASH_ATTENTION_NUM_SMS="132"
-    )
-    subprocess.run(
-        [cuda_python(), script], check=True, env=os.environ | hopper | {"PYTHONPATH": paths}
-    )
+    arch = f"sm_{generation}0"
+    gpu = dict(FLASH_ATTENTION_ARCH=arch, FLASH_ATTENTION_NUM_SMS="132", PYTHONPATH=paths)
+    gpu["CUTE_DSL_ARCH"] = arch + "a" * (generation > 8)
+    subprocess.run([cuda_python(), script], check=True, env=os.environ | gpu)

@@ -12,12 +12,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from hotshoe.conformance import rounding
 from hotshoe.core import layout
+from hotshoe.core.blocks import BlockMap, Size
 from hotshoe.core.call import Call
 from hotshoe.core.layout import Packing
 from hotshoe.core.options import NO_WINDOW, OPTIONS
 from hotshoe.core.pages import RawPages, checked_paging
-from hotshoe.core.request import Request
+from hotshoe.core.request import KEY_TILE, Hints, Request
 from hotshoe.core.validation import accumulation_dtype
 from hotshoe.providers.base import Kernel
 
@@ -34,6 +36,8 @@ class Lengths(NamedTuple):
     strides: tuple[Strides, Strides, Strides] = ("contiguous",) * 3  # of q, k and v
     batch: int = 2
     is_padded: bool = False  # whether `key_mask` only pads, and the kernel is told where
+    shares_blocks: bool = False  # whether one block map serves all items and heads
+    is_structured: bool = False  # whether the values are those of `rounding.structured`
 
     @property
     def has_views(self) -> bool:
@@ -53,8 +57,13 @@ _LONG_DECODING = Lengths((1, 1, 1), (1100, 20, 300), ("fused", "cache", "cache")
 # Here K and V are read in place, with the padding and a cache's other heads between the sequences.
 _PADDED = TINY._replace(strides=("fused", "cache", "cache"), is_padded=True)
 _PADDED_DECODING = Lengths((1,), (700,), ("fused", "whole cache", "whole cache"), is_padded=True)
+# An approximate kernel may compute short sequences exactly, so they get this many more tokens.
+# The tiny case then has 77 keys, as a text encoder gives, which is ragged for every tile.
+_GROWTH = 65
 _LONG_WINDOW = 150
 _LARGEST_PAGE = 256  # a larger one is cut by multiples of this, which no provider can tell
+_SMALLEST_TILE, _LARGEST_TILE = 64, 256  # of the kernels that take block masks
+_ODD_BLOCK = 5  # stands for any size that no tile divides
 _REDUCED_BY_HAND = {"softmax_scale", "window_size"}  # their samples depend on the caller's value
 _BACKWARD = ("gradients", "external_backward")
 
@@ -83,8 +92,21 @@ def reduced(request: Request) -> Request:
         softmax_scale=scale,
         window_size=(3 if left > 0 else left, min(right, 1)),  # some kernels take 0 for "off"
         page_size=min(request.page_size, _LARGEST_PAGE + request.page_size % _LARGEST_PAGE),
+        block_mask=request.block_mask and tuple(map(_reduced_block, request.block_mask)),
         **_sample_numbers(request),
     )
+
+
+def _reduced_block(side: int) -> int:
+    """A small side that the same tiles divide."""
+    common = math.gcd(side, _LARGEST_TILE)
+    return common if common >= _SMALLEST_TILE else _ODD_BLOCK
+
+
+def several_blocks(size: Size, shares_blocks: bool = False) -> Lengths:
+    """Lengths for 3 blocks of queries and 4 of keys, of which the last are short."""
+    queries, keys = 2 * size[0] + size[0] // 3 + 1, 3 * size[1] + size[1] // 5 + 1
+    return Lengths((queries,), (keys,), shares_blocks=shares_blocks)
 
 
 def first_use_cases(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Lengths]]:
@@ -100,6 +122,9 @@ def first_use_cases(kernel: Kernel, request: Request) -> Iterator[tuple[Request,
     # With more heads the reference would be slow, and a group's sum of gradients blurred.
     heads = min(request.heads // request.kv_heads, 4 // request.kv_heads) * request.kv_heads
     yield long._replace(heads=heads), _LONG
+    if request.block_mask:  # with a shared map, a kernel may put a group's heads in one tile
+        for is_shared in (False, True):
+            yield long._replace(heads=heads), several_blocks(request.block_mask, is_shared)
     long = long.without("dropout_p")  # its mask would take long to read back
     yield long.without(*_BACKWARD), _LONG_DECODING
     if kernel.uses_spans(request) and not (request.packed or request.paged):
@@ -129,6 +154,18 @@ def _tiny_cases(kernel: Kernel, request: Request) -> Iterator[tuple[Request, Len
         yield request._replace(window_size=(left, past_the_keys)), _MORE_QUERIES
 
 
+def fitted(kernel: Kernel, request: Request, lengths: Lengths) -> Lengths:
+    """The case as an approximate kernel gets it: long enough to quantise, and with structure."""
+    if kernel.capabilities.error is None:
+        return lengths
+    queries, keys = list(lengths.queries), list(lengths.keys)
+    if 1 < queries[0] < _GROWTH:
+        queries[0], keys[0] = queries[0] + _GROWTH, keys[0] + _GROWTH
+    if not request.causal and kernel.length_reasons(request, Hints(has_ragged_keys=True)):
+        keys = [-(-length // KEY_TILE) * KEY_TILE for length in keys]
+    return lengths._replace(queries=queries, keys=keys, is_structured=True)
+
+
 def sample_call(request: Request, lengths: Lengths = TINY) -> Call:
     """Makes seeded inputs on the request's device. The global random state is not touched."""
     generator = torch.Generator().manual_seed(0)
@@ -152,10 +189,15 @@ def sample_call(request: Request, lengths: Lengths = TINY) -> Call:
             values = values.to(getattr(torch, getattr(request, name)))
         has_gradient = name in GRADIENT_FEATURES and getattr(request, GRADIENT_FEATURES[name])
         options[name] = values.to(request.device).requires_grad_(has_gradient)
+    if request.block_mask:
+        options["block_mask"] = BlockMap(options["block_mask"], request.block_mask)
     q = normal(*q_rows, request.heads, request.head_dim)
     k = normal(*k_rows, request.kv_heads, request.head_dim)
     v = normal(*k_rows, request.kv_heads, request.value_dim).tanh()
-    if max(keys) > _LONG_WINDOW:  # or the mean of many values would hide a fault in a few
+    if lengths.is_structured:
+        each = (queries, keys) if packing else ([it[0]] * lengths.batch for it in (queries, keys))
+        options["softcap"] = rounding.structured(Call(q, k, v, **options), *each).softcap
+    elif max(keys) > _LONG_WINDOW:  # or the mean of many values would hide a fault in a few
         _emphasise_keys(q, k, keys[0])
     dtype = getattr(torch, request.dtype)
     q, k, v = (
@@ -256,5 +298,23 @@ def _alibi_slopes(request: Request, lengths: Lengths, normal: Callable[..., Tens
     return slopes.view(sequences, -1).to(accumulation_dtype(getattr(torch, request.dtype)))
 
 
+def _block_mask(request: Request, lengths: Lengths, normal: Callable[..., Tensor]) -> Tensor:
+    """A random map, in which the first row of blocks is hidden and the last block is visible."""
+    leading = (1, 1) if lengths.shares_blocks else (lengths.batch, request.heads)
+    query_block, key_block = request.block_mask
+    rows, columns = -(-lengths.queries[0] // query_block), -(-lengths.keys[0] // key_block)
+    visible = normal(*leading, rows, columns) > 0
+    visible[0, 0, 0] = False
+    visible[-1, -1, -1, 0] = False  # or a small shared map could hide nothing but that row
+    visible[-1, -1, -1, -1] = True
+    return visible
+
+
 # Each makes a tensor option's values on the CPU. `normal(*shape)` draws seeded random numbers.
-_SAMPLES = {"sinks": _sinks, "key_mask": _key_mask, "mask": _mask, "alibi_slopes": _alibi_slopes}
+_SAMPLES = {
+    "sinks": _sinks,
+    "key_mask": _key_mask,
+    "mask": _mask,
+    "alibi_slopes": _alibi_slopes,
+    "block_mask": _block_mask,
+}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hotshoe import _torch
-from hotshoe.conformance import dropout
+from hotshoe.conformance import dropout, rounding
 from hotshoe.conformance.cases import GRADIENT_FEATURES, with_strides
 from hotshoe.core import modes
 from hotshoe.core.call import Call, Forward, Result
@@ -94,13 +94,22 @@ def compare(
     exact = _in_float64(call)
     found = results(kernel, request, call, kernel.lse_gradient, spans)
     allowed, measures, oracle = _tolerance(request), [], reference.PROVIDER.load()
+    stated = kernel.stated_error(request, *call.longest())
     if request.dropout_p:
         forward = kernel.prepare(call, spans)
-        oracle = dropout.read_back(call, lambda: _seeded(forward, call)[0])
+        # A small weight may be quantised to zero, and pass for dropped. So all are made equal.
+        shown = call if stated is None else call._replace(q=torch.zeros_like(call.q))
+        oracle = dropout.read_back(call, lambda: _seeded(forward, shown)[0])
         measures = [Measure(*it) for it in oracle.departures(exact)]
         if torch.equal(forward(call)[0], forward(call)[0]):
             measures.append(Measure("the share in which two calls' masks differ", 1.0, 0.0))
     expected = results(oracle, request, exact, kernel.lse_gradient)
+    if stated is not None:
+        larger = exact._replace(softmax_scale=exact.scale() * (1 + rounding.SCALE_STEP))
+        departures = rounding.departures(found, expected, oracle.forward(larger)[0], stated)
+        measures += [Measure(*it) for it in departures]
+        allowed = allowed._replace(lse=rounding.lse_tolerance(stated))
+        del expected["out"]
     for name, truth in expected.items():
         error = distance(found[name], truth)
         if name == "out":
@@ -190,4 +199,6 @@ def _in_float64(call: Call) -> Call:
         return tensor.detach().cpu().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
 
     exact = Call(*(copied(field) if isinstance(field, Tensor) else field for field in call))
+    if (blocks := call.block_mask) is not None:
+        exact = exact._replace(block_mask=blocks._replace(visible=copied(blocks.visible)))
     return exact if call.packing is None else exact._replace(packing=call.packing.to("cpu"))

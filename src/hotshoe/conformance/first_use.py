@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from hotshoe import _torch
-from hotshoe.conformance.cases import TINY, Lengths, first_use_cases, sample_call
+from hotshoe.conformance.cases import TINY, Lengths, first_use_cases, fitted, sample_call
 from hotshoe.conformance.comparison import Failure, Measure, classify, compare
 from hotshoe.core import modes, padding, stand_in
 from hotshoe.core.capabilities import spelling
@@ -77,7 +77,7 @@ def forget() -> None:
 def measure(kernel: Kernel, request: Request, lengths: Lengths = TINY) -> list[Measure]:
     """Runs one case. The caller's state neither reaches the kernel nor is changed by it."""
     with _isolated(torch.device(request.device)):
-        call, found = sample_call(request, lengths), None
+        call, found = sample_call(request, fitted(kernel, request, lengths)), None
         if lengths.is_padded and call.key_mask is not None:
             found = padding.of_summary(padding.summary(call.key_mask).tolist(), call.k.shape[1])
         spans = None if found is None else found.spans
@@ -155,7 +155,7 @@ def _error_for(
         features["softmax_scale"] = "softmax_scale"
     subject = " together with ".join(features.values()) or f"plain {request.dtype} attention"
     if lengths.has_views:  # the tiny cases passed, so this is part of the cause
-        subject += f" on strided views with {max(lengths.keys)} keys"
+        subject += f" on strided views with {max(fitted(kernel, request, lengths).keys)} keys"
     kind: type[RefusalError]
     if classify(failure) == "refused":
         kind, fix = UnsupportedError, ANOTHER_PROVIDER

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hotshoe.conformance.cases import Lengths, plain_request, sample_call
+from hotshoe.conformance.cases import Lengths, fitted, plain_request, sample_call, several_blocks
 from hotshoe.conformance.comparison import Measure, classify, compare, distance, results
 from hotshoe.core.causes import error_line
 from hotshoe.core.errors import ConformanceError, UnsupportedError
@@ -25,6 +25,8 @@ _CACHED_DECODING = _DECODING._replace(strides=("fused", "cache", "cache"))
 _HALF_TILE = Lengths((192,), (320,))  # cuDNN's backward pass has had faults at 64 past a tile
 # Two atomic additions commute, so the order of a sum shows only over many tiles of keys.
 _MANY_TILES = Lengths((260,), (2200,))
+_BLOCKS = (256, 128)  # every kernel that takes a block mask takes this size
+_IN_BLOCKS, _IN_SHARED_BLOCKS = several_blocks(_BLOCKS), several_blocks(_BLOCKS, shares_blocks=True)
 _REPEATS = 5
 _GQA = dict(heads=8, kv_heads=2)
 _PAGED = dict(paged=True, causal=True, **_GQA)
@@ -76,6 +78,12 @@ _BOTH_DIRECTIONS: dict[str, tuple[Any, ...]] = {
     "packed dropout": (dict(dropout_p=_DROPOUT, packed=True, causal=True, **_GQA), _USUAL),
     "ALiBi, LSE": (dict(alibi_slopes=True, return_lse=True), _USUAL),
     "packed causal ALiBi": (dict(alibi_slopes=True, packed=True, causal=True, **_GQA), _USUAL),
+    "blocks of 64": (dict(block_mask=(64, 64)), _USUAL),
+    "blocks of 128, shared": (dict(block_mask=(128, 128), **_GQA), _IN_SHARED_BLOCKS),
+    "blocks, GQA, LSE": (dict(block_mask=_BLOCKS, return_lse=True, **_GQA), _IN_BLOCKS),
+    "blocks, causal window": (dict(block_mask=_BLOCKS, window_size=(300, 0)), _IN_BLOCKS),
+    "blocks, decoding": (dict(block_mask=_BLOCKS, causal=True, **_GQA), _DECODING),
+    "odd blocks, key_mask": (dict(block_mask=(24, 50), key_mask=True), _USUAL),
     "hidden NaN, key_mask": (dict(key_mask=True), _USUAL, "hidden"),
     "hidden NaN, packed": (dict(packed=True), _USUAL, "hidden"),
 }
@@ -173,11 +181,12 @@ def _outcome(provider: Provider, case: Case, request: Request) -> Outcome:
 
 
 def _measures(kernel: Kernel, case: Case, request: Request) -> list[Measure]:
-    call = sample_call(request, case.lengths)
+    lengths = fitted(kernel, request, case.lengths)
+    call = sample_call(request, lengths)
     if case.nan == "visible":
         call.q[0, 0] = torch.nan
     if case.nan == "hidden":
-        without_queries = slice(sum(_USUAL.keys[:3]), None)  # the keys of the fourth sequence
+        without_queries = slice(sum(lengths.keys[:3]), None)  # the keys of the fourth sequence
         hidden = without_queries if call.key_mask is None else ~call.key_mask
         with torch.no_grad():
             call.k[hidden] = call.v[hidden] = torch.nan

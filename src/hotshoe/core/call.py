@@ -14,7 +14,7 @@ from hotshoe.core.layout import Packing
 from hotshoe.core.offsets import RawPacking, checked_packing
 from hotshoe.core.options import OPTIONS, named_tuple
 from hotshoe.core.pages import RawPages, checked_paging
-from hotshoe.core.request import Request
+from hotshoe.core.request import KEY_TILE, Request
 from hotshoe.core.validation import FLOATS, accumulation_dtype, check_tensor
 
 Result = tuple[Tensor, Tensor | None]  # `out`, and `lse` if it was asked for
@@ -106,17 +106,15 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS, "seed": None})):  #
     def has_few_queries(self, is_compiled: bool) -> bool:
         """Whether this is like decoding. A symbolic length counts as many, and needs no guard."""
         longest = self.q.shape[1] if self.packing is None else self.packing.q.longest
-        if is_compiled:
-            from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-            return statically_known_true(longest <= _FEW_QUERIES)
-        return longest <= _FEW_QUERIES
+        return _is_known(longest <= _FEW_QUERIES, is_compiled)
 
     def hints(self, is_compiled: bool = False, is_padded: bool = False) -> tuple[bool, ...]:
         """The fields of `Hints`."""
         has_past_keys = self.causal and not is_compiled and self.q.shape[-3] != self.k.shape[-3]
         few_queries, allows_cudnn = self.has_few_queries(is_compiled), modes.allows_cudnn()
-        return few_queries, allows_cudnn, is_compiled, is_padded, bool(has_past_keys)
+        is_ragged = self.packing is None and not self.causal and self.k.shape[1] % KEY_TILE != 0
+        is_ragged = bool(_is_known(is_ragged, is_compiled))
+        return few_queries, allows_cudnn, is_compiled, is_padded, bool(has_past_keys), is_ragged
 
     def empty_out(self) -> Tensor:
         shape, value_dim = self.q.shape, self.v.shape[-1]
@@ -205,6 +203,15 @@ class Call(named_tuple("qkv", {"packing": None, **_DEFAULTS, "seed": None})):  #
             used = -(-length // max(cache.shape[1], 1))
             pages = cache[n : n + 1] if table is None else cache[table[n, :used].long()]
             yield pages.flatten(0, 1)[None, :length]
+
+
+def _is_known(condition: bool, is_compiled: bool) -> bool:
+    """A condition on lengths. One on a symbolic length counts as false, and needs no guard."""
+    if is_compiled:
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(condition)
+    return condition
 
 
 Forward = Callable[[Call], Result]

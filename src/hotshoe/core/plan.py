@@ -16,6 +16,7 @@ class Plan:
     build: str | None
     rejected: dict[str, tuple[Reason, ...]]
     _cause: BaseException | None = field(default=None, repr=False, compare=False)
+    stated_error: float | None = None  # None unless the provider would quantise the call
 
     def error(self) -> RefusalError:
         """What a call raises when the plan has no provider."""
@@ -37,4 +38,6 @@ class Plan:
     def __str__(self) -> str:
         outcome = f"{self.provider} ({self.build})" if self.provider else "no provider"
         heading = f"{self.backend} -> {outcome} for {self._request}"
+        if self.stated_error is not None:
+            heading += f"; approximate, with a stated error of {self.stated_error:.1%}"
         return "\n  ".join([heading, *map(str, self.reasons)])

@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 from hotshoe.core.options import INPUT_FEATURES, OPTIONS, named_tuple
 
+KEY_TILE = 64
+
 
 class Hints(NamedTuple):
-    """What decides which provider `auto` takes, and never whether a named one can run."""
+    """What decides which provider `auto` takes. Only the last can rule out one that is named."""
 
     few_queries: bool = False  # as in decoding, where a kernel must split the keys to fill a GPU
     allows_cudnn: bool = True  # as `torch.backends.cuda.enable_cudnn_sdp` says
     is_compiled: bool = False
     is_padded: bool = False  # `key_mask` only pads, in a way that packing serves exactly
     has_past_keys: bool = False  # a causal call with unequal lengths, as in chunked prefill
+    has_ragged_keys: bool = False  # a dense call, not causal, whose keys fill no whole `KEY_TILE`s
 
 
 NO_HINTS = Hints()

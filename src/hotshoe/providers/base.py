@@ -130,6 +130,15 @@ class Kernel(ABC):
         """
         return None
 
+    def stated_error(self, request: Request, queries: int, keys: int) -> float | None:
+        """The error that the kernel states for such a call, or None if it computes it exactly."""
+        error = self.capabilities.error
+        return None if error is None or self.why_exact(request, queries, keys) else error
+
+    def length_reasons(self, request: Request, hints: Hints) -> tuple[Reason, ...]:
+        """Refusals for the call's lengths. `forward` must raise them too: hints can fail to tell."""
+        return ()
+
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
         """Whether `auto` should take this kernel. A slow one comes just before `reference`."""
         return True

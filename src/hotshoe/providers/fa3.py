@@ -110,7 +110,8 @@ def as_built(dialect: Dialect, flags: Mapping[str, object]) -> Dialect:
         dialect = dialect.with_limits(nvidia=("9.0",))
     if "SPLIT" in off:
         dialect = replace(dialect, splits_keys=lambda host: False)
-    return replace(dialect.with_rules(_compiled_sizes(off)), varlen="VARLEN" not in off)
+    dialect = dialect.with_rules(_compiled_sizes(off))
+    return replace(dialect, varlen="VARLEN" not in off, has_fp8="FP8" not in off)
 
 
 def _no_tables(request: Request, host: Host) -> Iterator[Reason]:

@@ -1,6 +1,7 @@
 """The one path that every call takes: choose a kernel, run it, and leave a receipt."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -122,11 +123,13 @@ def run_backward(
 
 def explain(call: Call, backend: Backend | None) -> Plan:
     backend, request = scope.current_backend(backend), call.request()
+    kernel = None
     if call.key_mask is not None:
         plan, kernel = plan_for(backend, request, hints=Hints(*call.hints(is_padded=True)))
-        if kernel is not None and kernel.uses_spans(request) and spans_of(call) is not None:
-            return plan
-    return plan_for(backend, request, hints=Hints(*call.hints()))[0]
+    if kernel is None or not kernel.uses_spans(request) or spans_of(call) is None:
+        plan, kernel = plan_for(backend, request, hints=Hints(*call.hints()))
+    error = None if kernel is None else kernel.stated_error(request, *call.longest())
+    return replace(plan, stated_error=error)
 
 
 def is_served_well(call: Call, external_backward: bool = False, backend: str | None = None) -> bool:

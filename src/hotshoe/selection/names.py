@@ -27,6 +27,8 @@ ALIASES: dict[str, str] = {
     **dict.fromkeys(("native-cudnn", "cudnn-attn"), "torch-cudnn"),
     "native-efficient": "torch-efficient",
     **dict.fromkeys(("flex", "flex-attention"), "torch-flex"),
+    # diffusers' names for single kernels of Sage's are left out, since `sage` might run another.
+    **dict.fromkeys(("sage-varlen", "sage-attn", "sageattn", "sageattention"), "sage"),
     **sources.ALIASES,
 }
 

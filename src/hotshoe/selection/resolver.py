@@ -80,6 +80,7 @@ def _admitted(
         reasons = provider.capabilities.with_failed_load(error.reasons, machine)
         raise _Rejection(*dict.fromkeys([*reasons, *refusals])) from error.__cause__
     _reject_for(kernel.capabilities.unsupported_reasons(request, host))
+    _reject_for(kernel.length_reasons(request, hints))
     if automatic:
         _reject_for(kernel.value_dependent_reasons(request, hints))
     return kernel

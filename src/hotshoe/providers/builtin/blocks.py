@@ -17,7 +17,7 @@ from hotshoe.providers.flash import packs
 # A band that has to be written out as a mask covers this many queries at a time.
 _QUERIES_PER_BLOCK = 1024
 _WIDEST_VECTOR = 16  # float32 lanes
-_READS_OFFSETS = Reason(
+READS_OFFSETS = Reason(
     "unsupported-capture",
     "this kernel takes one sequence at a time, so it reads the offsets on the host",
     "name a provider that takes packs: torch-flash, torch-flex, a FlashAttention",
@@ -57,7 +57,7 @@ def parts(call: Call) -> Iterator[Part]:
         yield from _runs(call)
         return
     if modes.is_capturing(call.q):
-        raise UnsupportedError("this pack cannot go into a CUDA graph", [_READS_OFFSETS])
+        raise UnsupportedError("this pack cannot go into a CUDA graph", [READS_OFFSETS])
     for sequence in call.sequences():
         yield from _runs(sequence)
 

@@ -22,6 +22,7 @@ from hotshoe.providers.flash import backward, batches, packs, paged
 from hotshoe.providers.flash.dialect import Dialect
 from hotshoe.providers.flash.functions import Function
 from hotshoe.providers.flash.launch import Launch
+from hotshoe.providers.flash.sparse import SparseLaunch
 from hotshoe.providers.gradients import dropped_lse_gradient, sink_gradient
 from hotshoe.providers.loading import DENSE, VARLEN, unavailable
 
@@ -37,7 +38,7 @@ class FlashKernel(foreign.ForeignKernel):
 
     def __init__(self, module: object, dialect: Dialect, build: str) -> None:
         self.build = build
-        self.dialect = dialect
+        self.module, self.dialect = module, dialect
         self.lse_gradient = dialect.lse_gradient
         dense = getattr(module, DENSE, None) if dialect.dense else None
         varlen = getattr(module, VARLEN, None) if dialect.varlen else None
@@ -59,6 +60,8 @@ class FlashKernel(foreign.ForeignKernel):
             lacks |= {"packed", "key_mask", "paged"}
         if self._backward is None:
             lacks.add("external_backward")
+        if self._dense is None or dialect.tile is None:
+            lacks.add("block_mask")
         declared = dialect.capabilities
         self.capabilities = replace(
             declared,
@@ -74,6 +77,8 @@ class FlashKernel(foreign.ForeignKernel):
         return attend
 
     def _plan(self, call: Call, spans: Spans | None) -> Forward:
+        if call.block_mask is not None:
+            return self._sparse_launch(call)
         if call.is_paged() and not call.page_size():
             launch = self._launch(paged.as_pack(call, self.dialect))
             return lambda call: launch(paged.as_pack(call, self.dialect))
@@ -99,6 +104,12 @@ class FlashKernel(foreign.ForeignKernel):
         assert function is not None
         asks_for_splits = self._asks_for_splits(call)
         return Launch(function, call, self.build, self.dialect.zeroes_empty_rows, asks_for_splits)
+
+    def _sparse_launch(self, call: Call) -> SparseLaunch:
+        assert self._dense is not None
+        assert self.dialect.tile is not None
+        tile = self.dialect.tile(call.request(), detect_host(str(call.q.device)))
+        return SparseLaunch(self._dense, call, self.build, self._asks_for_splits(call), tile)
 
     def _without_empty_rows(self, call: Call) -> Forward:
         """The queries of a dense call that see no key come first, and never reach the kernel."""
@@ -221,6 +232,8 @@ class FlashKernel(foreign.ForeignKernel):
         """One of the two functions has to take all of the call's options."""
         must_pack = request.packed or request.key_mask or request.paged
         usable = (self._varlen,) if must_pack else (self._dense, self._varlen)
+        if request.block_mask:
+            usable = (self._dense,)
         if request.page_size:
             usable = (self._paged,)
             if self._paged is None and "paged" in self.capabilities.features:
