@@ -20,6 +20,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # On both sides of a vector, a tile and a key block.
 LENGTHS = (0, 1, 1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 33, 47, 48, 49, 63, 64, 65, 95, 96, 97, 130, 193)
 HEAD_SIZES = (1, 2, 3, 8, 15, 16, 17, 31, 32, 33, 40, 64, 64, 72, 80, 96, 128, 130)
+BLOCK_SIZES = (1, 2, 3, 7, 16, 32, 48, 63, 64, 64, 64, 65, 100, 128, 128, 192, 256, 5000)
 
 
 @contextmanager
@@ -108,6 +109,32 @@ def with_dropout(case, seed):
     rates = (0.1, 0.25, 0.6) if case.q.dtype == torch.float32 else (0.5,)
     case.options["dropout_p"] = random.Random(seed).choice(rates)
     return case
+
+
+def with_blocks(case, seed):
+    """Gives a dense case a block mask of any size and sparsity. A pack stays as it is."""
+    if case.offsets:
+        return case
+    rng, (batch, queries, heads, _) = random.Random(seed), case.q.shape
+    size = rng.choice(BLOCK_SIZES), rng.choice(BLOCK_SIZES)
+    size = size if rng.random() < 0.6 else (size[0],) * 2
+    shape = [rng.choice((n, n, 1)) for n in (batch, heads)]
+    for length, side in zip((queries, case.k.shape[1]), size, strict=True):
+        shape.append(1 if rng.random() < 0.1 else -(-length // side))
+    generator = torch.Generator().manual_seed(seed)
+    visible = torch.rand(shape, generator=generator) < rng.choice((0.0, 0.15, 0.5, 0.5, 0.9, 1.0))
+    if rng.random() < 0.4:  # a row of blocks that sees nothing, and a column that nothing sees
+        row, column = rng.randint(0, shape[2]), rng.randint(0, shape[3])
+        visible[:, :, row : row + 1] = visible[..., column : column + 1] = False
+    case.options["block_mask"] = hotshoe.Blocks(visible, size)
+    return case
+
+
+def lengths_for_blocks(rng):
+    """Several large blocks, which end with the sequence or just beside it."""
+    if rng.random() < 0.5:
+        return _random_lengths(rng)
+    return tuple(64 * rng.randint(1, 6) + rng.choice((0, 0, -1, 1, 23)) for _ in "qk")
 
 
 def in_pages(case, seed):

@@ -14,6 +14,7 @@ def dense(
     *,
     key_mask=None,
     mask=None,
+    block_mask=None,
     causal=False,
     softmax_scale=None,
     window_size=None,
@@ -43,6 +44,12 @@ def dense(
         visible = visible & (j >= p - left)
     if right not in (None, -1):
         visible = visible & (j <= p + right)
+    if block_mask is not None:
+        blocks, (query_block, key_block) = block_mask.visible, block_mask.size
+        for axis, size, length in ((2, query_block, queries), (3, key_block, keys)):
+            if blocks.shape[axis] != 1:
+                blocks = blocks.repeat_interleave(size, axis).narrow(axis, 0, length)
+        visible = visible & blocks
     if key_mask is not None:
         visible = visible & key_mask.bool()[:, None, None, :]
         k, v = (torch.where(key_mask.bool()[:, :, None, None], t, 0) for t in (k, v))

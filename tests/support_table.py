@@ -19,6 +19,7 @@ COLUMNS = {
     "softcap": dict(softcap=30.0),
     "sinks": dict(sinks="bfloat16"),
     "`mask`": dict(mask="bool"),
+    "blocks": dict(block_mask=(256, 128)),
     "dropout": dict(dropout_p=0.125),
     "ALiBi": dict(alibi_slopes=True),
     "pages": dict(paged=True, page_size=256),

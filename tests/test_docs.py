@@ -3,6 +3,7 @@
 import re
 import runpy
 import subprocess
+from itertools import product
 
 import pytest
 
@@ -59,6 +60,24 @@ def test_the_readme_shows_what_watch_prints():
     script, shown = re.search(r"\$ hotshoe watch (\S+)([^`]*)", PAGES[0].read_text()).groups()
     done = subprocess.run([*COMMAND, script], cwd=ROOT, capture_output=True, text=True, check=True)
     assert words(done.stderr) == words(shown)
+
+
+def test_the_sliding_tiles_are_a_window_in_three_dimensions(capsys):
+    example = runpy.run_path(ROOT / "examples" / "sliding_tiles.py")
+    grid, tile, window = (6, 8, 10), (2, 2, 2), (1, 3, 3)
+    order, blocks = example["tile_order"](grid, tile), example["sliding_tiles"](grid, tile, window)
+    places = [(t // 2, y // 2, x // 2) for t, y, x in product(*map(range, grid))]
+    seen = blocks.visible[0, 0].repeat_interleave(8, 0).repeat_interleave(8, 1)
+    for query, wanted in {
+        (1, 2, 2): product([1], [1, 2, 3], [1, 2, 3]),
+        (0, 0, 4): product([0], [0, 1, 2], [2, 3, 4]),  # at an edge the window moves inwards
+    }.items():
+        row = order.tolist().index(places.index(query))
+        assert {places[n] for n in order[seen[row]]} == set(wanted)
+    example["main"](grid=(8, 8, 16), window=(1, 1, 3))
+    shown = capsys.readouterr().out
+    assert re.search(r"cpu \(\w+\): 1 call;.*block_mask=\(64, 64\)", shown)
+    assert "19% of the blocks" in shown
 
 
 def test_the_demo_shows_a_receipt_an_error_and_a_speed(capsys):

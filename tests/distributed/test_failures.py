@@ -16,7 +16,7 @@ import doubles
 import groups
 from comparing import tensors
 from groups import raised
-from hotshoe import InputError, UnavailableError, UnsupportedError
+from hotshoe import Blocks, InputError, UnavailableError, UnsupportedError
 from hotshoe.bench.ranks import Ranks
 from hotshoe.child import ChildDiedError
 from hotshoe.distributed import GroupError, attend, gather, ring_attention, shard, ulysses_attention
@@ -257,8 +257,9 @@ def test_a_rank_of_a_mesh_that_is_killed_in_backward_is_an_error_on_all_others()
     [
         (dict(dropout_p=0.1), "unsupported-dropout"),
         (dict(alibi_slopes=torch.ones(4)), "unsupported-alibi"),
+        (dict(block_mask=Blocks(torch.ones(5, 5, dtype=torch.bool), 4)), "unsupported-block-mask"),
     ],
 )
-def test_dropout_and_alibi_are_refused_on_every_rank(processes, method, option, code):
+def test_dropout_alibi_and_blocks_are_refused_on_every_rank(processes, method, option, code):
     errors = processes.run(4, one_differs, dict(option, method=method), {})
     assert_all(errors, UnsupportedError, code)

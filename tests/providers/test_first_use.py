@@ -493,7 +493,8 @@ def test_an_unchecked_call_during_capture_asks_for_a_warm_up(monkeypatch, vendor
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_every_option_of_the_table_reaches_a_case(name):
-    given = {None: "any value", "dtype": "float32", "presence": True}[OPTIONS[name].tensor]
+    given = {None: "any value", "dtype": "float32", "presence": True, "size": (4, 5)}
+    given = given[OPTIONS[name].tensor]
     call = cases.sample_call(cases.plain_request("cpu", **{name: given}))
     assert call.request().options == {name: given}
 

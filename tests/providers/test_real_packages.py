@@ -29,7 +29,9 @@ def refused_in_the_matrix(provider, directions=("forward", "backward")):
     return {outcome.feature for outcome in outcomes if outcome.status == "refused"}
 
 
+BLOCKS = {case.feature for case in matrix.CASES if "block_mask" in case.fields}
 NO_FLASH_ATTENTION_HAS = {
+    *BLOCKS,  # before FlashAttention 4
     *("float32", "negative softmax_scale", "bool mask", "float mask", "gradient of mask"),
     *("sinks", "LSE with sinks", "gradient of sinks"),
 }
@@ -158,7 +160,7 @@ def test_fa3_fwds_python_layer_and_build_flags(fa3_fwd, monkeypatch):
 def test_vllms_python_layer_passes_the_matrix(vllm, generation):
     refused = refused_in_the_matrix(f"fa{generation}-vllm", directions=["forward"])
     lacks = {"float32", "negative softmax_scale", "bool mask", "float mask"}
-    lacks |= {*DROPOUT, "pages of 1"}
+    lacks |= {*DROPOUT, *BLOCKS, "pages of 1"}
     lacks |= {"sinks", "LSE with sinks", "head sizes 192 and 128"} if generation == 2 else ALIBI
     assert (refused, vllm) == (lacks, {generation})
 
@@ -201,3 +203,8 @@ def test_a_real_python_layer_launches_once_and_gets_the_callers_keys(real_layer,
 
 def test_fa4_and_torchs_cuda_ops_on_fake_tensors():
     real_packages.run_on_a_fake_hopper(Path(__file__).with_name("on_fake_hopper.py"))
+
+
+@pytest.mark.parametrize("generation", [8, 9, 10, 12])
+def test_fa4s_own_checks_admit_our_block_lists(generation):
+    real_packages.run_on_a_fake_gpu(Path(__file__).with_name("fa4_block_lists.py"), generation)

@@ -13,11 +13,14 @@ from cases import (
     INSTRUCTION_SETS,
     LENGTHS,
     assert_accurate,
+    assert_accurate_gradients,
     assert_accurate_with_dropout,
     assert_paged_as_dense,
     engine,
     in_pages,
+    lengths_for_blocks,
     random_case,
+    with_blocks,
     with_dropout,
 )
 
@@ -71,7 +74,7 @@ def spoiled(rng, case):
     if case.offsets:
         arguments["cu_seqlens_q"], arguments["cu_seqlens_k"] = map(torch.tensor, case.offsets)
     function = hotshoe.varlen_attention if case.offsets else hotshoe.attention
-    more = ("max_seqlen_q", "max_seqlen_k") if case.offsets else ("key_mask", "mask")
+    more = ("max_seqlen_q", "max_seqlen_k") if case.offsets else ("key_mask", "mask", "block_mask")
     if rng.random() < 0.25:
         tensors, options = in_pages(case, rng.random())
         arguments = dict(zip(PAGED, tensors, strict=True), **options)
@@ -100,6 +103,8 @@ def test_every_call_is_right_or_refused_with_our_own_error(calls):
     for seed in range(calls // 4):
         rng = random.Random(seed)
         case = random_case(seed, rng.choice(DTYPES), short_lengths)
+        if seed % 4 == 0:
+            with_blocks(case, seed)
         assert_accurate(case, INSTRUCTION_SETS)
 
         call, arguments = spoiled(rng, case)
@@ -127,3 +132,17 @@ def test_so_is_every_call_with_dropout_or_pages(calls):
         assert_paged_as_dense(random_case(seed, dtype, short_lengths), seed, INSTRUCTION_SETS)
         case = with_dropout(random_case(seed, torch.float32, short_lengths), seed)
         assert_accurate_with_dropout(case, INSTRUCTION_SETS)
+
+
+@pytest.mark.parametrize("calls", [30, pytest.param(2_000, marks=pytest.mark.slow)])
+def test_so_is_every_call_with_blocks(calls):
+    for seed in range(5000, 5000 + calls):
+        dtype = random.Random(seed).choice(DTYPES)
+        case = with_blocks(random_case(seed, dtype, lengths_for_blocks), seed)
+        if case.offsets:
+            continue
+        if seed % 5 == 0 and dtype == torch.float32:
+            assert_accurate_with_dropout(with_dropout(case, seed), INSTRUCTION_SETS)
+        else:
+            assert_accurate(case, INSTRUCTION_SETS)
+            assert_accurate_gradients(case, INSTRUCTION_SETS)

@@ -15,6 +15,7 @@ from hotshoe.core.errors import InputError
 Size = tuple[int, int]  # the queries and the keys of one block
 _AXES = "(batch, heads, query blocks, key blocks)"
 _LARGEST = 2**31 - 1  # no sequence is longer, so a larger block means the same
+_MOST_DERIVED = 8  # for one map. A map fits many lengths, as in decoding
 _Derived = TypeVar("_Derived")
 
 # What providers have derived from each tensor that a `Blocks` owns. The tensor is the key, since
@@ -47,10 +48,12 @@ class BlockMap(NamedTuple):
         if kept is None:
             return make()
         key = key, modes.stream_of(self.visible)
-        if key not in kept:
+        if (found := kept.get(key)) is None:
+            if len(kept) >= _MOST_DERIVED:
+                kept.clear()
             with modes.without_dispatch_modes(), torch.inference_mode(False):
-                kept[key] = make()
-        return kept[key]  # type: ignore[no-any-return]
+                found = kept[key] = make()
+        return found  # type: ignore[no-any-return]
 
 
 class Blocks:
@@ -122,7 +125,7 @@ def _owned(visible: Tensor, device: torch.device) -> Tensor:
     once = visible[tuple(slice(1 if step == 0 else None) for step in visible.stride()[:2])]
     with torch.inference_mode(False):
         copy = once.to(device, memory_format=torch.contiguous_format, copy=True)
-        copy = copy.expand(visible.shape)
+        copy = copy if copy.shape == visible.shape else copy.expand(visible.shape)
     _derived[copy] = {}
     return copy
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hotshoe.api import Result
+from hotshoe.core.blocks import Blocks
 from hotshoe.core.errors import InputError
 from hotshoe.core.offsets import Boundaries
 from hotshoe.core.validation import Window, check_tensor, checked_integer, shown
@@ -40,6 +41,7 @@ def ring_attention(
     deterministic: bool = False,
     dropout_p: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    block_mask: Blocks | None = None,
     backend: Backend | None = None,
 ) -> Result:
     """Compute this rank's shard of `attention` by passing keys and values between the ranks.
@@ -54,7 +56,7 @@ def ring_attention(
         checked_sharded_call, q, k, v, layout, replicated, cu_seqlens_q, cu_seqlens_k,
         key_mask=key_mask, causal=causal, softmax_scale=softmax_scale, window_size=window_size,
         softcap=softcap, sinks=sinks, return_lse=return_lse, deterministic=deterministic,
-        dropout_p=dropout_p, alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p, alibi_slopes=alibi_slopes, block_mask=block_mask,
     )  # fmt: skip
     return attend(check, group, backend, as_ring=True)
 
@@ -79,6 +81,7 @@ def ulysses_attention(
     deterministic: bool = False,
     dropout_p: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    block_mask: Blocks | None = None,
     backend: Backend | None = None,
 ) -> Result:
     """Compute this rank's shard of `attention` by giving each rank all tokens of some heads.
@@ -90,7 +93,7 @@ def ulysses_attention(
         checked_sharded_call, q, k, v, layout, replicated, cu_seqlens_q, cu_seqlens_k,
         key_mask=key_mask, causal=causal, softmax_scale=softmax_scale, window_size=window_size,
         softcap=softcap, sinks=sinks, return_lse=return_lse, deterministic=deterministic,
-        dropout_p=dropout_p, alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p, alibi_slopes=alibi_slopes, block_mask=block_mask,
     )  # fmt: skip
     return attend(check, group, backend, as_ring=False)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hotshoe.core.call import Call, checked_call
-from hotshoe.core.errors import InputError
+from hotshoe.core.errors import InputError, Reason, UnsupportedError
 from hotshoe.core.offsets import Boundaries, Offsets
 from hotshoe.core.options import OPTIONS
 from hotshoe.core.validation import checked_integer, shown
@@ -57,6 +57,10 @@ def checked_sharded_call(
     check_layout(layout)
     for name, tensor in dict(q=q, k=k, v=v, **options).items():
         refuse_dtensor(name, tensor)
+    if options.get("block_mask") is not None:  # here, since it could not fit a shard's lengths
+        fix = "leave it out, or run the call on one rank"
+        reason = Reason("unsupported-block-mask", "block_mask cannot be split across ranks", fix)
+        raise UnsupportedError("hotshoe cannot distribute this call", [reason])
     cu_seqlens = None
     if cu_seqlens_q is not None:
         if options["key_mask"] is not None:

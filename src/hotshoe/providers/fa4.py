@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hotshoe.core.blocks import Size
 from hotshoe.core.capabilities import Capabilities, not_with, unsupported
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.core.host import Host
@@ -27,10 +28,10 @@ def dialect_of(version: str | None) -> Dialect:
             dtypes=HALVES,
             features=features(
                 "packed gqa causal window softcap key_mask lse deterministic gradients "
-                "value_dim sinks sink_gradients paged"
+                "value_dim sinks sink_gradients paged block_mask"
             ),
             max_head_dim=256,
-            rules=(functools.partial(_by_generation, version),),
+            rules=(functools.partial(_by_generation, version), _block_limits),
             nvidia=("8.x", "9.x", "10.x", "11.x", "12.x"),
             rocm=False,
             head_dim_step=8,
@@ -40,7 +41,10 @@ def dialect_of(version: str | None) -> Dialect:
         zeroes_empty_rows=True,
         splits_keys=lambda host: host.capability is not None and host.capability[0] in (10, 11),
         splits_when_asked=True,
+        tile=_tile,
     )
+    if loading.is_older(version, "4.0.0b43"):  # `_tile` has the limits of this release
+        dialect = dialect.without("block_mask")
     if loading.is_older(version, "4.0.0b26"):
         dialect = dialect.without("sink_gradients").with_limits(sink_dtypes=("bfloat16",))
     if loading.is_older(version, "4.0.0b9"):  # its backward pass ignores softcap
@@ -77,6 +81,39 @@ def _by_generation(version: str | None, request: Request, host: Host) -> Iterato
         yield unsupported("paged", request, f"with a block_table {here} before 4.0.0b43")
     if major == 12 and request.gradients and request.deterministic:
         yield unsupported("deterministic", request, f"with gradients {here}")
+
+
+def _tile(request: Request, host: Host) -> Size:
+    """The queries and keys for each entry of its block lists, which must match its kernels."""
+    major = host.capability[0] if host.capability else 9
+    if major in (10, 11):  # for this head size, its backward pass takes two tiles of keys at once
+        return 256, 256 if request.gradients and request.head_dim == 192 else 128
+    query_block, key_block = request.block_mask
+    has_wide_tiles = major == 9 and max(request.head_dim, request.value_dim) <= 128
+    return (
+        64 if query_block % 128 else 128,
+        64 if key_block % 128 or not has_wide_tiles else 128,
+    )
+
+
+def _block_limits(request: Request, host: Host) -> Iterator[Reason]:
+    if not request.block_mask or host.capability is None:
+        return
+    major, minor = host.capability
+    here, tile = f"on compute capability {major}.{minor}", _tile(request, host)
+    if any(size % side for size, side in zip(request.block_mask, tile, strict=True)):
+        message = (
+            f"the blocks have size {request.block_mask}, "
+            f"and {here} this provider takes multiples of {tile}"
+        )
+        fix = "use blocks of such a size, or name torch-flex, which takes any"
+        yield Reason("unsupported-block-size", message, fix)
+    if major in (8, 12) and request.gradients:
+        yield unsupported("block_mask", request, f"with gradients {here}")
+    # Packing would move the keys out of their blocks. Its backward functions get no lists.
+    yield from not_with("block_mask", "key_mask", "external_backward")(request, host)
+    if request.gradients and request.deterministic:
+        yield unsupported("deterministic", request, "with gradients of a block_mask")
 
 
 def _dense_softcap_backward(request: Request, host: Host) -> Iterator[Reason]:

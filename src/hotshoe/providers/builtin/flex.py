@@ -7,13 +7,14 @@ import shutil
 import types
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotshoe import _torch
 from hotshoe.core import visibility
+from hotshoe.core.blocks import Size
 from hotshoe.core.call import Call, Forward, Result
 from hotshoe.core.capabilities import Capabilities, not_with, unsupported
 from hotshoe.core.errors import Reason
@@ -22,14 +23,30 @@ from hotshoe.core.modes import without_autocast
 from hotshoe.core.options import ANOTHER_PROVIDER, features
 from hotshoe.core.padding import Spans
 from hotshoe.core.request import Hints, Request
-from hotshoe.providers import foreign
+from hotshoe.providers import block_lists, foreign
 from hotshoe.providers.base import Provider
+from hotshoe.providers.block_lists import Lists
 from hotshoe.providers.builtin.masked import bfloat16_from_ampere, reads_hidden_scores
 from hotshoe.providers.builtin.sdpa import SdpaKernel
 from hotshoe.providers.flash.dialect import HALVES
 
 _RECOMPILATIONS = 64  # torch specialises on lengths of 1, on short queries and on whole blocks
 _serial_numbers = itertools.count()
+_TILE = 128  # every GPU kernel's tiles divide this
+# `BlockMask`'s names for the fields of `Lists`, by query and then by key.
+_LIST_NAMES = (
+    ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"),
+    ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"),
+)
+
+
+class _Sparsity(NamedTuple):
+    """A block mask, twice. Compiled kernels follow the lists, and uncompiled flex only the map."""
+
+    visible: Tensor
+    size: Size
+    tile: Size
+    lists: tuple[Lists, Lists | None]
 
 
 def _by_device(request: Request, host: Host) -> Iterator[Reason]:
@@ -60,7 +77,7 @@ CAPABILITIES = Capabilities(
     features=features(
         "packed gqa value_dim causal window softcap sinks key_mask bool_mask "
         "float_mask nonpositive_scale lse deterministic gradients sink_gradients "
-        "mask_gradients"
+        "mask_gradients block_mask"
     ),
     max_head_dim=256,
     # A mask's gradient is summed with atomic additions.
@@ -92,14 +109,13 @@ class FlexKernel(foreign.ForeignKernel):
             mask = None if mask is None else mask.detach()
         with_lse = call.return_lse or call.sinks is not None
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        first, last, key_mask, mask = _tables(call._replace(mask=mask))
+        *tables, blocks = _tables(call._replace(mask=mask))
+        sparsity = None if blocks is None else _sparsity(call, blocks)
         run: Callable[..., Result] = _flex
         if not torch.compiler.is_dynamo_compiling():
             run = _compiled_for(call.request(), torch.get_num_threads())
         with without_autocast(q):
-            out, lse = run(
-                q, k, v, first, last, key_mask, mask, call.scale(), call.softcap, with_lse
-            )
+            out, lse = run(q, k, v, *tables, sparsity, call.scale(), call.softcap, with_lse)
         if call.sinks is not None and lse is not None:
             out, lse = _with_sinks(out, lse, call.sinks)
         out, lse = out.transpose(1, 2).contiguous(), lse if call.return_lse else None
@@ -109,20 +125,29 @@ class FlexKernel(foreign.ForeignKernel):
 
 
 def _tables(call: Call) -> list[Tensor | None]:
-    """What the mask functions look up: `_key_range`, `key_mask`, and `mask` at its full size."""
+    """What the mask functions look up: `_key_range`, `key_mask`, `mask` and the block map."""
     batch = call.q.shape[0] if call.packing is None else 1
     queries, heads, keys = call.q.shape[-3], call.q.shape[-2], call.k.shape[-3]
     tables = [*_key_range(call), call.key_mask, call.mask]
+    blocks, size = call.block_mask or (None, (1, 1))
     if not call.q.is_cpu or torch.compiler.is_dynamo_compiling():
         mask = None if call.mask is None else call.mask.expand(batch, heads, queries, keys)
-        return [*tables[:3], mask]
+        if blocks is not None:
+            blocks = (_in_memory(blocks) if call.q.is_cpu else blocks).expand(batch, heads, -1, -1)
+        return [*tables[:3], mask, blocks]
     # Inductor's CPU template can garble the name of a table's symbolic size, and then fails to
     # compile. So these sizes are constants, and are rounded up to spare recompilations.
     batch, queries, keys = _rounded(batch, 4), _rounded(queries, 256), _rounded(keys, 256)
-    shapes = (queries,), (queries,), (batch, keys), (batch, heads, queries, keys)
-    return [
-        it if it is None else _static(it, shape) for it, shape in zip(tables, shapes, strict=True)
-    ]
+    shapes = [(queries,), (queries,), (batch, keys), (batch, heads, queries, keys)]
+    shapes.append((batch, heads, -(-queries // size[0]), -(-keys // size[1])))
+    both = zip([*tables, blocks], shapes, strict=True)
+    return [it if it is None else _static(it, shape) for it, shape in both]
+
+
+def _sparsity(call: Call, visible: Tensor) -> _Sparsity:
+    size = call.block_mask.size
+    rows, columns = (_TILE // 2 if call.q.is_cpu and side % _TILE else _TILE for side in size)
+    return _Sparsity(visible, size, (rows, columns), block_lists.lists(call, (rows, columns)))
 
 
 def _rounded(size: int, least: int) -> int:
@@ -169,6 +194,7 @@ def _flex(
     last: Tensor | None,
     key_mask: Tensor | None,
     mask: Tensor | None,
+    sparsity: _Sparsity | None,
     scale: float,
     softcap: float,
     with_lse: bool,
@@ -184,6 +210,8 @@ def _flex(
             seen = (j >= first[i]) & (j <= last[i])
         if key_mask is not None:
             seen = seen & key_mask[b, j]
+        if sparsity is not None:
+            seen = seen & sparsity.visible[b, h, i // sparsity.size[0], j // sparsity.size[1]]
         return seen if allowed is None else seen & allowed[b, h, i, j]
 
     def scored(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -194,7 +222,13 @@ def _flex(
         return score if bias is None else score + bias[b, h, i, j]
 
     blocks = None
-    if first is not None or key_mask is not None or allowed is not None:
+    if sparsity is not None:
+        lists: dict[str, Any] = {}
+        for names, tensors in zip(_LIST_NAMES, sparsity.lists, strict=True):
+            lists.update(zip(names, (None,) * 4 if tensors is None else tensors, strict=True))
+        lengths = q.shape[2], k.shape[2]
+        blocks = flex.BlockMask(lengths, **lists, BLOCK_SIZE=sparsity.tile, mask_mod=visible)
+    elif first is not None or key_mask is not None or allowed is not None:
         batch = q.shape[0] if key_mask is not None or allowed is not None else None
         heads = None if allowed is None else q.shape[1]
         blocks = flex.create_block_mask(visible, batch, heads, q.shape[2], k.shape[2], q.device)

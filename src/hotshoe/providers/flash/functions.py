@@ -18,6 +18,7 @@ from hotshoe.providers.loading import unavailable
 _SINKS = ("sinks", "s_aux", "learnable_sink", "sink_ptr")
 _SOFTCAP = ("softcap", "logits_soft_cap")
 _TABLES = ("block_table", "page_table")
+BLOCK_LISTS = ("block_sparse_tensors", "block_sparse_tensors_bwd")
 # `return_attn_probs` is last: beside another flag it does nothing, or returns something else.
 _LSE = ("return_lse", "return_softmax_lse", "return_attn_probs")
 # Arguments that hotshoe never uses, and that some releases demand.
@@ -75,6 +76,10 @@ class Function:
             next((name for name in spellings if name in defaults), None)
             for spellings in (_SINKS, _SOFTCAP, _LSE, _TABLES)
         )
+        self.lists_class = None  # the class of its `BLOCK_LISTS`, if it takes both
+        if defaults.keys() >= {*BLOCK_LISTS}:
+            home = getattr(inspect.unwrap(function), "__globals__", {})
+            self.lists_class = home.get("BlockSparseTensorsTorch")
         window = defaults.get("window_size")
         window = tuple(window) if isinstance(window, (tuple, list)) else NO_WINDOW
         # In FlashAttention 4, whose default is (None, None), -1 can be a literal offset.
@@ -106,6 +111,7 @@ class Function:
             "sinks": self.sinks,
             "dropout": self.takes_dropout,
             "alibi": self.takes_slopes,
+            "block_mask": self.lists_class,
         }
         return frozenset(feature for feature, found in offered.items() if not found)
 
