@@ -90,8 +90,8 @@ KNOWN = {
     "an extension": ("import flash_attn_3_cuda", "not-offered", "flash_attn_3_cuda", "--only fa2"),
     "FA4": ("import flash_attn.cute", "not-installed", "FlashAttention 4", "2 or 3"),
     "fp8": (
-        "q = q.to(torch.float8_e4m3fn)\nfa3.flash_attn_func(q, q, q)",
-        *("unsupported-fp8", "float8_e4m3fn", "bfloat16"),
+        "k = q.to(torch.float8_e4m3fn)\nfa3.flash_attn_func(q, k, k)",
+        *("unsupported-fp8", "beside fp8 inputs", "bfloat16"),
     ),
 }
 

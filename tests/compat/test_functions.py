@@ -310,25 +310,9 @@ def test_empty_inputs():
 
 def test_what_cannot_be_honoured_raises():
     q, k, v = tensors()
-    fp8 = q.to(torch.float8_e4m3fn), k.to(torch.float8_e5m2), v.to(torch.float8_e5m2)
-    for code, call in [
-        ("fp8", lambda: fa3.flash_attn_func(*fp8)),
-        ("fp8", lambda: fa3.flash_attn_varlen_func(*fp8, None, None, None, None)),
-        ("fp8", lambda: fa3.flash_attn_with_kvcache(q, *fp8[1:])),
-        ("fp8", lambda: fa3.flash_attn_qkvpacked_func(fp8[0], num_heads_q=2)),
-        ("fp8", lambda: fa3._flash_attn_forward(*fp8)),
-        (
-            "dropout",
-            lambda: fa2._flash_attn_forward(q, k, v, 0.1, 1, False, -1, -1, 0, None, False),
-        ),
-        ("fp8", lambda: fa3.flash_attn_func(q, k, v, k_descale=torch.ones(2, 2))),
-        ("fp8", lambda: fa3.flash_attn_with_kvcache(q, k, v, q_descale=torch.ones(2, 2))),
-    ]:
-        with pytest.raises(
-            hotshoe.UnsupportedError, match=f"has no {code}|{code}_p is 0.1"
-        ) as caught:
-            call()
-        assert codes(caught) == {f"unsupported-{code}"}
+    with pytest.raises(hotshoe.UnsupportedError, match=r"dropout_p is 0\.1") as caught:
+        fa2._flash_attn_forward(q, k, v, 0.1, 1, False, -1, -1, 0, None, False)
+    assert codes(caught) == {"unsupported-dropout"}
 
 
 @pytest.mark.parametrize(

@@ -21,15 +21,6 @@ def refuse_dropout(dropout_p: float) -> None:
         refuse("unsupported-dropout", message, "call flash_attn_func or flash_attn_varlen_func")
 
 
-def refuse_fp8(inputs: Sequence[object], descales: Sequence[Tensor | None]) -> None:
-    dtypes = [it.dtype for it in inputs if isinstance(it, Tensor) and it.is_floating_point()]
-    given = [f"{it} inputs" for it in dtypes if it.itemsize == 1][:1]
-    given += [f"{side}_descale" for side, it in zip("qkv", descales, strict=True) if it is not None]
-    if given:
-        fix = "cast q, k and v to bfloat16, and multiply any descales into them"
-        refuse("unsupported-fp8", f"the call has {', '.join(given)}, and hotshoe has no fp8", fix)
-
-
 def refuse_tracing() -> None:
     """Stop `torch.jit.trace` in code that reads lengths on the host."""
     if torch.jit.is_tracing():

@@ -32,9 +32,11 @@ class Options:
         alibi_slopes: Tensor | None = None,
         attention_chunk: int = 0,
         has_qv: bool = False,  # If so, each head of q ends with `qv`, which is scored against v.
+        is_fp8: bool = False,  # If so, k and v are widened to q's dtype where they are read.
         **native: Any,
     ) -> None:
         self.alibi_slopes, self.attention_chunk, self.has_qv = alibi_slopes, attention_chunk, has_qv
+        self.is_fp8 = is_fp8
         self.native = {name: bool(it) if name in _FLAGS else it for name, it in native.items()}
         self.native["window_size"] = as_pair(native.get("window_size"))
 
@@ -47,8 +49,10 @@ class Options:
         slopes = None if number is None else self.alibi_slopes
         if slopes is not None and slopes.ndim == 2:
             slopes = slopes[number]
-        chunk, has_qv = self.attention_chunk, self.has_qv
-        return Options(alibi_slopes=slopes, attention_chunk=chunk, has_qv=has_qv, **self.native)
+        return Options(
+            alibi_slopes=slopes, attention_chunk=self.attention_chunk, has_qv=self.has_qv,
+            is_fp8=self.is_fp8, **self.native,
+        )  # fmt: skip
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, pack: Pack | None = None) -> Result:
@@ -110,6 +114,8 @@ def unmasked_call(
     if options.has_qv or pack is not None:
         check_tensor("k", k)
         check_tensor("v", v)
+    if options.is_fp8:
+        k, v = k.to(q.dtype), v.to(q.dtype)
     if options.has_qv and k.shape[:-1] == v.shape[:-1]:
         k = torch.cat([k, v], -1)
     if pack is not None:

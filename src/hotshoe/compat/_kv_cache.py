@@ -214,6 +214,8 @@ def _paged_call(
     size = cache.k.shape[1]
     if cache.table is None or options.has_qv or options.attention_chunk or not entries or not size:
         return None
+    if options.is_fp8:  # only the pages in use are widened
+        return None
     leftpad = _per_sequence("cache_leftpad", cache.leftpad, len(entries))
     firsts = [it.start // size for it in entries]  # a window hides the keys before `start`
     if any(pad > first * size for pad, first in zip(leftpad, firsts, strict=False)):

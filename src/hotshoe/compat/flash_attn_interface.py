@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.compat import _calls, _kv_cache, _older_fa3
-from hotshoe.compat._arguments import check_shape, checked_pack, refuse_fp8, split_qkv
+from hotshoe.compat import _calls, _fp8, _kv_cache, _older_fa3
+from hotshoe.compat._arguments import check_shape, checked_pack, split_qkv
 from hotshoe.compat._calls import Options
 from hotshoe.compat._kv_cache import Cache, NewTokens
 from hotshoe.core.errors import InputError
@@ -48,13 +48,14 @@ def flash_attn_func(
     _older_fa3.check_order(
         causal, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale
     )
-    refuse_fp8((q, k, v, qv), (q_descale, k_descale, v_descale))
+    wide = _fp8.Widening((q, k, v), (q_descale, k_descale, v_descale), qv=qv)
     options = Options(
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        attention_chunk=attention_chunk, has_qv=qv is not None,
+        attention_chunk=attention_chunk, has_qv=qv is not None, is_fp8=wide.is_needed,
         deterministic=deterministic, return_lse=return_attn_probs,
     )  # fmt: skip
-    out, lse = _calls.attend(_with_qv(q, qv, v), k, v, options)
+    out, lse = _calls.attend(_with_qv(wide.q, qv, v), k, v, options)
+    out = wide.finished(out)
     return _older_fa3.noted(out) if lse is None else (out, lse)
 
 
@@ -92,15 +93,16 @@ def flash_attn_varlen_func(
     Only each sequence's first `seqused` tokens count. A q or k without offsets is a padded batch.
     """
     _older_fa3.check_order(causal, seqused_q=seqused_q, seqused_k=seqused_k, qv=qv)
-    refuse_fp8((q, k, v, qv), (q_descale, k_descale, v_descale))
+    wide = _fp8.Widening((q, k, v), (q_descale, k_descale, v_descale), cu_seqlens_q, qv=qv)
     options = Options(
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        attention_chunk=attention_chunk, has_qv=qv is not None,
+        attention_chunk=attention_chunk, has_qv=qv is not None, is_fp8=wide.is_needed,
         deterministic=deterministic, return_lse=return_attn_probs,
     )  # fmt: skip
     offsets = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     pack = checked_pack(q, k, *offsets, seqused_q=seqused_q, seqused_k=seqused_k)
-    out, lse = _calls.attend(_with_qv(q, qv, v), k, v, options, pack)
+    out, lse = _calls.attend(_with_qv(wide.q, qv, v), k, v, options, pack)
+    out = wide.finished(out)
     return _older_fa3.noted(out) if lse is None else (out, lse)
 
 
@@ -123,10 +125,14 @@ def flash_attn_with_kvcache(
     backward pass.
     """
     _older_fa3.check_order(causal, qv=qv, v_descale=v_descale)
-    refuse_fp8((q, k_cache, v_cache, k, v, qv), (q_descale, k_descale, v_descale))
+    descales = q_descale, k_descale, v_descale
+    wide = _fp8.Widening(
+        (q, k_cache, v_cache), descales, cu_seqlens_q, qv=qv, rotary_cos=rotary_cos
+    )
     options = Options(
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        attention_chunk=attention_chunk, has_qv=qv is not None, return_lse=return_softmax_lse,
+        attention_chunk=attention_chunk, has_qv=qv is not None, is_fp8=wide.is_needed,
+        return_lse=return_softmax_lse,
     )  # fmt: skip
     cache = Cache(
         k_cache, v_cache, lengths=cache_seqlens, rows=cache_batch_idx, leftpad=cache_leftpad,
@@ -137,7 +143,9 @@ def flash_attn_with_kvcache(
         interleaved=rotary_interleaved, rotary_seqlens=rotary_seqlens,
     )  # fmt: skip
     with torch.no_grad():
-        out, lse = _kv_cache.attend(_with_qv(q, qv, v_cache), cache, options, new, cu_seqlens_q)
+        q = _with_qv(wide.q, qv, v_cache)
+        out, lse = _kv_cache.attend(q, cache, options, new, cu_seqlens_q)
+        out = wide.finished(out)
     return out if lse is None else _with_accumulators(out, lse)
 
 
@@ -191,13 +199,14 @@ def _flash_attn_forward(
 ) -> _Forward:  # fmt: skip
     """Run a dense, packed or cached call, and return `out`, `lse` and two empty tensors."""
     _older_fa3.check_order(causal, window_size_left, k_new=k_new, v_descale=v_descale)
-    refuse_fp8((q, k, v, k_new, v_new, qv), (q_descale, k_descale, v_descale))
+    descales = q_descale, k_descale, v_descale
+    wide = _fp8.Widening((q, k, v), descales, cu_seqlens_q, qv=qv, rotary_cos=rotary_cos)
     options = Options(
         softmax_scale=softmax_scale, causal=causal, softcap=softcap,
         window_size=(window_size_left, window_size_right), return_lse=True,
-        attention_chunk=attention_chunk, has_qv=qv is not None,
+        attention_chunk=attention_chunk, has_qv=qv is not None, is_fp8=wide.is_needed,
     )  # fmt: skip
-    q = _with_qv(q, qv, v)
+    q = _with_qv(wide.q, qv, v)
     if out_ is not None:
         check_shape("out_", out_, (*q.shape[:-1], v.shape[-1]), q.device)
     if _any_given(k_new, v_new, page_table, kv_batch_idx, rotary_cos, rotary_sin):
@@ -220,6 +229,7 @@ def _flash_attn_forward(
             )
         out, lse = _calls.attend(q, k, v, options, pack)
     assert lse is not None
+    out = wide.finished(out)
     return _with_accumulators(out if out_ is None else out_.copy_(out), lse)
 
 
@@ -235,7 +245,8 @@ def _flash_attn_backward(
 ) -> Tensor:  # fmt: skip
     """Fill `dq`, `dk` and `dv`, and return each row's `sum(out * dout)`."""
     _older_fa3.check_order(is_causal, window_size_left, sequed_q=sequed_q, dq=dq, dv=dv)
-    refuse_fp8((q, k, v), (None, None, None))
+    if any(map(_fp8.is_fp8, (q, k, v))):
+        _fp8.refuse_beside_fp8("this is a backward pass in fp8")
     options = Options(
         softmax_scale=softmax_scale, causal=is_causal, softcap=softcap,
         window_size=(window_size_left, window_size_right), deterministic=deterministic,

@@ -136,7 +136,7 @@ class Kernel(ABC):
         return None if error is None or self.why_exact(request, queries, keys) else error
 
     def length_reasons(self, request: Request, hints: Hints) -> tuple[Reason, ...]:
-        """Refusals for the call's lengths. `forward` must raise them too: hints can fail to tell."""
+        """Refusals for the call's lengths. `forward` raises them too, since hints can miss them."""
         return ()
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from operator import index
 from typing import Any
 
 import torch
@@ -150,6 +151,18 @@ def _is_served_well(backend: str, external_backward: bool, *fields: Any) -> bool
     if external_backward:
         request = request._replace(gradients=True, external_backward=True)
     return has_a_provider(backend, request)
+
+
+def takes_float32(q: Tensor, v: Tensor) -> bool:
+    """Whether the provider that would serve these shapes in bfloat16 takes them in float32 too."""
+    sizes = (index(it) for it in (q.shape[-2], v.shape[-2], q.shape[-1], v.shape[-1]))
+    return _takes_float32(_in_force(), str(q.device), *sizes)
+
+
+@_torch.constant
+def _takes_float32(backend: str, device: str, *sizes: int) -> bool:
+    provider = provider_for(backend, Request(device, "bfloat16", *sizes))
+    return provider is not None and has_a_provider(provider, Request(device, "float32", *sizes))
 
 
 def cost_of_mask(call: Call, backend: str | None) -> tuple[bool, bool]:
