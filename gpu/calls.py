@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 import hotshoe
-from hotshoe.conformance.cases import Lengths
+from hotshoe.conformance.cases import Lengths, several_blocks
 from hotshoe.conformance.matrix import Case, judge
 from hotshoe.core.call import Call
 from hotshoe.core.causes import error_line
 from hotshoe.core.devices import synchronize
-from hotshoe.core.errors import RefusalError
+from hotshoe.core.errors import Reason, RefusalError
 from hotshoe.core.layout import Packing
+from hotshoe.core.request import Hints, Request
 from hotshoe.providers import reference
 from hotshoe.providers.base import Kernel, Provider
+from hotshoe.providers.registry import PROVIDERS
 from hotshoe.verify.results import Finding
 from hotshoe.verify.runner import finding_of
 
@@ -31,6 +33,8 @@ _PAGED = dict(_GQA, paged=True, page_size=256, causal=True)
 _UNEQUAL = Lengths((700, 1, 333, 64), (1100, 257, 333, 40))
 _SQUARE = Lengths((300,), (300,))
 _DECODING = Lengths((1,), (2100,))
+_BLOCKS = dict(_GQA, block_mask=(256, 128))
+_IN_BLOCKS = several_blocks((256, 128))
 _PAGED_DECODING = Lengths((1, 1, 1), (2100, 7, 256))
 
 
@@ -53,6 +57,7 @@ COMPILED = _cases(
     dropout=(dict(_GQA, causal=True, gradients=True, dropout_p=0.125), _SQUARE),
     ALiBi=(dict(_GQA, causal=True, alibi_slopes=True), _SQUARE),
     pages=(_PAGED, _PAGED_DECODING),
+    blocks=(dict(_BLOCKS, gradients=True), _IN_BLOCKS),
 )
 CAPTURED = _cases(
     causal=(dict(_GQA, causal=True), _SQUARE),
@@ -60,6 +65,7 @@ CAPTURED = _cases(
     packed_with_LSE=(dict(_PACK, causal=True), _UNEQUAL),
     packed_float32=(dict(_PACK, dtype="float32"), _UNEQUAL),
     pages=(_PAGED, _PAGED_DECODING),
+    blocks=(_BLOCKS, _IN_BLOCKS),
 )
 
 
@@ -142,11 +148,25 @@ class _PublicCall(Kernel):
 
     def __init__(self, backend: str, mode: Mode) -> None:
         self._backend, self._mode = backend, mode
+        self._approximate: Kernel | None = None
+        if backend in PROVIDERS and PROVIDERS[backend].capabilities.error is not None:
+            self._approximate = PROVIDERS[backend].load()
+            self.capabilities = replace(
+                self.capabilities, error=self._approximate.capabilities.error
+            )
+
+    def why_exact(self, request: Request, queries: int, keys: int) -> str | None:
+        return self._approximate.why_exact(request, queries, keys) if self._approximate else None
+
+    def length_reasons(self, request: Request, hints: Hints) -> tuple[Reason, ...]:
+        return self._approximate.length_reasons(request, hints) if self._approximate else ()
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor | None]:
         given = call.request().options
         options = {name: value for name, value in call.options().items() if name in given}
         options["backend"] = self._backend
+        if call.block_mask is not None:
+            options["block_mask"] = hotshoe.Blocks(*call.block_mask)
         function: Callable[..., Any] = hotshoe.attention
         if call.packing is not None:
             function = hotshoe.paged_attention if call.is_paged() else hotshoe.varlen_attention

@@ -26,12 +26,16 @@ _FOR_ACCELERATORS = (
     "64,32/8,1x2048,128,pages=16",
     "64,32/8,1x2048,128,pages=256",
     "prefill,alibi",
+    *(f"1,12,32768,128,blocks={size}" for size in (64, 128, 256)),
 )
-_BACKWARD_FOR_ACCELERATORS = ("1,24,4608,128", "1,32/8,8192,128,causal", "vit,dropout=0.125")
+_BACKWARD_FOR_ACCELERATORS = (
+    *("1,24,4608,128", "1,32/8,8192,128,causal", "vit,dropout=0.125"),
+    "1,12,32768,128,blocks=256",
+)
 # A rehearsal takes the same paths on shapes that a CPU can finish.
 _PAGED = "2,8/2,1x512,128,alibi,pages=256"
 _FOR_CPUS = ("1,4,256,128", "1,8/2,1x2048,128", "short-raw-pack", "short-padded", _PAGED)
-_BACKWARD_FOR_CPUS = ("1,4/2,256,128,causal", "1,4,256,64,dropout=0.125")
+_BACKWARD_FOR_CPUS = ("1,4/2,256,128,causal", "1,4,256,64,dropout=0.125", "1,2,512,64,blocks=64")
 
 
 _STEPS = {f"Llama, padded {kind}": kind for kind in ("decoding", "prefill", "training")}

@@ -248,6 +248,37 @@ def test_a_feature_is_timed_beside_the_same_call_without_it(bench, extra, option
     assert {option in it.options for it in log.receipts if it.provider == "cpu"} == {False, True}
 
 
+def test_an_eighth_of_the_blocks_is_visible_and_counts_as_work():
+    shape = parse_shape("2,4/2,64x128,8,blocks=8")
+    inputs = shape.inputs(torch.float32)
+    visible = inputs.options["block_mask"].visible
+    assert (visible.shape, visible.sum(-1).unique().tolist()) == ((2, 4, 8, 16), [2])
+    assert len(visible.flatten(0, 2).unique(dim=0)) > 32
+    pairs = by_oracle(inputs, inputs.q * 0)[1].exp().sum()
+    assert shape.operations == 4 * 8 * round(pairs.item()) == shape.plain.operations / 8
+    assert parse_shape("blocks-128-32k").description == "1,2/2,32768x32768,128,blocks=128"
+
+
+@pytest.mark.parametrize("extra", [pytest.param([], marks=pytest.mark.slow), ["--backward"]])
+def test_blocks_are_timed_beside_the_dense_call_and_flex(bench, monkeypatch, extra):
+    monkeypatch.setattr(contest, "PEERS", PEERS[:1])
+    monkeypatch.setattr(contest, "_CHECKED_QUERIES", 40)
+    with hotshoe.record() as log:
+        code, out, _ = bench("--shape", "1,4/2,300,16,blocks=32", "--dtype=fp32", "--json", *extra)
+    (result,) = json.loads(out)["results"]
+    assert (code, result["peers"][0]["problem"]) == (0, None)
+    assert min(result["providers"][0][it] for it in ("seconds", "plain_seconds")) > 0
+    assert result["flex"] is None if extra else result["flex"]["seconds"] > 0
+    ran = {it.options.get("block_mask") for it in log.receipts if it.provider == "cpu"}
+    assert ran == {None, (32, 32)}
+
+
+@pytest.mark.parametrize("shape", ["prefill,blocks=64", "packed,blocks=8", "1,1,99999,8,blocks=1"])
+def test_blocks_are_refused_where_they_cannot_be_timed(bench, shape):
+    code, _, error = bench("--shape", shape)
+    assert (code, "blocks" in error) == (2, True)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 import hotshoe
+from hotshoe import _torch
 from hotshoe.bench import machine
+from hotshoe.bench.flex import FLEX, flex_peer
 from hotshoe.bench.measuring import best_times
 from hotshoe.bench.peers import PEERS, Arrangement, Peer, arrangements
 from hotshoe.bench.shapes import Inputs, Shape
@@ -17,11 +19,13 @@ from hotshoe.conformance.comparison import TOLERANCES
 from hotshoe.core.call import DTYPE_NAMES
 from hotshoe.core.causes import error_line
 from hotshoe.core.errors import ConformanceError, InputError, RefusalError
+from hotshoe.selection import dispatch
 from hotshoe.selection.dispatch import choice_for
 from hotshoe.selection.repeats import spans_of
 from hotshoe.verify.results import Finding, Status
 
 _TRAINING_WORK = 3.5  # five products in the backward pass, beside the forward's two
+_CHECKED_QUERIES = 1024  # the last ones of a call with blocks. `reference` skips no block
 
 Run = Callable[[], object]
 
@@ -37,7 +41,9 @@ class Entry:
     bare_seconds: float | None = None  # the provider's own function, without hotshoe
     provider: str | None = None  # the one that ran, where the name leaves a choice
     status: Status = "passed"
-    plain_seconds: float | None = None  # the same call without its dropout, ALiBi or pages
+    plain_seconds: float | None = None  # the same call without its dropout, ALiBi, pages or blocks
+    error: float | None = None  # a provider's relative L2 error, against `reference`
+    approximate: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class Outcome:
     bandwidth: float | None = None  # bytes a second
     limit_seconds: float | None = None  # the least time that those two allow
     stock_seconds: float | None = None  # SDPA's time, called as a model would call it
+    flex: Entry | None = None  # compiled, with the shape's blocks. `peers` attend to all keys
 
     def finding(self, entry: Entry) -> Finding:
         """Gathers what was measured for one of `providers`, for a file of results."""
@@ -69,8 +76,20 @@ class Outcome:
             "peers": {peer.name: peer.seconds or peer.problem for peer in self.peers},
             "operations": self.operations,
         }
+        if self.flex is not None:
+            data["flex_seconds"] = times["flex"] = self.flex.seconds
+        if entry.approximate:
+            data["error"] = entry.error
+        if entry.plain_seconds is not None:
+            data["plain_seconds"] = entry.plain_seconds
         detail = ", ".join(f"{name} {it * 1e3:.4g} ms" for name, it in times.items() if it)
         return Finding("passed", detail, data)
+
+    @property
+    def best_exact(self) -> float | None:
+        """The least time of a provider that did not quantise."""
+        exact = (it.seconds for it in self.providers if it.seconds and not it.approximate)
+        return min(exact, default=None)
 
     @property
     def best_peer(self) -> float | None:
@@ -137,6 +156,8 @@ class Bench:
             flops, bandwidth = (it.amount / times["limit", name, ""] for name, it in limits.items())
             least = max(operations / flops, shape.elements_touched * dtype.itemsize / bandwidth)
             outcome = replace(outcome, peak_flops=flops, bandwidth=bandwidth, limit_seconds=least)
+        if FLEX in entries:
+            outcome = replace(outcome, flex=best(FLEX))
         # SDPA is the first peer, and its first arrangement is the one that a model would use.
         return replace(outcome, stock_seconds=entries[peers[0].name][0].seconds)
 
@@ -154,7 +175,7 @@ class Bench:
 
         Masks differ between kernels, so outputs are compared without dropout.
         """
-        expected = inputs.without("dropout_p").bound("reference")()
+        expected = _expected(inputs.without("dropout_p"))
         for backend in self.backends:
             try:
                 yield self._provider(backend, inputs, expected)
@@ -164,6 +185,12 @@ class Bench:
                 yield _untimed(backend, "refused", "; ".join(it.message for it in error.reasons))
             except RuntimeError as error:  # most often a lack of memory, so the others can go on
                 yield _untimed(backend, "crashed", f"failed: {error_line(error)}")
+        if inputs.shape.blocks:
+            dense = inputs.without("block_mask")
+            if not (self.backward and self.device == "cpu"):  # where flex has no backward pass
+                flex = flex_peer(inputs.options["block_mask"])
+                yield self._guarded_peer(flex, next(arrangements(dense)), expected, 0.0)
+            inputs, expected = dense, _expected(dense)
         sinkless, dropout_p = expected, inputs.shape.dropout_p
         if inputs.shape.sinks:
             sinkless = inputs.without("sinks", "dropout_p").bound("reference")()
@@ -173,11 +200,18 @@ class Bench:
                     yield _untimed(peer.name, "refused", "it has no dropout")
                     continue
                 wanted = expected if peer.has_sinks else sinkless
-                try:
-                    yield self._peer(peer, arrangement, wanted, dropout_p)
-                except RuntimeError as error:
-                    last_line = str(error).strip().rpartition("\n")[2]
-                    yield _untimed(peer.name, "crashed", f"failed: {last_line}")
+                yield self._guarded_peer(peer, arrangement, wanted, dropout_p)
+
+    def _guarded_peer(
+        self, peer: Peer, arrangement: Arrangement, expected: Tensor, dropout_p: float
+    ) -> _Contestant:
+        try:
+            return self._peer(peer, arrangement, expected, dropout_p)
+        except RuntimeError as error:
+            # The compiler's errors begin with their cause, and the other libraries' end with it.
+            lines = str(error).strip().split("\n")
+            line = lines[0 if isinstance(error, _torch.CompilerError) else -1]
+            return _untimed(peer.name, "crashed", f"failed: {line}")
 
     def _provider(self, backend: str, inputs: Inputs, expected: Tensor) -> _Contestant:
         tensors = [t.requires_grad_(self.backward) for t in (inputs.q, inputs.k, inputs.v)]
@@ -187,15 +221,20 @@ class Bench:
         provider = log.receipts[0].provider
         if inputs.shape.dropout_p:
             found = inputs.without("dropout_p").bound(provider)()
-        if wrong := _mismatch(found, expected):
+        kernel, error = choice_for(provider, call.request()).kernel, _error(found, expected)
+        stated = kernel.stated_error(call.request(), *call.longest())
+        if stated is not None and not error <= stated:
+            problem = f"wrong output: its error is {error:.1%}, and it states {stated:.1%}"
+            return _untimed(backend, "wrong", problem)
+        if stated is None and (wrong := _mismatch(found, expected)):
             return _untimed(backend, "wrong", wrong)
         entry = Entry(backend, setting=log.receipts[0].build, provider=provider)
-        kernel = choice_for(provider, call.request()).kernel
+        entry = replace(entry, error=error, approximate=stated is not None)
         spans = None if call.key_mask is None else spans_of(call)
         bare = None if self.backward else kernel.bare_call(call, spans)
         plain = None
         if inputs.shape != inputs.shape.plain:
-            simpler = inputs.without("dropout_p", "alibi_slopes").unpaged()
+            simpler = inputs.without("dropout_p", "alibi_slopes", "block_mask").unpaged()
             plain = self._timed(simpler.bound(provider), tensors)
         return _Contestant(entry, self._timed(run, tensors), bare, plain)
 
@@ -219,12 +258,26 @@ class Bench:
         return lambda: torch.autograd.grad(forward(), tensors, d_out)
 
 
+def _expected(inputs: Inputs) -> Tensor:
+    if not inputs.shape.blocks:
+        return inputs.bound("reference")()
+    with torch.no_grad():
+        last = inputs.call().sliced(slice(-_CHECKED_QUERIES, None), slice(None))
+        return dispatch.run(last, "reference")[0]
+
+
 def _untimed(name: str, status: Status, problem: str) -> _Contestant:
     return _Contestant(Entry(name, problem=problem, status=status))
 
 
+def _error(found: Tensor, expected: Tensor) -> float:
+    found, expected = (it.detach().float() for it in (found[:, -expected.shape[1] :], expected))
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
 def _mismatch(found: Tensor, expected: Tensor) -> str | None:
     """These values of v are unbounded, so the tolerance is relative as well as absolute."""
+    found = found[:, -expected.shape[1] :]  # `expected` may have only the last queries
     tolerance = TOLERANCES[DTYPE_NAMES[expected.dtype]].out
     if torch.allclose(found, expected, rtol=tolerance, atol=tolerance):
         return None

@@ -15,6 +15,8 @@ SHAPES = (
     Shape("full", 1, 2, 2, 0, 0, 128),
     Shape("causal", 1, 2, 2, 0, 0, 128, causal=True),
     Shape("window", 1, 8, 2, 0, 0, 128, window=1024),
+    Shape("blocks-64", 1, 2, 2, 0, 0, 128, blocks=64),
+    Shape("blocks-128", 1, 2, 2, 0, 0, 128, blocks=128),
 )
 
 

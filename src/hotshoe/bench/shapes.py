@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -17,6 +17,7 @@ from hotshoe.core.errors import InputError
 from hotshoe.core.pages import RawPages
 
 _MOST_ELEMENTS = 2**31
+_SPARSITY = 8  # one block in this many is visible
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Shape:
     dropout_p: float = 0.0
     alibi: bool = False
     page_size: int = 0  # of a cache whose pages are shuffled
+    blocks: int = 0  # their size. Each head's query blocks see a random eighth of the key blocks
 
     def __str__(self) -> str:
         return self.name
@@ -62,14 +64,21 @@ class Shape:
             f"dropout={self.dropout_p}": self.dropout_p,
             "alibi": self.alibi,
             f"pages={self.page_size}": self.page_size,
+            f"blocks={self.blocks}": self.blocks,
         }
         words = [f"{self.batch}", f"{self.heads}/{self.kv_heads}", lengths, f"{self.head_dim}"]
         return ",".join([*words, *(word for word, present in extras.items() if present)])
 
     @property
     def plain(self) -> "Shape":
-        """The same call without dropout, ALiBi or pages, which shows what they cost."""
-        return replace(self, dropout_p=0.0, alibi=False, page_size=0)
+        """The same call without dropout, ALiBi, pages or blocks, which shows their effect."""
+        return replace(self, dropout_p=0.0, alibi=False, page_size=0, blocks=0)
+
+    @property
+    def key_blocks(self) -> tuple[int, int]:
+        """How many key blocks a query sees, and how many there are."""
+        count = -(-self.keys // self.blocks)
+        return -(-count // _SPARSITY), count
 
     @property
     def hidden_keys(self) -> int:
@@ -80,6 +89,9 @@ class Shape:
         """The forward pass's operations. Only visible pairs count, and a multiply-add is two."""
         if self.packed:
             pairs = sum(length * length for length in self.packed)
+        elif self.blocks:  # on average, if the last block is short
+            seen, count = self.key_blocks
+            pairs = self.batch * self.queries * self.keys * seen // count
         elif self.causal or self.window:
             reach = range(max(self.keys - self.queries, 0) + 1, self.keys + 1)
             pairs = self.batch * sum(min(keys, self.window or keys) for keys in reach)
@@ -131,6 +143,10 @@ class Shape:
         if self.alibi:  # the slopes of its paper
             heads = torch.arange(1, self.heads + 1, device=device)
             options["alibi_slopes"] = 2 ** (-8 * heads / self.heads)
+        if self.blocks:
+            (seen, count), rows = self.key_blocks, -(-self.queries // self.blocks)
+            ranks = normal(self.batch, self.heads, rows, count).argsort(-1)
+            options["block_mask"] = hotshoe.Blocks(ranks < seen, self.blocks)
         if self.packed:
             options["cu_seqlens_q"] = offsets = hotshoe.Offsets([0, *accumulate(self.packed)])
             if self.raw_offsets:
@@ -229,6 +245,14 @@ SHORT_SHAPES = {
     )
 }
 
+# Calls with a block mask. They too are timed only when named, since their dense twins are long.
+BLOCK_SHAPES = {
+    name: Shape(name, 1, heads, heads, tokens, tokens, 128, blocks=size)
+    for heads, tokens in ((4, 8192), (2, 32768))
+    for size in (64, 128)
+    for name in [f"blocks-{size}-{tokens // 1024}k"]
+}
+
 # The shapes whose geometric mean is reported.
 HEADLINE = ("dit", "unet", "cross", "vit", "prefill", "decode")
 
@@ -236,27 +260,34 @@ _SIZE = r"([1-9]\d{0,9})"
 _OWN_SHAPE = re.compile(
     rf"{_SIZE},{_SIZE}(?:/{_SIZE})?,{_SIZE}(?:x{_SIZE})?,{_SIZE}(,causal)?(?:,window={_SIZE})?"
 )
-_EXTRAS = re.compile(r"(.*?)(?:,dropout=(0\.\d{1,9})|(,alibi)|,pages=([1-9]\d{0,4})){0,3}")
+_EXTRAS = re.compile(
+    r"(.*?)(?:,dropout=(0\.\d{1,9})|(,alibi)|,pages=([1-9]\d{0,4})|,blocks=([1-9]\d{0,4})){0,4}"
+)
 
 
 def parse_shape(text: str) -> Shape:
-    """Reads a shape, which may end with `[,dropout=P][,alibi][,pages=N]`."""
+    """Reads a shape, which may end with `[,dropout=P][,alibi][,pages=N]` or `,blocks=N`."""
     text = "".join(text.lower().split())
-    base, dropout_p, alibi, page_size = _EXTRAS.fullmatch(text).groups()  # type: ignore[union-attr]
+    base, dropout_p, alibi, page_size, blocks = _EXTRAS.fullmatch(text).groups()  # type: ignore[union-attr]
+    shape = _parse_plain_shape(base)
     shape = replace(
-        _parse_plain_shape(base), name=text,
+        shape, name=text, blocks=int(blocks or shape.blocks),
         dropout_p=float(dropout_p or 0), alibi=bool(alibi), page_size=int(page_size or 0),
     )  # fmt: skip
     if (alibi or page_size) and (shape.packed or shape.hidden_keys or shape.bias):
         raise InputError(f"--shape {text}: alibi and pages take a dense shape without masks")
     if page_size and dropout_p:
         raise InputError(f"--shape {text}: a paged call has no dropout")
+    if shape.blocks and replace(shape, blocks=0) != Shape(*astuple(shape)[:7]):
+        raise InputError(f"--shape {text}: blocks take a dense shape with no other option")
+    if shape.blocks and shape.operations // shape.head_dim > _MOST_ELEMENTS * shape.blocks**2:
+        raise InputError(f"--shape {text} has too many blocks for one map")
     return shape
 
 
 def _parse_plain_shape(text: str) -> Shape:
     """Reads a name, or `batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]`."""
-    named = SHAPES | SHORT_SHAPES
+    named = SHAPES | SHORT_SHAPES | BLOCK_SHAPES
     if text in named:
         return named[text]
     match = _OWN_SHAPE.fullmatch(text)
@@ -264,7 +295,7 @@ def _parse_plain_shape(text: str) -> Shape:
         raise InputError(
             f"--shape {text[:80]!r} is neither one of {', '.join(named)}, nor of the form "
             f"batch,heads[/kv_heads],queries[xkeys],head_size[,causal][,window=N]; "
-            f"either may end with [,dropout=P][,alibi][,pages=N]"
+            f"either may end with [,dropout=P][,alibi][,pages=N] or ,blocks=N"
         )
     batch, heads, kv_heads, queries, keys, head_dim, causal, window = match.groups()
     lengths = int(queries), int(keys or queries)

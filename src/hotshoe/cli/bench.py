@@ -30,7 +30,7 @@ def bench(
         list[str] | None,
         typer.Option(
             help="A name such as dit, or your own: 1,32/8,512x4096,128,causal. "
-            "Either may end with ,dropout=0.1 or ,alibi or ,pages=16. Repeatable."
+            "Either may end with ,dropout=0.1 or ,alibi or ,pages=16 or ,blocks=64. Repeatable."
         ),
     ] = None,
     dtype: Annotated[
@@ -173,9 +173,11 @@ def _contests(run: _Run, shape_names: list[str] | None, backends: list[str] | No
         for dtype in dict.fromkeys(run.dtypes):
             _print_summary(dtype, [outcome for outcome in outcomes if outcome.dtype == dtype])
         for outcome in outcomes:
-            for entry in (*outcome.providers, *outcome.peers):
+            for entry in (*outcome.providers, *outcome.peers, *filter(None, [outcome.flex])):
                 if entry.problem:
                     typer.echo(f"{entry.name}, {outcome.shape}, {outcome.dtype}: {entry.problem}")
+        if any(shape.blocks for shape in shapes):
+            typer.echo("With blocks, only flex skips them. Plain and the peers attend to all keys.")
         for name, why in bench.missing.items():
             typer.echo(f"{name} is missing (pip install 'hotshoe[bench]'): {why}")
     entries = [entry for outcome in outcomes for entry in outcome.providers]
@@ -186,19 +188,24 @@ def _row(outcome: "Outcome", entry: "Entry") -> dict[str, str]:
     def over_time(amount: float | None, form: str) -> str:
         return form.format(amount / entry.seconds) if amount and entry.seconds else ""
 
+    shows_error = entry.error is not None and any(it.approximate for it in outcome.providers)
     name = entry.name if entry.provider in (None, entry.name) else f"{entry.name}: {entry.provider}"
     return {
         "shape": outcome.shape,
         "dtype": outcome.dtype,
         "provider": f"{name} ({entry.setting})" if entry.setting else name,
         "hotshoe": _milliseconds(entry.seconds),
+        "error": f"{entry.error:.2%}" if shows_error else "",
+        "x exact": over_time(outcome.best_exact if entry.approximate else None, "{:.2f}"),
         "bare": _milliseconds(entry.bare_seconds) if entry.bare_seconds else "",
         **{peer.name: _milliseconds(peer.seconds) for peer in outcome.peers},
+        "flex": _milliseconds(outcome.flex.seconds) if outcome.flex else "",
+        "x flex": over_time(outcome.flex.seconds if outcome.flex else None, "{:.2f}"),
         "x plain": over_time(entry.plain_seconds, "{:.2f}"),
         "x sdpa": over_time(outcome.peers[0].seconds, "{:.2f}"),
         "x best peer": over_time(outcome.best_peer, "{:.2f}") if len(outcome.peers) > 1 else "",
         "GFLOP/s": over_time(outcome.operations / 1e9, "{:.0f}"),
-        "of limit": over_time(outcome.limit_seconds, "{:.0%}"),
+        "of limit": over_time(None if entry.approximate else outcome.limit_seconds, "{:.0%}"),
     }
 
 
@@ -314,7 +321,7 @@ def _distributed(
 
     shapes = [parse_shape(name) for name in selected(shape_names or SHAPES, run.cases)]
     if any(it != it.plain for it in shapes):
-        raise InputError("--distributed takes no shape with dropout, alibi or pages")
+        raise InputError("--distributed takes no shape with dropout, alibi, pages or blocks")
     (backend,) = checked_backends(backends, "cpu")
     sizes, found = sorted(set(sizes or RANKS)), []
     with Ranks(sizes[-1]) as ranks:
