@@ -91,11 +91,13 @@ def test_a_cuda_extension_beside_a_torch_for_the_cpu(doctor, shell):
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv pip"])
-def test_a_build_that_cannot_see_torch(doctor, shell, installer):
+def test_a_build_that_cannot_see_torch(doctor, shell, installer, tmp_path):
     """The build is told to compile nothing, which takes hours and a CUDA toolkit."""
     switches = dict(FLASH_ATTENTION_SKIP_CUDA_BUILD="TRUE", FLASH_ATTENTION_FORCE_BUILD="TRUE")
     index = {"UV_INDEX_URL": os.environ["PIP_INDEX_URL"]} if "PIP_INDEX_URL" in os.environ else {}
-    run = shell(cuda_packages(), **switches, **index)
+    # A shared cache would keep the wheel without kernels, and give it to every later install.
+    caches = dict(PIP_CACHE_DIR=str(tmp_path / "pip"), UV_CACHE_DIR=str(tmp_path / "uv"))
+    run = shell(cuda_packages(), **switches, **index, **caches)
     trying = f"{installer} install flash-attn"
     assert_cured(doctor, run, "pip install uv", trying, "build-isolation")
 

@@ -72,6 +72,8 @@ def test_attentions_error_is_an_error(text, code, owner):
         "Please install flash_attn for speed\nModuleNotFoundError: No module named 'cv2'",
         "ValueError: no data\nLaunching Web UI with arguments: --xformers",
         "xFormers not available\nKilled",
+        'File "/site-packages/vllm/config.py", line 2, in check\nValueError: too long',
+        "y = cutlass_scaled_mm(a, b)\nRuntimeError: Error Internal",
         f"{OTHER}NameError: name 'WanAttention' is not defined",
         "Flash Attention is on\nValueError: the dataset is empty",
         "KeyError: 'layers.0.self_attn.q_proj.weight'\nxformers 0.0.30\nflash_attn 2.8.3",

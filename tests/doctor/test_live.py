@@ -51,7 +51,8 @@ def test_the_survey_tells_every_state_apart_and_survives_a_crash(doctor, hub):
     states = {name: status["state"] for name, status in report["providers"].items()}
     assert set(states) == set(PROVIDERS)
     assert states["cpu"] == states["reference"] == states["torch-sdpa"] == "ready"
-    assert states["fa3-standalone"] == "absent"
+    assert states["fa3-standalone"] == states["sage"] == states["fa3-fp8"] == "absent"
+    assert "; approximate, within" in report["providers"]["cpu-int8"]["detail"]
     assert errors(report).items() >= {
         ("fa2-standalone", "torch-abi-mismatch"),
         ("aiter", "probe-crashed"),

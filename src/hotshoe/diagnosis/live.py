@@ -22,7 +22,9 @@ _TORCH_TIMEOUT = 300.0  # the first import from a network drive is slow, and no 
 _OWNERS = {
     "fa2-standalone": "flash-attn",
     "fa3-standalone": "flash-attn-3",
+    "fa3-fp8": "flash-attn-3",
     "fa4-standalone": "flash-attn-4",
+    "sage": "SageAttention",
     **{f"fa{n}-vllm": "vllm" for n in "234"},
 }
 _NO_ANSWER = (ChildDiedError, ChildTimeoutError)
@@ -194,7 +196,7 @@ def _stand_in_notice(generation: str) -> Finding:
 
 
 def _is_builtin(name: str) -> bool:
-    return name in ("cpu", "reference") or name.startswith("torch-")
+    return name in ("cpu", "cpu-int8", "reference") or name.startswith("torch-")
 
 
 def _installed() -> dict[str, str]:

@@ -192,7 +192,7 @@ def _owner(cause: Cause, text: str, found: re.Match[str]) -> tuple[bool, Owner |
     frame = text[max(0, found.start() - 2 * _SAME_ERROR) : found.start()].rpartition("error")[2]
     is_kernels = cause.kind in ("device", "resources") and not cause.only_for
     if is_unknown and compiled(wording.KERNEL_FAULTS).search(message + frame):
-        is_kernels = not compiled(wording.OTHER_KERNELS).search(message)
+        is_kernels = not compiled(wording.OTHER_KERNELS).search(frame + message)
     is_bare = is_unknown and not compiled(wording.ABOUT_THE_MODEL).search(message)
     is_installers = cause.kind in ("wheel", "build", "toolchain") or cause.code == "build-failed"
     is_foreign = signs.is_foreign or (is_installers and signs.is_foreign_install)

@@ -87,7 +87,8 @@ def _status_of_loaded(provider: Provider, kernel: Kernel, host: Host) -> Status:
         except RefusalError as error:
             return Status.of(provider.name, state_for(error.reasons[0]), error.reasons[0])
         else:
-            return Status(provider.name, "ready", kernel.build)
+            stated = "" if limits.error is None else f"; approximate, within {limits.error:.1%}"
+            return Status(provider.name, "ready", kernel.build + stated)
     return Status.of(provider.name, "wrong-device", reasons[0])
 
 

@@ -38,7 +38,10 @@ CAUSES = (
     Cause(
         "torch-abi-mismatch",
         "loader",
-        ("DLL load failed while importing _C_flashattention",),
+        (
+            "DLL load failed while importing _C_flashattention",
+            "No such operator aten::_(?:efficient|flash)_attention",
+        ),
         _FOR_ANOTHER_TORCH,
         "{reinstall}",
         "xformers, ops/fmha/flash.py",

@@ -80,7 +80,7 @@ OWNERS = (
     ),
     Owner(
         "vllm",
-        r"vllm_flash_attn|vllm/(?:_C|_custom_ops|.{0,60}(?:attention|attn|mla))|vllm_fa[23]",
+        r"vllm_flash_attn|vllm/(?:_C\.|.{0,60}(?:attention|attn|mla))|vllm_fa[23]",
         r"_vllm_fa[23]_C|vllm_flash_attn|Cannot use FA version|unified_attention"
         r"|(?:FlashAttention|FlashInfer|XFormers|TritonAttention)(?:Impl|Metadata|Backend)",
         r"vllm\.vllm_flash_attn|vllm_flash_attn",
@@ -122,7 +122,7 @@ OWNERS = (
     ),
     Owner(
         "SageAttention",
-        r"sage_?att",
+        r"sage_?att(?:n|ention)",
         r"sageattn\w{0,30}\(|(?:from|import) sageatt|running sage ?attention|SM\d\d kernel is not"
         r"|sageattn_(?:qk|varlen)|qk_int8_|_attn_fwd\(%arg0: !tt\.ptr<i8>|per_(?:block|warp)_int8"
         r"|All tensors must have the same dtype\.|Last dim of qkv|qk_quant_gran",

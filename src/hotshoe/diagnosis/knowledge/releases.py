@@ -104,6 +104,7 @@ PHRASES: dict[str, Ways] = {
     "without": {
         # Programs import what is installed, and fail on it, even if they are told not to use it.
         "of:removable kind:loader in:vllm": "`{uninstall} {distribution}`; vLLM brings its own",
+        "of:flash-attn kind:loader remote-code": "`{uninstall} flash-attn`, and {stand_in}",
         "of:removable kind:loader": "`{uninstall} {distribution}`, and {off}",
         "of:removable unknown-at-import": "`{uninstall} {distribution}`, and {off}",
         "of:removable installing": "take {distribution} out of the requirements, and {off}",

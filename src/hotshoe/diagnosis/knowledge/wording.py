@@ -58,6 +58,7 @@ OTHER_KERNELS = (
     r"|ggml|onnx|tensorflow|cupy|Indexing\.cu|IndexKernel|ScatterGather|Loss\.cu|probability tensor"
     r"|device side assert triggered|invalid device ordinal|busy or unavailable|initialization error"
     r"|driver version is insufficient|uncorrectable ECC"
+    r"|scaled_(?:mm|nvfp4)|awq|gptq|conv[123]d|selective_scan"
 )
 # The last of these before a message says whether it is a warning.
 LEVELS = r"(?P<warning>warn(?:ing)?|info(?=[:\d])|matching Triton is not)|error(?=[:(])|exception:"
