@@ -311,6 +311,7 @@ struct Kernel {
     problem.dv = call.key_rows(dv, "dv", problem.value_dim, Dtype::kFloat32);
     if (d_mask) problem.d_mask = call.broadcast_scores(*d_mask, "d_mask");
     expect(!d_mask || problem.d_mask.dtype == Dtype::kFloat32, "d_mask", "must be float32");
+    prefer_huge_pages(problem.dq.data, dq.nbytes());
     nb::gil_scoped_release released;
     hotshoe::backward(*kernels, problem, call.sequences, std::max(threads, 1),
                       raise_pending_signal);

@@ -14,14 +14,16 @@ constexpr double kWorkPerThread = 1 << 20;   // multiply-adds that repay waking 
 constexpr int kTasksPerThread = 4;           // enough to even out their ends
 constexpr Index kResidentBytes = 400 << 10;  // a task's rows stay in L2 while the keys pass by
 constexpr Index kNarrowResidentBytes = 1600 << 10;  // narrow tiles are slow enough for L3 to feed
-constexpr double kWorkOfShortHeads = 1 << 26;       // about a millisecond
-constexpr double kMostWorkPerTask = 1e10;           // Ctrl-C is answered between tasks
+constexpr Index kSparseResidentBytes = 3 << 20;  // few tiles see a step, and more should share it
+constexpr double kWorkOfShortHeads = 1 << 26;    // about a millisecond
+constexpr double kMostWorkPerTask = 1e10;        // Ctrl-C is answered between tasks
 
+constexpr Index kMostSparseRows = 2048;
 constexpr Index kMostRowsToSplit = 128;  // more rows than this make enough tasks by themselves
 constexpr Index kShortestSplit = 8 * kKeyBlock;
 constexpr Index kMostSplits = 64;
 
-constexpr Index kFewestToRound = 64;  // rows, and keys
+constexpr Index kFewestRowsToRound = 128, kFewestKeysToRound = 64;
 constexpr Index kKeysPerRounding = 1024;
 
 Range all_rows(const Problem& problem, const Sequence& sequence) {
@@ -80,7 +82,8 @@ Index operand_bytes(const Problem& problem, const Kernels& kernels) {
   return problem.dtype == Dtype::kBFloat16 && kernels.pairs_bfloat16 ? 2 : 4;
 }
 
-Index resident_bytes(const Kernels& kernels) {
+Index resident_bytes(const Problem& problem, const Kernels& kernels) {
+  if (problem.blocks.data) return kSparseResidentBytes;
   return kernels.tile_rows <= 16 ? kNarrowResidentBytes : kResidentBytes;
 }
 
@@ -156,8 +159,10 @@ class ForwardPlanner {
         head_step = even_step(problem_.kv_heads, how_many(rows, size_of(keys), kResidentBytes));
       }
     } else {
-      const Index tile = kernels_.tile_rows, bytes = resident_bytes(kernels_);
-      row_step = tile * even_step(divide_up(rows, tile), how_many(tile, size_of(keys), bytes));
+      const Index tile = kernels_.tile_rows, bytes = resident_bytes(problem_, kernels_);
+      const Index most = problem_.blocks.data ? kMostSparseRows / tile : rows;
+      const Index tiles = lesser(how_many(tile, size_of(keys), bytes), most);
+      row_step = tile * even_step(divide_up(rows, tile), tiles);
       if (row_step >= rows) {
         // A short head is mostly a cold start, unless the one before it has fetched that.
         const double budget = std::min(work_per_task_, kWorkOfShortHeads);
@@ -197,8 +202,8 @@ Index backward_chunk(const Problem& problem, const Kernels& kernels, Index rows)
       2 * (problem.head_dim + problem.value_dim) * operand_bytes(problem, kernels) +
       4 * problem.head_dim;
   // Each chunk makes a pass over dk and dv, so larger ones are faster, but leave fewer tasks.
-  const Index most = clamped(rows / 4, 256, 512);
-  const Index limit = clamped(resident_bytes(kernels) / row_bytes, 128, most);
+  const Index most = clamped(rows / 4, 256, problem.blocks.data ? kMostSparseRows : 512);
+  const Index limit = clamped(resident_bytes(problem, kernels) / row_bytes, 128, most);
   const Index tile = kernels.tile_rows;
   return tile * even_step(divide_up(rows, tile), limit / tile);
 }
@@ -233,7 +238,8 @@ void put_longest_first(const Problem& problem, std::vector<Task>& tasks) {
 
 bool repays_rounding(const Kernels& kernels, Index rows, Index keys, double scale) {
   const bool could_overflow = !(std::abs(scale) < 1e6);
-  return kernels.round_steps && lesser(rows, keys) >= kFewestToRound && !could_overflow;
+  return kernels.round_steps && rows >= kFewestRowsToRound && keys >= kFewestKeysToRound &&
+         !could_overflow;
 }
 
 Schedule schedule_forward(const Problem& problem, const std::vector<Sequence>& sequences,

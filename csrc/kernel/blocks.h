@@ -31,6 +31,9 @@ class BlockMap {
 
   HOTSHOE_INLINE Seen seen(Rows rows, Range columns) const {
     const Mask& map = problem_.blocks;
+    if (rows.count == 1 && size_of(columns) == 1) {
+      return rows.first[columns.begin * map.key] ? Seen::kAll : Seen::kNone;
+    }
     bool any = false, all = true;
     for (Index row = 0; row < rows.count; ++row) {
       for (Index column = columns.begin; column < columns.end; ++column) {

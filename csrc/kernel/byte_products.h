@@ -7,6 +7,10 @@
 namespace hotshoe {
 namespace {
 
+HOTSHOE_INLINE Floats as_floats(Floats sum_of_bytes) {
+  return __builtin_convertvector(Ints(sum_of_bytes), Floats);
+}
+
 // Finishes the product of q and k: stores scores, and follows each row's largest.
 struct ScaleDots {
   template <int Rows, int Width>
@@ -20,7 +24,7 @@ struct ScaleDots {
       const Floats term = splat(terms[first + r]);
       HOTSHOE_UNROLL
       for (int v = 0; v < Width; ++v) {
-        const Floats dot = __builtin_convertvector(Ints(dots[r][v]), Floats) * scale + offset;
+        const Floats dot = as_floats(dots[r][v]) * scale + offset;
         const Floats score = dot * q_scales[v] + term;
         at(scores + (first + r) * kTileRows + v * kLanes) = score;
         max[v] = Isa::max(max[v], score);
@@ -47,7 +51,7 @@ struct ScaleValues {
       HOTSHOE_UNROLL
       for (int v = 0; v < Width; ++v) {
         Floats& total = at(values + (first + r) * kTileRows + v * kLanes);
-        const Floats sum = __builtin_convertvector(Ints(sums[r][v]), Floats) * scale;
+        const Floats sum = as_floats(sums[r][v]) * scale;
         total = HasSums ? total * kept[v] + sum * units[v] : sum * units[v];
       }
     }
@@ -106,9 +110,9 @@ class ByteProducts {
     round_weights(step, maxima, sums);
     HOTSHOE_UNROLL
     for (int v = 0; v < Width; ++v) {
-      const Floats top = maxima[v] / to_exp2 + bases[v], raised = Isa::max(top, shift[v]);
+      const Floats top = maxima[v] * (1 / to_exp2) + bases[v], raised = Isa::max(top, shift[v]);
       kept[v] = exp2((shift[v] - raised) * to_exp2);
-      units[v] = exp2((top - raised) * to_exp2) / kLargestWeight;
+      units[v] = exp2((top - raised) * to_exp2) * (1 / kLargestWeight);
       shift[v] = raised, sum[v] = sum[v] * kept[v] + sums[v] * units[v];
     }
   }

@@ -2,7 +2,7 @@
 //
 // Note [Bytes]. K and V are rounded once, a step of keys at a time, and from that step's visible
 // keys alone. A tile uses a step's bytes only if each of its rows sees each of those keys. Any
-// other step is computed exactly, as is one that holds a NaN or a huge value. So no key changes
+// other step is computed exactly, as is one with a NaN or an extreme value. So no key changes
 // the rounding of a row that it is hidden from.
 //
 //   k = centre + scale[key] * bytes        The product with the centre is exact.
@@ -15,6 +15,7 @@
 
 #include "keys.h"
 #include "maths.h"
+#include "prefetch.h"
 
 namespace hotshoe {
 namespace {
@@ -134,6 +135,9 @@ class StepRounder {
   StepRounder(const Problem& problem, const Task& task, Arena arena)
       : problem_(problem),
         task_(task),
+        stride_(stride_for(
+            int(divide_up(greater(problem.head_dim, problem.value_dim) * sizeof(T), 4)))),
+        copies_(arena.take(kKeyBlock * stride_)),
         mean_(arena.take(round_up(greater(problem.head_dim, problem.value_dim), kLanes))),
         spare_(arena.take(kLanes * round_up(problem.head_dim, kLanes))) {}
 
@@ -146,22 +150,39 @@ class StepRounder {
   }
 
  private:
-  void find_rows(const View& view) {
-    for (int slot = 0; slot < block_.count(); ++slot) {
-      rows_[slot] = key_row<T>(view, task_.sequence, task_.kv_heads.begin, block_.key(slot));
+  // The step's rows are read several times, and where they lie they would share a few cache sets.
+  // Meanwhile the rows of `later`, from `first_later` on, are fetched.
+  void copy_rows(const View& view, int size, const View& later, Index first_later, int later_size) {
+    const Index head = task_.kv_heads.begin, count = block_.count();
+    RowFetcher fetcher;
+    fetcher.aim(later, task_.sequence, head,
+                {first_later, lesser(first_later + count, task_.keys.end)}, later_size * sizeof(T),
+                int(count));
+    for (int slot = 0; slot < count; ++slot) {
+      fetcher.step();
+      const char* from = key_row<char>(view, task_.sequence, head, block_.key(slot));
+      const int bytes = size * int(sizeof(T));
+      for (int n = 0; n < bytes; n += sizeof(Floats)) {
+        at(copies_ + slot * stride_ + n / 4) = load_bytes<Floats>(from + n, bytes - n);
+      }
     }
+  }
+
+  // Copies end with zeros, up to a whole vector.
+  HOTSHOE_INLINE Floats copied(int slot, int element) const {
+    return load(reinterpret_cast<const T*>(copies_ + slot * stride_) + element);
   }
 
   bool round_keys(const RoundedStep& step) {
     const int size = problem_.head_dim;
-    find_rows(problem_.k);
+    copy_rows(problem_.k, size, problem_.v, block_.key(0), problem_.value_dim);
     step.has_centre() = find_centre(step.centre);
     const float* const mean = mean_;
     for (int first = 0; first < block_.count(); first += kLanes) {
       const RoundedRows rounded(step.k + first * step.k_stride, step.k_stride,
                                 int(lesser(kLanes, block_.count() - first)), size, 127, 0, spare_,
-                                [&](int row, int n, int count) HOTSHOE_INLINED {
-                                  return load(rows_[first + row] + n, count) - at(mean + n);
+                                [&](int row, int n, int) HOTSHOE_INLINED {
+                                  return copied(first + row, n) - at(mean + n);
                                 });
       if (!rounded.is_usable) return false;
       at(step.k_scales + first) = rounded.scales;
@@ -177,7 +198,7 @@ class StepRounder {
     for (int n = 0; n < size; n += kLanes) {
       Floats sum{}, squares{};
       for (int slot = 0; slot < count; ++slot) {
-        const Floats x = load(rows_[slot] + n, size - n);
+        const Floats x = copied(slot, n);
         sum += x, squares += x * x;
       }
       Floats mean = sum / float(count);
@@ -200,28 +221,28 @@ class StepRounder {
 
   bool round_values(const RoundedStep& step) {
     const int size = problem_.value_dim, count = block_.count();
-    find_rows(problem_.v);
+    copy_rows(problem_.v, size, problem_.k, block_.key(count - 1) + 1, problem_.head_dim);
     float* const inverses = mean_;
     for (int n = 0; n < size; n += kLanes) {
       Floats largest{};
       for (int slot = 0; slot < count; ++slot) {
-        largest = larger(largest, magnitude(load(rows_[slot] + n, size - n)));
+        largest = larger(largest, magnitude(copied(slot, n)));
       }
-      if (Isa::any(~(largest < kLargestRounded))) return false;
+      const Ints is_tiny = (largest > 0) & (largest <= kSmallestRounded);
+      if (Isa::any(~(largest < kLargestRounded) | is_tiny)) return false;
       at(inverses + n) = largest > kSmallestRounded ? 1.0f / largest : Floats{};
       at(step.v_scales + n) = largest / 127.0f;
     }
     find_sizes(step, inverses);
     for (int slot = 0; slot < count; slot += 4) {
-      const T* from[4];
       Floats factors[4];
       for (int n = 0; n < 4; ++n) {
-        from[n] = slot + n < count ? rows_[slot + n] : zero_row<T>();
-        factors[n] = splat(127 * step.inverse_sizes[slot + n]);
+        factors[n] = splat(slot + n < count ? 127 * step.inverse_sizes[slot + n] : 0);
       }
       for (int n = 0; n < size; n += kLanes) {
         const auto raised = [&](int row) HOTSHOE_INLINED {
-          return load(from[row] + n, size - n) * at(inverses + n) * factors[row] + 128.0f;
+          return copied(int(lesser(slot + row, count - 1)), n) * at(inverses + n) * factors[row] +
+                 128.0f;
         };
         const Floats words = Isa::pack_bytes(raised(0), raised(1), raised(2), raised(3));
         at(step.v + slot / 4 * step.v_stride + n) = Floats(Bits(words) ^ 0x80808080);
@@ -238,7 +259,7 @@ class StepRounder {
       for (int row = 0; row < lesser(kLanes, block_.count() - first); ++row) {
         Floats largest{};
         for (int n = 0; n < size; n += kLanes) {
-          const Floats share = load(rows_[first + row] + n, size - n) * at(inverses + n);
+          const Floats share = copied(first + row, n) * at(inverses + n);
           largest = larger(largest, magnitude(share));
         }
         square[row] = largest;
@@ -253,10 +274,11 @@ class StepRounder {
 
   const Problem& problem_;
   const Task& task_;
+  const int stride_;
+  float* const copies_;  // [slot][element of T]
   float* const mean_;
   float* const spare_;
   KeyBlock block_;
-  const T* rows_[kKeyBlock];
 };
 
 }  // namespace

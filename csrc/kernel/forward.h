@@ -37,6 +37,7 @@ class Forward {
       at(shift_ + n) = splat(-kInfinity);
       at(sum_ + n) = Floats{};
     }
+    if (tiles_.map.is_on) prepare_all_queries();
     for (Range step = scorer_.next_step(task_.keys.begin); size_of(step) > 0;) {
       const Range next = scorer_.next_step(step.end);
       visit_step(step, next);
@@ -58,7 +59,7 @@ class Forward {
       if (slots.count() == 0) continue;
       if (!is_fetching && (tiles_.map.is_on || end - &tile <= kFetchingTiles)) {
         const int tiles = tiles_.map.is_on ? tiles_.count_seeing(step) : int(end - &tile);
-        prefetch_step(next, tiles), is_fetching = true;
+        prefetch_step(next, int(lesser(tiles, kFetchingTiles))), is_fetching = true;
       }
       const bool is_last_visit = step.end >= lesser(tile.keys.end, task_.keys.end);
       prefetch_rows(tile, slots, is_last_visit);
@@ -72,6 +73,28 @@ class Forward {
     }
   }
 
+  // Under a block mask, first visits come in no order in which their queries could be fetched.
+  void prepare_all_queries() {
+    for (Tile& tile : tiles_) {
+      if (&tile + 1 < tiles_.end()) {
+        aim_at_rows(prefetcher_.others[0], problem_.q, (&tile)[1], 0, problem_.head_dim, 1);
+        prefetcher_.step();
+      }
+      if (!round_queries(tile)) pack_queries(tile);
+    }
+  }
+
+  // Returns whether the tile has its queries in 8 bits.
+  bool round_queries(Tile& tile) {
+    if constexpr (kHasBytes<T>) {
+      if (task_.sequence.rounded && !tile.has_tried_bytes) {
+        tile.has_bytes = bytes_.round_queries(tile, [&](int n) { return row_of(problem_.q, n); });
+        tile.has_tried_bytes = true;
+      }
+    }
+    return tile.has_bytes;
+  }
+
   void pack_queries(Tile& tile) {
     if (!tile.has_queries) scorer_.pack_queries(tile, [&](int n) { return row_of(problem_.q, n); });
     tile.has_queries = true;
@@ -82,12 +105,8 @@ class Forward {
     if constexpr (kHasBytes<T>) {
       const Sequence& sequence = task_.sequence;
       if (!sequence.rounded || !scorer_.sees_all(tile)) return false;
-      if (!tile.has_tried_bytes) {
-        tile.has_bytes = bytes_.round_queries(tile, [&](int n) { return row_of(problem_.q, n); });
-        tile.has_tried_bytes = true;
-      }
       const RoundedStep step(problem_, sequence, task_.kv_heads.begin, start);
-      if (!tile.has_bytes || !step.is_usable()) return false;
+      if (!step.is_usable() || !round_queries(tile)) return false;
       if (step.has_centre()) pack_queries(tile);
       with_count<kTileVectors>(
           tile.vectors, [&](auto width) { visit_rounded<decltype(width)::value>(tile, step); });
@@ -130,8 +149,9 @@ class Forward {
       ++head, next = step_at(problem_, task_.keys.begin);
       next.end = lesser(next.end, task_.keys.end);
     }
-    const int steps =
+    int steps =
         prefetch_steps(scorer_.block.count() + problem_.value_dim, tiles_.begin()->vectors) * tiles;
+    if (tiles_.map.is_on) steps = steps * 3 / 4;  // often one tile's, and the last rows need time
     if (!task_.sequence.rounded) {
       prefetcher_.aim_at_keys<T>(problem_, task_.sequence, head, next, steps);
     } else if (size_of(next) > 0) {
@@ -140,25 +160,26 @@ class Forward {
     }
   }
 
+  void aim_at_rows(RowFetcher& fetcher, const View& view, const Tile& tile, int heads_on, int size,
+                   int steps) const {
+    const Row first = tiles_.row(tile.first), last = tiles_.row(tile.first + tile.rows - 1);
+    const Index queries = last.query - first.query + 1;
+    const int head = queries > 1 ? int(task_.kv_heads.begin * problem_.group) : first.head;
+    const char* row = query_row<char>(view, task_.sequence, {first.query, head + heads_on});
+    fetcher.aim(view, row, queries, lesser(problem_.group, tile.rows), size * sizeof(T), steps);
+  }
+
   // A tile's first visit fetches the next tile's queries, and its last the place of its output.
   void prefetch_rows(const Tile& tile, Slots slots, bool is_last_visit) {
     const int steps = prefetch_steps(slots.count() + problem_.value_dim, tile.vectors);
-    const auto aim = [&](RowFetcher& fetcher, const View& view, const Tile& at, int heads_on,
-                         int size) {
-      const Row first = tiles_.row(at.first), last = tiles_.row(at.first + at.rows - 1);
-      const Index queries = last.query - first.query + 1;
-      const int head = queries > 1 ? int(task_.kv_heads.begin * problem_.group) : first.head;
-      const char* row = query_row<char>(view, task_.sequence, {first.query, head + heads_on});
-      fetcher.aim(view, row, queries, lesser(problem_.group, at.rows), size * sizeof(T), steps);
-    };
     auto& [q, out] = prefetcher_.others;
-    if (&tile + 1 < tiles_.end() && !tile.has_sums) {
-      aim(q, problem_.q, (&tile)[1], 0, problem_.head_dim);
+    if (&tile + 1 < tiles_.end() && !tile.has_sums && !tiles_.map.is_on) {
+      aim_at_rows(q, problem_.q, (&tile)[1], 0, problem_.head_dim, steps);
     } else if (&tile == tiles_.begin() && is_last_visit && has_next_head()) {
-      aim(q, problem_.q, tile, problem_.group, problem_.head_dim);
+      aim_at_rows(q, problem_.q, tile, problem_.group, problem_.head_dim, steps);
     }
     if (is_last_visit && !task_.partial) {
-      aim(out, problem_.out, tile, 0, problem_.value_dim);
+      aim_at_rows(out, problem_.out, tile, 0, problem_.value_dim, steps);
     }
   }
 

@@ -85,8 +85,8 @@ HOTSHOE_INLINE void multiply_rows(Broadcast a, int first, Vectors b, int depth, 
     from_b += b.step;
   };
   if (depth < 1) __builtin_unreachable();
-  if constexpr (Rows * Width ==
-                kSumsFor<PerWord>) {  // unrolling the rarer ones only slows the build
+  // Unrolling the rarer ones only slows the build, and GCC would keep sums of bytes in memory.
+  if constexpr (Rows * Width == Isa::kSums && PerWord < 4) {
 #pragma GCC unroll 4
     for (int n = 0; n < depth; ++n) add_word();
   } else {

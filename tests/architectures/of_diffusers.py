@@ -26,7 +26,13 @@ _TEXT = [
     "cross_attention_dim",
 ]
 _SHALLOW = {r".*(layers|blocks|depth|layers_per_block)": 1, "sample_(size|height|width)": 8}
-_FEW_HEADS = {r".*heads": 2, r"ffn_dim|.*intermediate_size": 32}
+_FEW_HEADS = {
+    r".*heads": 2,
+    r"ff_dim|ffn_dim|.*intermediate_size|base_dim|decoder_base_dim": 32,
+    r"text_embed_dim|text_dim|joint_attention_dim|cap_feat_dim": 32,
+    r"norm_num_groups": 4,  # with one number in a group, rounding would decide the result
+}
+_IF_NONE = dict(in_channels=4, sample_size=8, patch_size=2)
 _UNET = dict(block_out_channels=(32, 32, 32, 32), cross_attention_dim=32)
 # What no rule finds.
 _SETTINGS = {
@@ -43,6 +49,9 @@ _SETTINGS = {
     "SanaTransformer2DModel": dict(cross_attention_head_dim=32, cross_attention_dim=64),
     "SanaVideoTransformer3DModel": dict(cross_attention_head_dim=112, cross_attention_dim=224),
     "LTXVideoTransformer3DModel": dict(cross_attention_dim=128),
+    "LTX2VideoTransformer3DModel": dict(cross_attention_dim=256, audio_cross_attention_dim=128),
+    "WanVACETransformer3DModel": dict(vace_layers=[0]),
+    "CogVideoXTransformer3DModel": dict(sample_frames=1, max_text_seq_length=PROMPT),
     "SD3Transformer2DModel": dict(caption_projection_dim=128),
     "SD3ControlNetModel": dict(caption_projection_dim=128),
     "AuraFlowTransformer2DModel": dict(caption_projection_dim=512),
@@ -72,7 +81,7 @@ def build(name):
 
         def forward(model):
             torch.manual_seed(0)
-            return tiny.floats(model(**inputs))[:1]
+            return tiny.floats(model(**inputs))[-1:]
 
         return Tiny(model(index), forward)
 
@@ -84,7 +93,9 @@ def _shrunk(defaults, is_narrow):
     small = tiny.replaced(defaults, _SHALLOW | (_FEW_HEADS if is_narrow else {}))
     heads = defaults.get("num_attention_heads") or defaults.get("num_heads")
     for name, value in defaults.items():
-        if name in ("hidden_size", "dim") and is_narrow and type(heads) is type(value) is int:
+        if value is None and name in _IF_NONE and not is_narrow:
+            small[name] = _IF_NONE[name]
+        elif name in ("hidden_size", "dim") and is_narrow and type(heads) is type(value) is int:
             small[name] = value // heads * 2
         elif name.endswith("block_out_channels") and is_narrow and value:
             small[name] = [32] * len(value)
@@ -107,7 +118,7 @@ def _inputs(model, layout):
     known = {
         "hidden_states|sample|x": latent,
         "controlnet_cond": torch.randn(2, 3, 64, 64) if "block_out_channels" in config else latent,
-        "timesteps?": torch.tensor([3, 500]),
+        "(r_)?timesteps?|timestep_r": torch.tensor([3, 500]),
         "encoder_hidden_states": torch.randn(2, PROMPT, setting(*_TEXT, default=32)),
         "encoder_attention_mask|encoder_hidden_states_mask": real,
         "pooled_projections": torch.randn(2, pooled),
@@ -118,6 +129,9 @@ def _inputs(model, layout):
         "original_size|target_size|crop_coords": torch.full((2, 2), 8.0),
         "guidance": torch.full((2,), 3.5) if config.get("guidance_embeds") else None,
         "class_labels": torch.tensor([1, 2]) if config.get("num_embeds_ada_norm") else None,
+        "audio_hidden_states": torch.randn(2, 4, setting("audio_in_channels", default=1)),
+        "audio_encoder_hidden_states": torch.randn(2, PROMPT, setting(*_TEXT, default=32)),
+        "audio_num_frames": 4,
         "num_frames": 1,
         "height|width": 4,
     }

@@ -50,7 +50,8 @@ void serve(const std::vector<InstructionSet>& sets) {
   for (Index* side : {&problem.left, &problem.right}) {
     if ((*side = receive<Index>()) < 0) *side = kUnlimited;
   }
-  problem.has_all_keys = receive<Index>();
+  problem.has_all_keys = receive<Index>(), problem.may_round = receive<Index>();
+  problem.query_block = receive<Index>(), problem.key_block = receive<Index>();
   std::vector<Sequence> sequences(receive<Index>());
   std::vector<std::vector<Index>> pages;
   for (Sequence& it : sequences) {
@@ -65,10 +66,10 @@ void serve(const std::vector<InstructionSet>& sets) {
   problem.seed = receive<Index>(), problem.dropout_p = receive<double>();
   problem.scale = receive<float>(), problem.softcap = receive<float>();
 
-  Array q, k, v, key_mask, mask, sinks, slopes, out, lse, d_out, delta, dq, dk, dv, d_mask;
+  Array q, k, v, key_mask, mask, sinks, slopes, blocks, out, lse, d_out, delta, dq, dk, dv, d_mask;
   problem.dtype = q.dtype;
   problem.q = q.rows(), problem.k = k.rows(), problem.v = v.rows();
-  problem.key_mask = key_mask.mask(), problem.mask = mask.mask();
+  problem.key_mask = key_mask.mask(), problem.mask = mask.mask(), problem.blocks = blocks.mask();
   problem.sinks = reinterpret_cast<const float*>(sinks.data());
   problem.alibi_slopes = reinterpret_cast<const float*>(slopes.data());
   problem.alibi_step = slopes.strides[0] / sizeof(float), problem.d_mask = d_mask.mask();

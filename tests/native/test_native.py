@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import lanes
+import rounding
 from cases import (
     DTYPES,
     Case,
@@ -29,7 +30,7 @@ from cases import (
     with_dropout,
     with_large_scores,
 )
-from hotshoe.providers import cpu
+from hotshoe.providers import cpu, cpu_int8
 from hotshoe.selection import choice
 
 pytestmark = [
@@ -82,8 +83,17 @@ class Driver:
     def instruction_sets(self):
         return self.sets
 
-    def Call(self, *arguments):  # noqa: N802
-        return arguments
+    class Call:
+        blocks, sizes, may_round = None, (0, 0), False
+
+        def __init__(self, *arguments):
+            self.arguments = arguments
+
+        def set_blocks(self, visible, *sizes):
+            self.blocks, self.sizes = torch.from_dlpack(visible), sizes
+
+        def allow_rounding(self):
+            self.may_round = True
 
     def Kernel(self, isa):  # noqa: N802
         driver = self
@@ -91,6 +101,9 @@ class Driver:
         class Kernel:
             def forward(self, call, *rest):
                 driver.exchange(isa, False, False, call, *rest)
+
+            def rounds(self, rows, keys, scale):
+                return True  # for the receipt alone
 
             def backward(self, call, *rest):
                 *arrays, has_all_keys, thread_count = rest
@@ -102,9 +115,9 @@ class Driver:
         *capsules, thread_count = rest
         q, k, v, cu_q, cu_k, key_mask, mask, sinks, slopes, table, lengths, *results = (
             None if capsule is None else torch.from_dlpack(capsule)
-            for capsule in (*call[:11], *capsules)
+            for capsule in (*call.arguments[:11], *capsules)
         )
-        scale, left, right, softcap, dropout_p, seed = call[11:]
+        scale, left, right, softcap, dropout_p, seed = call.arguments[11:]
         if cu_q is None:
             sequences = [(n, 0, 0, q.shape[1], k.shape[1], n, 0, 0) for n in range(len(q))]
         elif lengths is None:
@@ -119,7 +132,7 @@ class Driver:
                 sequences.append((0, a, 0, b - a, int(lengths[n]), n, size, len(pages), *pages))
         sizes = (k.shape[2], q.shape[2] // k.shape[2], q.shape[3], v.shape[3])
         self.send(self.sets.index(isa), is_backward, thread_count, *sizes, left, right)
-        self.send(has_all_keys)
+        self.send(has_all_keys, call.may_round, *call.sizes)
         self.send(len(sequences), *(number for sequence in sequences for number in sequence))
         self.process.stdin.write(struct.pack("qd2f", seed, dropout_p, scale, softcap))
         key_mask = None if key_mask is None else key_mask[:, None, None]
@@ -131,6 +144,7 @@ class Driver:
             mask,
             sinks,
             slopes,
+            call.blocks,
             *results,
             *[None] * (8 - len(results)),
         ):
@@ -159,6 +173,7 @@ class Driver:
 def in_place_of_the_extension(command, monkeypatch):
     def forget():
         cpu._kernel_for.cache_clear()
+        cpu_int8._kernel_for.cache_clear()
         choice.forget()
 
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
@@ -182,6 +197,8 @@ def assert_all_accurate(cases, sets):
             assert_accurate_gradients(random_case(seed, dtype), sets)
             assert_weights_sum_to_one(with_large_scores(random_case(seed, dtype), seed), sets)
             assert_paged_as_dense(random_case(seed, dtype), seed, sets)
+            if seed % 3 == 0:
+                rounding.assert_close_in_eight_bits(seed, dtype, sets)
             if seed % 2:
                 assert_accurate_with_dropout(with_dropout(random_case(seed, dtype), seed), sets)
         # Decoding has its own code for each number of rows.

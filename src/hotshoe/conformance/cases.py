@@ -58,8 +58,8 @@ _LONG_DECODING = Lengths((1, 1, 1), (1100, 20, 300), ("fused", "cache", "cache")
 _PADDED = TINY._replace(strides=("fused", "cache", "cache"), is_padded=True)
 _PADDED_DECODING = Lengths((1,), (700,), ("fused", "whole cache", "whole cache"), is_padded=True)
 # An approximate kernel may compute short sequences exactly, so they get this many more tokens.
-# The tiny case then has 77 keys, as a text encoder gives, which is ragged for every tile.
-_GROWTH = 65
+# The tiny case then has 141 keys, which is ragged for every tile.
+_GROWTH = 129
 _LONG_WINDOW = 150
 _LARGEST_PAGE = 256  # a larger one is cut by multiples of this, which no provider can tell
 _SMALLEST_TILE, _LARGEST_TILE = 64, 256  # of the kernels that take block masks
