@@ -97,11 +97,10 @@ def compare(
     stated = kernel.stated_error(request, *call.longest())
     if request.dropout_p:
         forward = kernel.prepare(call, spans)
-        # A small weight may be quantised to zero, and pass for dropped. So all are made equal.
-        shown = call if stated is None else call._replace(q=torch.zeros_like(call.q))
+        shown = call if stated is None else dropout.with_equal_weights(call)
         oracle = dropout.read_back(call, lambda: _seeded(forward, shown)[0])
         measures = [Measure(*it) for it in oracle.departures(exact)]
-        if torch.equal(forward(call)[0], forward(call)[0]):
+        if (once := forward(call)[0]).any() and torch.equal(once, forward(call)[0]):
             measures.append(Measure("the share in which two calls' masks differ", 1.0, 0.0))
     expected = results(oracle, request, exact, kernel.lse_gradient)
     if stated is not None:

@@ -58,6 +58,15 @@ def read_back(call: Call, run: Callable[[], Tensor]) -> UnderMask:
     return UnderMask(torch.cat(parts, -1)[..., :keys])
 
 
+def with_equal_weights(call: Call) -> Call:
+    """For a kernel that quantises, in which a small weight would round to zero."""
+    slopes, mask = call.alibi_slopes, call.mask
+    if mask is not None and mask.is_floating_point():
+        mask = mask.where(mask == -torch.inf, 0.0)
+    slopes = None if slopes is None else torch.zeros_like(slopes)
+    return call._replace(q=torch.zeros_like(call.q), mask=mask, alibi_slopes=slopes)
+
+
 def _weights(call: Call) -> Result:
     keys = call.v.shape[-3]
     identity = torch.eye(keys, dtype=call.v.dtype)[:, None].expand(*call.v.shape[:-1], keys)

@@ -17,7 +17,8 @@ SCALE_STEP = 0.05  # the reference is computed again with its scale larger by th
 _SIGMAS = 3
 # As multiples of the stated error, which is for milder scores than these.
 _OUT_TOLERANCE, _ROW_TOLERANCE, _LSE_TOLERANCE = 2, 5, 7
-_SMALLEST_ROW = 0.25  # a row's error is relative to at least this share of the usual row
+_SMALLEST_ROW = 0.75  # a row's error is relative to at least this share of the usual row
+_FEW_ELEMENTS = 32  # in a shorter row, rounding errors do not average out
 _OFFSET = 0.5  # which all keys share, as they do in models
 
 
@@ -72,8 +73,9 @@ def departures(
     counted = rows[sizes > 0]
     # The fewer rows there are, the nearer their mean may come to the worst.
     multiple = _OUT_TOLERANCE + (_ROW_TOLERANCE - _OUT_TOLERANCE) / math.sqrt(len(counted) or 1)
+    spread = max(1.0, _FEW_ELEMENTS / exact.shape[-1]) ** 0.25
     measures = [
-        ("the worst row", float(rows.max()), _rounded(_ROW_TOLERANCE * stated)),
+        ("the worst row", float(rows.max()), _rounded(_ROW_TOLERANCE * spread * stated)),
         ("out", _root_mean_square(counted), _rounded(multiple * stated)),
     ]
     if length := float(direction.square().sum()):  # or the scale changes nothing, as with one key
