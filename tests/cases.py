@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from unittest import mock
 
+import pytest
 import torch
 
 import hotshoe
@@ -15,6 +16,7 @@ from hotshoe.providers import cpu
 
 INSTRUCTION_SETS = cpu.instruction_sets()
 ENGINES = ("reference", *INSTRUCTION_SETS)
+needs_int8 = pytest.mark.skipif("avx2" not in INSTRUCTION_SETS, reason="cpu-int8 is exact here")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 # On both sides of a vector, a tile and a key block.

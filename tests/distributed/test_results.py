@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import doubles
 import hotshoe
 import oracle
-from cases import Case, assert_close, random_case
+from cases import Case, assert_close, needs_int8, random_case
 from comparing import tensors
 from groups import place_in
 from hotshoe.distributed import gather, ring_attention, shard, ulysses_attention
@@ -298,3 +298,24 @@ def test_the_example_runs_under_torchrun():
     assert done.returncode == 0, done.stderr
     assert ": 1 call; bfloat16" in done.stdout
     assert float(done.stdout.split()[-1]) < 2e-2
+
+
+def _in_int8(group, method, inputs):
+    attention = getattr(hotshoe.distributed, f"{method}_attention")
+    own = [it.split([250, 6], 1)[place_in(group)] for it in inputs]
+    with hotshoe.record() as log:
+        out = attention(*own, group=group, backend="cpu-int8")
+    with pytest.raises(hotshoe.UnsupportedError, match="approximate provider has no backward"):
+        attention(*(it.requires_grad_() for it in own), group=group, backend="cpu-int8")
+    return out, [(it.provider, it.calls, it.approximate) for it in log.receipts]
+
+
+@needs_int8
+@pytest.mark.parametrize("method", METHODS)
+def test_an_approximate_provider_is_served_and_one_quantised_tile_marks_the_call(processes, method):
+    inputs = tensors((1, 256), (1, 256), size=64)
+    outs, receipts = zip(*processes.run(2, _in_int8, method, inputs), strict=True)
+    exact = oracle.dense(*inputs)[0]
+    assert 1e-3 < (torch.cat(outs, 1) - exact).norm() / exact.norm() < 0.025
+    # In a ring, the second rank's 6 queries are too few to quantise.
+    assert receipts == ([("cpu-int8", 1, True)], [("cpu-int8", 1, method == "ulysses")])

@@ -1,7 +1,6 @@
 """The real packages' Python layers under a watch. The launches below them are counted apart."""
 
 import importlib
-import os
 import sys
 import types
 from pathlib import Path
@@ -12,7 +11,6 @@ import torch
 
 import doubles
 import hotshoe
-import lanes
 import real_packages
 from real_layers import fa3_ops
 from watching import calls_by_kernel, seen, watched
@@ -129,10 +127,10 @@ print(launches.count("_attn_fwd"))
 
 
 def test_sageattention_in_tritons_interpreter(tmp_path):
-    packages = lanes.overlay("sage", "sageattention==1.0.6", "triton==3.9.0")
-    environment = os.environ | {"PYTHONPATH": str(packages), "TRITON_INTERPRET": "1"}
+    environment = real_packages.sage_in_the_interpreter()
     arguments = ["--expect", "sage", "--audit", "script.py"]
     found = watched(tmp_path, *arguments, code=SAGE, environment=environment)
     assert (found.status, found.stdout, calls_by_kernel(found.receipts)) == (0, "4\n", {"sage": 4})
     assert all(0 < it["error"] < 0.03 for it in found.receipts), found.stderr
+    assert {it["approximate"] for it in found.receipts} == {True}
     assert "wrong answer" not in found.stderr

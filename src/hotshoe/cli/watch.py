@@ -100,14 +100,15 @@ def _print_kernels(receipts: list[Receipt], is_audited: bool) -> None:
     more = "at least " if any(it.captured for it in receipts) else ""
     summary = f"{more}{counted(total, 'attention call')}" if receipts else NO_KNOWN_KERNEL
     _print(["", f"hotshoe watch: {summary}"])
-    groups = grouped(receipts, lambda it: (it.provider, it.build, it.component))
+    groups = grouped(receipts, lambda it: (it.provider, it.build, it.component, it.approximate))
     rows = []
     for group in sorted(groups, key=lambda group: -sum(it.calls for it in group)):
         one, is_floor = folded(group), any(it.captured for it in group)
         share = "?" if is_floor else _percent(one.calls / total)
         calls = f"{one.calls}{'+' if is_floor else ''}"
         error = "-" if one.error is None else f"{one.error:.1e}"
-        rows.append([one.provider, share, calls, *(it or "-" for it in _place(one)), one.build])
+        kernel = one.provider + " (approximate)" * one.approximate
+        rows.append([kernel, share, calls, *(it or "-" for it in _place(one)), one.build])
         rows[-1] += [error + (" WRONG" if is_wrong(one) else "")] * is_audited
     if rows:
         columns = ["kernel", "share", "calls", "component", "in", "build", *["error"] * is_audited]
@@ -117,7 +118,7 @@ def _print_kernels(receipts: list[Receipt], is_audited: bool) -> None:
 def _explanations(receipts: list[Receipt], is_audited: bool) -> Iterator[str]:
     for group in grouped(receipts, lambda it: (it.provider, it.component, it.note)):
         if (one := folded(group)).note:
-            yield f"slower path: {_named(one)}"
+            yield f"{'note' if one.provider == 'cpu-int8' else 'slower path'}: {_named(one)}"
             for reason in one.note.split(REASONS_APART):
                 yield "    " + "\n    fix: ".join(reason.split("; ", 1))
     for group in grouped(filter(is_wrong, receipts), lambda it: (it.provider, it.component)):

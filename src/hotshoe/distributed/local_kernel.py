@@ -76,7 +76,9 @@ class LocalKernel:
 
     def leave_receipt(self) -> None:
         """Count all tiles as one call, or count nothing if no kernel ran on this rank."""
-        recording.count(self._entries.values())
+        entries = list(self._entries.values())
+        # One quantised tile makes the whole call approximate.
+        recording.count([it for it in entries if it[1].receipt.approximate] or entries)
 
     def _keep(self, entries: list[recording.Entry]) -> None:
         for audience, (listeners, kind, error) in enumerate(entries):

@@ -14,6 +14,8 @@ from hotshoe.conformance.comparison import output_tolerance
 from hotshoe.core.call import Call
 from hotshoe.gate.cases import Case
 from hotshoe.observe import rows
+from hotshoe.observe.audit import quantising_error
+from hotshoe.observe.receipts import Receipt
 
 # Kernels keep scores in float32, so large scores blur the weights whatever the dtype.
 _SCORE_ROUNDING = 4 * torch.finfo(torch.float32).eps
@@ -21,6 +23,7 @@ _SCORE_ROUNDING = 4 * torch.finfo(torch.float32).eps
 # up to this relative distance, which is estimated from a few sums of each.
 _SAME_INPUTS = 1e-5
 _ESTIMATE_MARGIN = 3
+_WORST_ROW = 2  # times the mean error over rows, which the audit bounds
 SUMS = 11
 _UNKNOWN = torch.empty(0, device="cpu")
 
@@ -60,11 +63,13 @@ class Excerpt(NamedTuple):
         gaps = (self.inputs - other.inputs).norm(dim=1)
         return float((gaps / self.inputs[:, 0]).masked_fill(gaps == 0, 0.0).sum())
 
-    def compare(self, found: Tensor) -> Sample:
+    def compare(self, found: Tensor, allowance: float = 0.0) -> Sample:
+        """`allowance` is added to the tolerance, for a kernel that quantises."""
+        tolerances = self.tolerance + allowance
         gaps = (found - self.exact).abs().nan_to_num(torch.inf, torch.inf)
         errors = gaps.masked_fill(~self.exact.isfinite(), 0.0).amax(-1) / self.magnitude
-        worst = (errors / self.tolerance).argmax()
-        error, tolerance = (float(it.flatten()[worst]) for it in (errors, self.tolerance))
+        worst = (errors / tolerances).argmax()
+        error, tolerance = (float(it.flatten()[worst]) for it in (errors, tolerances))
         return Sample(error, tolerance, self.call)
 
 
@@ -81,8 +86,9 @@ class Sampler:
         self._case = case
         self._counts: Counter[object] = Counter()
 
-    def take(self, call: Call, out: Tensor, component: str, module: str | None) -> None:
+    def take(self, call: Call, out: Tensor, receipt: Receipt) -> None:
         """Count the call, and if it is due, add its worst sampled row to `samples`."""
+        component, module = receipt.component or "", receipt.module
         if call.dropout_p:
             self.with_dropout.add(component)
             return
@@ -102,7 +108,8 @@ class Sampler:
         taken = [(_excerpt(call, it, name), it.found) for it in rows.sampled(call, out, rng)]
         if taken:
             self.first_calls.setdefault(component, [exact for exact, _ in taken])
-            samples = (exact.compare(found) for exact, found in taken)
+            allowance = _WORST_ROW * quantising_error(receipt)
+            samples = (exact.compare(found, allowance) for exact, found in taken)
             self.samples.append(max(samples, key=lambda sample: sample.excess))
 
 

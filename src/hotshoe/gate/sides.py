@@ -21,7 +21,7 @@ from hotshoe.gate.samples import Excerpt, Sample, Sampler
 from hotshoe.observe import rows
 from hotshoe.observe.folders import Folder
 from hotshoe.observe.places import Place
-from hotshoe.observe.receipts import Seen, counted
+from hotshoe.observe.receipts import Receipt, Seen, counted
 from hotshoe.observe.recording import Translate
 
 
@@ -83,7 +83,8 @@ class Side:
             note = ", with a planted bug" if has_bug else again
             self._progress(f"{self.name}, {case.label}{note}")
 
-        def inspected(place: Place, translate: Translate, out: Tensor) -> Tensor:
+        def inspected(receipt: Receipt, translate: Translate, out: Tensor) -> Tensor:
+            place = Place(receipt.component, receipt.module)
             if is_capturing(out):
                 return out
             if has_bug:
@@ -91,7 +92,7 @@ class Side:
             self._intercepted[place] += 1
             with rows.unobserved():
                 if (computed := translate()) is not None:
-                    sampler.take(*computed, place.component or "", place.module)
+                    sampler.take(*computed, receipt)
             return out
 
         evidence = Evidence()

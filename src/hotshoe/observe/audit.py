@@ -14,7 +14,7 @@ _NUMBERS_IN_A_MODULE = frozenset({1, 32})
 _DECODING_STRIDE = 16  # a cache that grows key by key counts as longer after so many
 _FEW_QUERIES = 16
 # A right kernel stays below these, on real models too. Past them, a report calls it wrong.
-_USUAL_ERROR, _QUANTISED_ERROR = 0.02, 0.1
+_USUAL_ERROR, _INT8_ERROR, _FP8_ERROR = 0.02, 0.1, 0.25
 _WORDS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
@@ -83,10 +83,13 @@ class Audit:
         fault = f"is off by {error:.2g} in the L2 norm, where {self.limit:g} is allowed"
         if error == math.inf:
             fault = "gave an output that is not finite, from finite inputs"
+        fix = "use another kernel there, and report this to the kernel's makers"
+        if receipt.approximate:
+            fix = "these values quantise badly: give that module an exact provider"
         reason = Reason(
             "wrong-output",
             f"a call{f' in {place}' if place else ''} {fault} ({receipt.build})",
-            "use another kernel there, and report this to the kernel's makers",
+            fix,
             receipt.provider,
         )
         return ConformanceError("the audit found a wrong answer", [reason])
@@ -98,5 +101,11 @@ def audit_for(limit: float | None) -> Audit | None:
 
 def is_wrong(receipt: Receipt) -> bool:
     """Whether rounding cannot explain the receipt's error."""
-    is_quantised = "sage" in receipt.provider or "int8" in receipt.build
-    return (receipt.error or 0.0) > (_QUANTISED_ERROR if is_quantised else _USUAL_ERROR)
+    return (receipt.error or 0.0) > (quantising_error(receipt) or _USUAL_ERROR)
+
+
+def quantising_error(receipt: Receipt) -> float:
+    """The most that quantising explains. An approximate kernel's build says if it uses fp8."""
+    if not receipt.approximate:
+        return 0.0
+    return _FP8_ERROR if "fp8" in receipt.build else _INT8_ERROR

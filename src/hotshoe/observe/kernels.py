@@ -26,6 +26,8 @@ def matches(receipt: Receipt, name: str) -> bool:
     """Whether the receipt's kernel is one that `name`, a provider or a family, stands for."""
     if receipt.provider == name:
         return True
+    if receipt.approximate:  # neither a family nor another name for its build stands for it
+        return False
     from hotshoe.hub.sources import PREFIX, source_named
     from hotshoe.providers.registry import FAMILIES  # it imports torch
 

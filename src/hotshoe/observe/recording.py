@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 # Gives a finished call in hotshoe's terms, with its output, or None if no `Call` means the same.
 Translate = Callable[[], "tuple[Call, Tensor] | None"]
 # Is shown each call that a watch sees, and returns the output that the model gets.
-Inspect = Callable[[Place, Translate, "Tensor"], "Tensor"]
+Inspect = Callable[[Receipt, Translate, "Tensor"], "Tensor"]
 
 
 class Listener(NamedTuple):
@@ -112,8 +112,7 @@ def own_call(kind: Kind, call: "Call", out: "Tensor") -> tuple[list[Entry], "Ten
             entries[number] = listeners, placed, audited(lambda: (call, out))
     if len(entries) == 1:
         return entries, out
-    receipt = entries[1][1].receipt
-    return entries, inspected(Place(receipt.component, receipt.module), lambda: (call, out), out)
+    return entries, inspected(entries[1][1].receipt, lambda: (call, out), out)
 
 
 def compiled_call(kind: Kind) -> None:
@@ -172,10 +171,10 @@ def audited(translate: Translate) -> float | None:
         return None
 
 
-def inspected(place: Place, translate: Translate, out: "Tensor") -> "Tensor":
+def inspected(receipt: Receipt, translate: Translate, out: "Tensor") -> "Tensor":
     for listener in watchers:
         if listener.inspect is not None:
-            out = listener.inspect(place, translate, out)
+            out = listener.inspect(receipt, translate, out)
     return out
 
 

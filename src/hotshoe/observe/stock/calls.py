@@ -30,6 +30,7 @@ class Kernel:
     build: str
     # Whatever runs inside it is part of it. Otherwise it may hand the call to another kernel.
     is_innermost: bool = True
+    is_approximate: bool = False  # it quantises whatever it is given
     heads_first: bool = False
     top_left: bool = False  # where causality aligns the first query with the first key
     can_translate: bool = True  # its arguments say all that it computes
@@ -98,7 +99,12 @@ def _after(
         )
         note = kernel.explain and kernel.explain(given)
         call, queries, keys = arguments.described(given, heads_first)
-        kind = kind_for(provider, build, call, place, note, evidence, given["q"].is_cuda)
+        q, k = given["q"], given.get("k")
+        is_fp8 = q.itemsize == 1 or getattr(k, "itemsize", 0) == 1  # the cache alone may be
+        if is_fp8 and provider.startswith("fa3-"):
+            provider, build = "fa3-fp8", f"{build}, fp8"
+        is_approximate = is_fp8 or kernel.is_approximate
+        kind = kind_for(provider, build, call, place, note, evidence, q.is_cuda, is_approximate)
         is_due = is_shown = False
         for listener in recording.watchers:  # each audit has to count the call
             if listener.audit is not None:
@@ -109,7 +115,8 @@ def _after(
             out = result[0] if isinstance(result, (tuple, list)) and result else result
             translate = functools.partial(_translated, kernel, signature, given, out, heads_first)
             error = recording.audited(translate) if is_due else None
-            if out is not None and (shown := recording.inspected(place, translate, out)) is not out:
+            shown = out if out is None else recording.inspected(kind.receipt, translate, out)
+            if shown is not out:
                 result = shown if result is out else type(result)([shown, *result[1:]])
     except Exception as fault:
         recording.note_fault(fault)
@@ -155,10 +162,11 @@ def kind_for(
     note: str | None,
     evidence: str,
     is_cuda: bool,
+    is_approximate: bool = False,
 ) -> Kind:
     """`fields` are those of a `Description`."""
     is_captured = is_cuda and _is_capturing()
-    key = (provider, build, fields, place, note, is_captured)
+    key = (provider, build, fields, place, note, is_captured, is_approximate)
     if (kind := _kinds.get(key)) is not None:
         return kind
     call = Description(*fields)
@@ -166,11 +174,13 @@ def kind_for(
     if numbers and _variants[build, place] >= _MOST_VARIANTS:
         options = tuple((name, "various" if name in numbers else it) for name, it in call.options)
         note = note and re.sub(r"(?<=dropout_p=)[^:]*", "various", note)
-        return kind_for(provider, build, (*call[:-1], options), place, note, evidence, is_cuda)
+        fields = (*call[:-1], options)
+        return kind_for(provider, build, fields, place, note, evidence, is_cuda, is_approximate)
     _variants[build, place] += 1
     named = {name: _plain(it) for name, it in call.options}
     plain: Any = (str(call.device), _plain(call.dtype), *call[2:-1], named, is_captured, note)
-    receipt = replace(Receipt(provider, build, 0, place.module, *plain), component=place.component)
+    receipt = Receipt(provider, build, 0, place.module, *plain)
+    receipt = replace(receipt, component=place.component, approximate=is_approximate)
     return _kinds.setdefault(key, Kind(receipt, evidence))
 
 

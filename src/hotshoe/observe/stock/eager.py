@@ -61,10 +61,9 @@ def _after(weights: Any, frame: FrameType | None) -> Any:
             recording.remark("softmax", str(place) or f"{function}()")
         return weights
     call, note = _described(weights, module), note_for(name)
-    calls.count(
-        calls.kind_for(EAGER, build_of(host), call, place, note, DISPATCHER, weights.is_cuda)
-    )
-    return recording.inspected(place, lambda: None, weights)
+    kind = calls.kind_for(EAGER, build_of(host), call, place, note, DISPATCHER, weights.is_cuda)
+    calls.count(kind)
+    return recording.inspected(kind.receipt, lambda: None, weights)
 
 
 _is_attention = functools.lru_cache(maxsize=1024)(is_attention)

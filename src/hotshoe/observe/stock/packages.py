@@ -160,6 +160,7 @@ def _as(kernel: Kernel, label: str, may_delegate: bool = False) -> Kernel:
     # People write modules with FlashAttention's names that call something else, such as SDPA.
     own.is_innermost = not (may_delegate and _PUBLIC.fullmatch(label)) and "blackwell" not in label
     own.heads_first = bool(_HEADS_FIRST.fullmatch(label))
+    own.is_approximate = "sage" in provider or "int8" in label
     own.top_left = "sage" in provider or provider == "xformers"
     own.can_translate = (
         provider not in _UNTRANSLATED and "fp4" not in label and "paged" not in label
