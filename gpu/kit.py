@@ -79,6 +79,8 @@ _CUTLASS = ("", "-libs-base", "-libs-core", "-libs-cu13")  # 4.9.0 would not fit
 
 SETS = {
     "fa3": (Part("fa3-fwd==0.0.3"), _vllm(with_fa2=False), _EINOPS, _DIFFUSERS),
+    # Version 2 has no wheel. Version 1 needs only the Triton that comes with torch.
+    "sage": (Part("sageattention==1.0.6"), _DIFFUSERS),
     "vllm": (_vllm(with_fa2=True), _DIFFUSERS),
     "fa4": (
         Part("flash-attn-4==4.0.0b43"),

@@ -32,8 +32,8 @@ def compared(
     except (UnsupportedError, ConformanceError) as error:
         detail = "; ".join(reason.message for reason in error.reasons)
         return Finding("refused" if isinstance(error, UnsupportedError) else "wrong", detail), None
-    data = {"difference": pair.difference, "tolerance": _TOLERANCE}
-    if not pair.difference <= _TOLERANCE:
+    data = {"difference": pair.difference, "tolerance": _TOLERANCE + pair.allowance}
+    if not pair.difference <= data["tolerance"]:
         detail = f"the output is off by {pair.difference:.2g} of stock's norm"
         return Finding("wrong", detail, data), None
     return with_receipts(Finding("passed", data=data), backend, pair.receipts), pair

@@ -36,7 +36,7 @@ _BEHIND_SDPA = {
 @torch.no_grad()
 def watched(backend: str, device: str, case: str) -> Finding:
     """`auto` has no stock call of its own, so it stands for SDPA's math kernel there."""
-    q, k, v = torch.randn(3, 2, 300, 4, 128, device=device, dtype=torch.bfloat16)
+    q, k, v = torch.randn(3, 2, 320, 4, 128, device=device, dtype=torch.bfloat16)
     plan = hotshoe.explain(q, k, v, backend=backend)
     if plan.provider is None:
         return Finding("refused", "; ".join(it.message for it in plan.reasons))
@@ -63,7 +63,7 @@ def _stock_call(name: str, call: Call) -> Callable[[], Any] | None:
         return lambda: sdpa(q, k, v)
     if name == "torch-flex":
         return lambda: flex_attention(q, k, v)
-    return None if name == "cpu" else provider_named(name).load().bare_call(call)
+    return None if name.startswith("cpu") else provider_named(name).load().bare_call(call)
 
 
 def _judged(attend: Callable[[], Any], name: str, is_audited: bool = True) -> Finding:

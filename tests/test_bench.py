@@ -9,7 +9,7 @@ import torch
 import doubles
 import hotshoe.cli
 import oracle
-from cases import assert_close
+from cases import assert_close, needs_int8
 from hotshoe.bench import contest, growth, machine, measuring, stub
 from hotshoe.bench.peers import PEERS, Peer, arrangements
 from hotshoe.bench.shapes import SHORT_SHAPES, Shape, parse_shape
@@ -291,3 +291,16 @@ def test_blocks_are_refused_where_they_cannot_be_timed(bench, shape):
 def test_pages_are_refused_where_they_cannot_be_timed(bench, arguments):
     code, _, error = bench(*arguments)
     assert (code, "page" in error) == (2, True)
+
+
+@needs_int8
+def test_an_approximate_provider_has_its_error_beside_its_speed(bench, monkeypatch):
+    both = ("--backend", "cpu", "--backend", "cpu-int8", "--dtype", "fp32")
+    status, out, _ = bench(*both, "--shape", "1,2,256,64", "--shape", "1,2,1x256,64", "--json")
+    prefill, decoding = (it["providers"] for it in json.loads(out)["results"])
+    assert [it["approximate"] for it in prefill + decoding] == [False, True, False, False]
+    assert (status, prefill[0]["error"] < 1e-5 < 1e-3 < prefill[1]["error"] < 0.025) == (0, True)
+    assert {"error", "exact"} <= {*bench(*both, "--shape", "1,2,256,64")[1].split()}
+    monkeypatch.setattr(contest, "_error", lambda found, expected: 0.2)
+    status, out, _ = bench(*both, "--shape", "1,2,256,64")
+    assert (status, "wrong output: its error is 20.0%" in out) == (1, True)

@@ -146,3 +146,20 @@ def test_so_is_every_call_with_blocks(calls):
         else:
             assert_accurate(case, INSTRUCTION_SETS)
             assert_accurate_gradients(case, INSTRUCTION_SETS)
+
+
+@pytest.mark.parametrize("calls", [30, pytest.param(1_000, marks=pytest.mark.slow)])
+def test_cpu_int8_refuses_the_same_malformed_calls(calls):
+    for seed in range(7000, 7000 + calls):
+        rng = random.Random(seed)
+        call, arguments = spoiled(rng, random_case(seed, rng.choice(DTYPES), lengths_for_blocks))
+        expected = outcome(INSTRUCTION_SETS[0], call, arguments)
+        if isinstance(expected, type):
+            with pytest.raises(expected):
+                call(**arguments, backend="cpu-int8")
+            continue
+        with hotshoe.record() as log:
+            found = call(**arguments, backend="cpu-int8")
+        assert [it.provider for it in log.receipts] == ["cpu-int8"]
+        if not arguments.get("dropout_p"):
+            assert torch.equal(found.isfinite(), expected.isfinite()), f"seed {seed}"

@@ -33,10 +33,11 @@ def checked_backends(named: Sequence[str] | None, device: str) -> list[str]:
 
 
 def _is_local_to(name: str, device_type: str) -> bool:
-    """Hub providers download code, so they are timed only when named."""
+    """Hub providers download code, and approximate ones quantise, so both have to be named."""
     provider = PROVIDERS[name]
     devices = provider.capabilities.devices or (device_type,)
-    if provider.remote or name == "reference" or device_type not in devices:
+    must_be_named = provider.remote or provider.capabilities.error is not None
+    if must_be_named or name == "reference" or device_type not in devices:
         return False
     try:
         return hotshoe.require(name) == name

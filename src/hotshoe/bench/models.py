@@ -21,6 +21,7 @@ from hotshoe.bench.measuring import best_times, mean_time
 from hotshoe.conformance.comparison import MODEL_TOLERANCES
 from hotshoe.core.errors import Reason, UnavailableError
 from hotshoe.observe.stock import observer
+from hotshoe.providers.registry import PROVIDERS
 
 _WATCHED_SECONDS, _MOST_PASSES = 3.0, 32  # of one turn under a watch
 _MOST_TURNS = 5
@@ -39,10 +40,11 @@ class ModelTimes:
     difference: float  # between the two outputs, relative to the stock one's norm
     watched_speed: float  # the share of its speed that the stock model keeps under a watch
     audited_speed: float  # and under one that audits
+    allowance: float = 0.0  # as in `Pair`
 
     @property
     def is_wrong(self) -> bool:
-        return not self.difference <= MODEL_TOLERANCES[self.dtype]
+        return not self.difference <= MODEL_TOLERANCES[self.dtype] + self.allowance
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,12 @@ class Pair:
     attached: Callable[[], Tensor]
     receipts: list[hotshoe.Receipt]
     difference: float  # relative to the stock output's norm
+
+    @property
+    def allowance(self) -> float:
+        """What quantising may add to `difference`: twice the error that the provider states."""
+        ran = (PROVIDERS[it.provider].load() for it in self.receipts if it.approximate)
+        return 2 * max((kernel.capabilities.error or 0.0 for kernel in ran), default=0.0)
 
 
 @torch.no_grad()
@@ -77,12 +85,13 @@ def time_model(name: str, dtype: str, backend: str, device: str, rounds: int) ->
     provider = ", ".join(dict.fromkeys(f"{r.provider} ({r.build})" for r in pair.receipts))
     passes = min(_MOST_PASSES, math.ceil(_WATCHED_SECONDS / times["stock"]))
     turns = range(min(rounds, _MOST_TURNS))
-    kept = [
+    watched, audited = (
         statistics.median(_speed_kept(pair.stock, passes, device, audit) for _ in turns)
         for audit in (False, True)
-    ]
+    )
     seconds = times["stock"], times["attached"]
-    return ModelTimes(name, dtype, provider, *seconds, pair.difference, *kept)
+    rest = pair.difference, watched, audited, pair.allowance
+    return ModelTimes(name, dtype, provider, *seconds, *rest)
 
 
 def _speed_kept(forward: Callable[[], Tensor], passes: int, device: str, audit: bool) -> float:

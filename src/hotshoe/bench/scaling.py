@@ -16,7 +16,9 @@ from hotshoe.bench.ranks import Ranks
 from hotshoe.bench.shapes import Shape
 from hotshoe.child import cores
 from hotshoe.conformance.comparison import TOLERANCES
+from hotshoe.core.host import Host
 from hotshoe.distributed import gather, ring_attention, shard, ulysses_attention
+from hotshoe.selection.names import candidates
 
 SHAPES = ("1,4,16384,64", "1,4,16384,64,causal")
 RANKS = (2, 4)
@@ -70,6 +72,8 @@ def measure_scaling(
     timed = [setting for setting in settings if setting.ranks <= cores()]
     times = best_times({it: functools.partial(ranks.run, _run, it) for it in timed}, rounds)
     ranks.run(_forget_inputs)
+    # An approximate provider rounds each split in its own way.
+    stated = max(it.capabilities.error or 0.0 for it in candidates(backend, Host()))
 
     def result(setting: _Setting) -> Scaling:
         peaks = [peak for peak, _ in first_runs[setting] if peak is not None]
@@ -80,7 +84,7 @@ def measure_scaling(
             *(shape.name, dtype, setting.method, setting.layout, setting.ranks),
             *(seconds, seconds and times[alone] / seconds, max(peaks, default=None)),
             difference if math.isfinite(difference) else None,
-            not difference <= TOLERANCES[dtype].out,
+            not difference <= TOLERANCES[dtype].out + 2 * stated,
         )
 
     return [result(setting) for setting in settings]
