@@ -27,7 +27,8 @@ _SHALLOW = {
     r".*experts|zero_expert_num": 4,
     r"(.*_)?sliding_window(_size)?|local_attention|attention_chunk_size|index_topk": 6,
     r"(mamba_)?chunk_size": 16,
-    r"index_kpool": 2,
+    r"index_kpool|attn_layer_period": 2,
+    r"attn_layer_offset": 1,
     r"image_size": 448,
     r"encoder_hash_byte_group_vocab": VOCABULARY,
 }
@@ -49,7 +50,10 @@ _NARROW = {
 _IF_NONE = dict(
     head_dim=16, num_key_value_heads=2, num_experts_per_tok=2, n_routed_experts=4,
     n_shared_experts=1, vocab_size=VOCABULARY, vocabulary_map={"<image>": 200},
+    indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=4,
+    indexer_compress_ratio=2,
 )  # fmt: skip
+_LISTS = dict(depths=2, image_size=256)
 _STALE = ("out_features", "out_indices", "stage_names", "per_layer_config")
 
 
@@ -98,11 +102,12 @@ _NARROW_LISTS = dict.fromkeys(_NARROW, 10**6) | {
 
 
 def _shrunk(settings, sizes, fills):
-    small = tiny.replaced({k: v for k, v in settings.items() if not (fills and k in _STALE)}, sizes)
+    settings = {name: it for name, it in settings.items() if not (fills and name in _STALE)}
+    small = tiny.replaced(settings, sizes)
     if fills:
         small |= {name: it for name, it in _IF_NONE.items() if small.get(name, 0) is None}
         rope = small.get("rope_parameters") or {}
-        if ("rope_theta" in rope and "vl" in small["model_type"]) or "glm" in small["model_type"]:
+        if "rope_theta" in rope and re.search("vl|glm", small.get("model_type", "")):
             small["rope_parameters"] = rope | dict(mrope_section=[2, 3, 3], partial_rotary_factor=1)
     depths = [n for name, n in settings.items() if type(n) is int and re.fullmatch(_LAYERS, name)]
     depth = settings.get("num_hidden_layers", depths[0] if depths else 0)
@@ -118,8 +123,8 @@ def _shrunk(settings, sizes, fills):
             small[name] = _shrunk(value, sizes, fills)
         elif sizes and name.endswith(("token_id", "token_index")) and type(value) is int:
             small[name] = value if value < 128 else 128 + value % 128
-        elif sizes and name == "depths" and isinstance(value, (list, tuple)):
-            small[name] = [min(it, 2) for it in value]
+        elif sizes and name in _LISTS and isinstance(value, (list, tuple)):
+            small[name] = [min(it, _LISTS[name]) for it in value]
     return small
 
 

@@ -29,15 +29,17 @@ REFUSALS = {
 }
 INTRODUCTION = """# Architectures
 
-What [`attach`](hosts.md) does with a tiny model of each type in transformers {transformers}, and each
-class in diffusers {diffusers}. Of {tried}, {built} could be built from their defaults and signatures.
+What [`attach`](hosts.md) does with a tiny model of each type in transformers {transformers},
+and of each class in diffusers {diffusers}. Of {tried}, {built} could be built from their defaults.
 
-A served model gave the stock result, to 0.001 of its norm in float32, in each of these passes that the stock
-model can make: a padded batch, cached generation, and training with its gradients. It did so on `cpu`, and on
-a CPU double with FlashAttention 2's functions, and it trained with dropout on `cpu`. Text models with a vision
-tower got an image where one could be fitted. A refused model stays unchanged, and `skip` serves the rest of it.
+A served model gave the stock result, to 0.001 of its norm in float32, in each of these passes that
+the stock model can make: a padded batch, cached generation, and training with its gradients. It did
+so on `cpu` and on a CPU double with FlashAttention 2's functions, and trained with dropout on
+`cpu`. A text model with a vision tower got an image where one could be fitted. A refused model
+stays unchanged, and `skip` serves the rest of it.
 
-`pytest -m slow tests/architectures` repeats this, and `tests/architectures/page.py` writes this page.
+`pytest -m slow tests/architectures` repeats this, and `tests/architectures/page.py` writes this
+page.
 """
 
 

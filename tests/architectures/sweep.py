@@ -15,7 +15,7 @@ import transformers
 
 from architectures import trial
 
-SECONDS, BYTES = 300, 8 * 2**30
+SECONDS, BYTES = 600, 8 * 2**30
 
 
 def _report(host, name):

@@ -148,7 +148,8 @@ def route_by_names(
         return Route.NONE, f"{kind.__name__} calls {kernels[0]} itself"
     has_queries = names & _BORROWED_PROJECTIONS or any(map(_PROJECTION.search, children))
     is_attention = has_queries or _ATTENTION_CLASS.search(kind.__name__)
-    if is_attention and names & SOFTMAX and names & _PRODUCTS:
+    is_indexer = kind.__name__.endswith("Indexer")  # it scores keys, to select some for attention
+    if is_attention and not is_indexer and names & SOFTMAX and names & _PRODUCTS:
         return Route.NONE, f"{kind.__name__} computes its softmax itself"
     return None
 

@@ -1,4 +1,4 @@
-"""`cpu-int8`: the forward pass of `cpu`, with 8-bit products. csrc/kernel/bytes.h has the method."""
+"""`cpu-int8`: the forward pass of `cpu` with 8-bit products. See csrc/kernel/bytes.h."""
 
 import functools
 
