@@ -13,6 +13,7 @@ from watching import COMMAND
 
 RUNNABLE_PAGES = (
     "README.md",
+    "docs/approximate.md",
     *(f"docs/{page}.md" for page in ("contract", "gate", "receipts", "stand-in", "watch")),
 )
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])

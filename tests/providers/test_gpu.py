@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 import doubles
 import hotshoe
 import models as planting
+import quantising
 import support_table
 from gpu import calls, kit, models, plan, run, timings, watching
 from gpu.summary import summary
@@ -130,13 +131,13 @@ def test_timings_get_their_turn_alone_and_a_second_run_finishes_the_rest(monkeyp
     clock, stages, backends = Clock(monkeypatch), plan.stages("cpu"), ["auto", "torch-flash"]
     first = plan.Plan(stages, backends, "cpu", [])
     total = first.cases_left()
-    first.run(50, 16, 120, lambda result: None)
+    first.run(75, 16, 120, lambda result: None)
     packed, timed = 2 * len(calls.PACKED), 2 * len(timings.cases("cpu"))
     assert clock.turns == [
         *[("packed", 16)] * packed,
-        *[("verify", 16)] * (30 - packed),
+        *[("verify", 16)] * (45 - packed),
         *[("bench", 1)] * timed,
-        *[("verify", 16)] * (20 - timed),
+        *[("verify", 16)] * (30 - timed),
     ]
     second = plan.Plan(stages, backends, "cpu", first.results)
     second.run(10_000, 16, 120, lambda result: None)
@@ -252,6 +253,22 @@ def test_a_watch_is_held_to_what_ran(monkeypatch, backend, case):
     assert watching.watched(backend, "cpu", case).status == "passed"
     monkeypatch.setattr("hotshoe.observe.log.Log._add", lambda *arguments: None)
     assert watching.watched(backend, "cpu", case).status == "wrong"
+
+
+@pytest.mark.parametrize(("backend", "version"), [("sage", 1), ("sage", 2), ("fa3-fp8", 2)])
+def test_the_stages_judge_an_approximate_provider_by_its_own_error(monkeypatch, backend, version):
+    doubles.install_as(monkeypatch, "fa3-standalone")
+    doubles.install(monkeypatch, "sageattention", quantising.sage(version))
+    doubles.pretend(monkeypatch, H100)
+    monkeypatch.setattr("hotshoe.conformance.matrix.detect_host", lambda device: H100)
+    found = [
+        calls.compiled(backend, "cpu", "causal"),
+        watching.watched(backend, "cpu", watching.OURS),
+        timings.timed(backend, "cpu", "1,4,256,128"),
+        models.attached(backend, "cpu", "MultiheadAttention"),  # it has 77 keys
+    ]
+    assert [it.status for it in found] == ["passed"] * 3 + ["passed" if version == 2 else "refused"]
+    assert ("the worst row" in found[0].data["errors"], "error" in found[2].data) == (True, True)
 
 
 def test_a_missing_library_is_skipped_with_its_reason(monkeypatch):

@@ -92,6 +92,7 @@ def test_without_a_kit_a_run_is_killed_then_runs_out_of_time_and_then_finishes(p
     ("name", "provider", "code"),
     [
         ("fa3", "fa3-standalone", "no-cuda-device"),
+        ("sage", "sage", "no-cuda-device"),
         ("vllm", "fa2-vllm", "import-failed"),  # its libraries link to the driver's
         ("fa4", "fa4-standalone", "no-cuda-device"),
     ],
