@@ -23,7 +23,7 @@ OLDEST_PYTHON, STABLE_ABI_PYTHON, NEWEST_PYTHON = "3.10", "3.12", "3.15"
 OLDEST_TORCH, NEWEST_TORCH = "torch==2.9.*", "torch"
 # What depends on torch's version, and needs no other library.
 CORE_TESTS = [
-    *("compile", "derivatives", "gradients", "inputs"),
+    *("blocks", "compile", "derivatives", "gradients", "inputs"),
     *("partials", "receipts", "saved_programs", "scope"),
 ]
 MORE_COMPILED = [

@@ -113,7 +113,7 @@ def test_fa4_gets_blocks_that_are_split_into_its_tiles(fa4, host, size, tile, le
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_fa4s_lists_are_made_once_for_each_blocks(fa4, is_compiled):
+def test_fa4s_lists_are_kept_with_their_blocks_but_never_by_an_op(fa4, is_compiled):
     module, (inputs, blocks) = fa4(), call_in_blocks((128, 128))
     run = hotshoe.attention
     if is_compiled:
@@ -123,7 +123,7 @@ def test_fa4s_lists_are_made_once_for_each_blocks(fa4, is_compiled):
     for given in (blocks, blocks, hotshoe.Blocks(~blocks.visible, 128), blocks):
         assert_matches(FA4, *inputs, run=run, gradients=True, block_mask=given)
         found.append(module.calls[-1]["block_sparse_tensors_bwd"].full_block_idx)
-    assert [it is found[0] for it in found] == [True, True, False, True]
+    assert [it is found[0] for it in found] == [True, not is_compiled, False, not is_compiled]
 
 
 def test_fa4_passes_verify(fa4):

@@ -18,8 +18,8 @@ _LARGEST = 2**31 - 1  # no sequence is longer, so a larger block means the same
 _MOST_DERIVED = 8  # for one map. A map fits many lengths, as in decoding
 _Derived = TypeVar("_Derived")
 
-# What providers have derived from each tensor that a `Blocks` owns. The tensor is the key, since
-# nothing else of a `Blocks` passes through an op.
+# What providers have derived from each tensor that a `Blocks` owns. The tensor is the key, so a
+# part or a changed copy of a map never gets the whole one's lists.
 _derived = WeakIdKeyDictionary()
 
 

@@ -30,18 +30,18 @@ def lists(call: Call, tile: Size) -> tuple[Lists, Lists | None]:
     """The key tiles of each query tile. With gradients, also the query tiles of each key tile."""
     has_masks = call.key_mask is not None or call.mask is not None
     trains = call.needs_gradients()
-
-    def make() -> tuple[Lists, Lists | None]:
-        seen, full = _tiles(call, tile)
-        full = torch.zeros_like(full) if has_masks else full
-        partial = seen & ~full
-        forward = Lists(*_listed(partial), *_listed(full))
-        return forward, Lists(*_listed(partial.mT), *_listed(full.mT)) if trains else None
-
     if torch.compiler.is_compiling():
-        return make()
+        return _lists(call, tile, has_masks, trains)
     key = "lists", tile, call.longest(), call.band(), has_masks, trains
-    return call.block_mask.derived(key, make)  # type: ignore[no-any-return]
+    return call.block_mask.derived(key, lambda: _lists(call, tile, has_masks, trains))  # type: ignore[no-any-return]
+
+
+def _lists(call: Call, tile: Size, has_masks: bool, trains: bool) -> tuple[Lists, Lists | None]:
+    seen, full = _tiles(call, tile)
+    full = torch.zeros_like(full) if has_masks else full
+    partial = seen & ~full
+    forward = Lists(*_listed(partial), *_listed(full))
+    return forward, Lists(*_listed(partial.mT), *_listed(full.mT)) if trains else None
 
 
 def empty_rows(call: Call) -> Tensor:

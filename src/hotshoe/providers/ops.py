@@ -91,6 +91,9 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Call, str]:
 def _checked(arguments: Sequence[Any]) -> tuple[Call, str]:
     """`_unflatten`, with a check of any offsets that a trace left unchecked."""
     call, provider = _unflatten(arguments)
+    if (blocks := call.block_mask) is not None:
+        # Nothing is kept for an alias. What an op makes could lie in a CUDA graph's pool.
+        call = call._replace(block_mask=BlockMap(blocks.visible.detach(), blocks.size))
     if call.packing is None or call.packing.q.longest != _UNCHECKED:
         return call, provider
     q, k, _ = call.packing
