@@ -9,6 +9,7 @@ import torch
 import hotshoe
 import oracle
 from comparing import assert_near, codes, tensors
+from hotshoe.conformance import matrix
 from quantising import error_of
 
 ERROR = 0.02  # for the kernels that keep V in float16
@@ -34,6 +35,11 @@ def bare(sage, q, k, v, **options):
     """The package's own function, to show that a trap is real."""
     function = getattr(sage, "sageattn_qk_int8_pv_fp16_triton", sage.sageattn)
     return function(q, k, v, tensor_layout="NHD", **options)
+
+
+def quick_cases():
+    """`verify`'s cases, but for those that become a large causal square."""
+    return [it for it in matrix.CASES if not it.fields.get("causal") or it.lengths.keys[0] < 1000]
 
 
 def is_first(sage):

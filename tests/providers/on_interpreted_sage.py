@@ -12,6 +12,7 @@ from hotshoe.conformance import matrix
 from hotshoe.providers.registry import PROVIDERS
 from machines import RTX_3090
 from sage_traps import *  # noqa: F403
+from sage_traps import quick_cases
 
 sys.modules["sageattention._fused"] = types.ModuleType("_fused")  # version 2's CUDA extension
 
@@ -50,9 +51,7 @@ def sage():
 
 
 def test_it_passes_the_matrix(sage):
-    cases = [it for it in matrix.CASES if it.direction == "forward" and "determ" not in it.feature]
-    cases = [it for it in cases if not (it.fields.get("causal") and it.lengths.keys[0] > 1000)]
-    outcomes = [matrix.judge(PROVIDERS["sage"], case, "cpu") for case in cases]
+    outcomes = [matrix.judge(PROVIDERS["sage"], case, "cpu") for case in quick_cases()]
     assert [it for it in outcomes if it.status not in ("passed", "refused")] == []
     assert {it.feature for it in outcomes if it.status == "passed"} >= {
         *("plain", "head size 128", "GQA", "softmax_scale", "causal", "packed", "visible NaN"),

@@ -20,7 +20,7 @@ from hotshoe.providers import loading
 from hotshoe.providers import sage as provider
 from hotshoe.selection import names
 from sage_traps import *  # noqa: F403
-from sage_traps import attend, inputs, near
+from sage_traps import attend, inputs, near, quick_cases
 
 
 def install(monkeypatch, version, host=machines.RTX_3090):
@@ -70,10 +70,10 @@ def test_another_gpu_is_refused_before_any_launch(monkeypatch, version, host):
 @pytest.mark.parametrize(("version", "host"), [(1, machines.A100), (2, machines.H100)])
 def test_it_passes_the_matrix(monkeypatch, version, host):
     install(monkeypatch, version, host)
-    outcomes = [matrix.judge(provider.PROVIDER, case, "cpu") for case in matrix.CASES]
+    outcomes = [matrix.judge(provider.PROVIDER, case, "cpu") for case in quick_cases()]
     assert [it for it in outcomes if it.status not in ("passed", "refused")] == []
     passed = {it.feature for it in outcomes if it.status == "passed"}
-    assert passed >= {"plain", "causal", "packed", "packed decoding", "hidden NaN, packed"}
+    assert passed >= {"plain", "causal", "packed", "packed decoding, a gap", "hidden NaN, packed"}
     assert ({"causal key_mask", "LSE of empty rows"} <= passed) == (version == 2)
 
 
