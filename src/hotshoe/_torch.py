@@ -274,6 +274,16 @@ def constant(function: _Function) -> _Function:
     return function
 
 
+def base_of(tensor: Any) -> Any:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def edits_of(tensor: Any) -> int:
+    """How often the tensor has been changed in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def mark_static(tensor: Any) -> None:
     """`torch._dynamo.mark_static`, which does nothing while another function is being compiled."""
     tensor._dynamo_static_indices, tensor._has_dynamo_dim_marking = set(range(tensor.ndim)), True

@@ -70,6 +70,7 @@ KNOWN = {
         "from transformers.modeling_flash_attention_utils import _flash_supports_window_size",
         *("api-changed", "transformers removed", "pip install transformers==4"),
     ),
+    "all is_cuda": ("assert all(it.is_cuda for it in (q, q))", *OWN_CHECK),
     "is_cuda": ("assert q.is_cuda, 'no'", *OWN_CHECK),
     "a device's type": ("assert q.device.type == 'cuda' and q.size(-1) <= 256", *OWN_CHECK),
     "an if": ("if q.ndim and q.device.type != 'cuda':\n    raise ValueError", *OWN_CHECK),

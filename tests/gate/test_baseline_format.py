@@ -129,7 +129,8 @@ DAMAGE = {
     "no output for prompt 0, seed 5": edited(lambda it: it.update(seeds=[5])),
     "do not match its seeds and prompts": edited(lambda it: it["prompts"].pop()),
     "its prompts are not those": edited(lambda it: it["prompts"].reverse()),
-    "damaged in first_calls": edited(
+    "checksum of its first_calls": edited(lambda it: it["outputs"][0]["first_calls"].clear()),
+    "first_calls is not theirs": edited(
         lambda it: it["outputs"][0]["first_calls"]["denoiser"][0].update(exact="AAAA")
     ),
 }

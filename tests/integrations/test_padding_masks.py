@@ -5,13 +5,16 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as stock_sdpa
 
 import counting
 import doubles
 import hotshoe
+import models
 from architectures import of_diffusers
+from hotshoe import _torch
 
 REAL = torch.arange(9) < torch.tensor([[9], [4]])
 NOTHING = REAL & torch.tensor([[True], [False]])
@@ -157,8 +160,37 @@ def test_layers_follow_their_own_masks_and_one_that_is_refilled(shifts, flash):
     model, stock = (Stack(map(Block, shifts)) for _ in range(2))
     with hotshoe.attach(model, flash), torch.inference_mode():
         x, mask = torch.randn(2, 3, 9, 16), REAL.clone()
-        for real in (REAL, HOLE, REAL | True):
+        for real in (REAL | True, REAL, HOLE, REAL | True):
             torch.testing.assert_close(model(x, mask.copy_(real)), stock(x, real))
+
+
+def test_a_mask_that_is_refilled_after_part_of_a_pass_is_read_again(flash, monkeypatch):
+    asserted = []
+    monkeypatch.setattr(_torch, "assert_async", lambda holds, _: asserted.append(bool(holds)))
+    model, x, mask = Stack(map(Block, [0] * 3)), torch.randn(2, 3, 9, 16), REAL.clone()
+    with hotshoe.attach(model, flash), torch.no_grad():
+        for real in (REAL, REAL, HOLE, REAL):
+            model(x, mask.copy_(real))
+            model[2](x, mask)  # as a checkpoint's recomputation does
+    assert set(asserted) == {True}
+
+
+def test_cogview4_compiles_whole(flash):
+    built = of_diffusers.build("CogView4Transformer2DModel")
+    torch.compiler.reset()
+    with torch.no_grad():
+        (expected,) = built.forward(built.model)
+        with models.attached(built.model, flash):
+            (found,) = built.forward(torch.compile(built.model, backend="eager", fullgraph=True))
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_attach_warns_of_a_position_bias_that_the_provider_will_refuse(flash):
+    models.skip_where_t5_attends_by_hand()
+    config = transformers.T5Config(d_model=8, d_ff=8, num_layers=2, vocab_size=8)
+    parts = nn.ModuleDict(dict(text=transformers.T5EncoderModel(config), main=Block(0)))
+    with pytest.warns(UserWarning, match="and 1 more pass a position bias.*'text': 'auto'"):
+        hotshoe.attach(parts, flash).detach()
 
 
 def test_a_mask_is_read_once_a_forward_pass(monkeypatch):

@@ -25,8 +25,10 @@ from cases import (
     assert_accurate_with_dropout,
     assert_paged_as_dense,
     assert_weights_sum_to_one,
+    lengths_for_blocks,
     random_case,
     threads,
+    with_blocks,
     with_dropout,
     with_large_scores,
 )
@@ -197,6 +199,9 @@ def assert_all_accurate(cases, sets):
             assert_accurate_gradients(random_case(seed, dtype), sets)
             assert_weights_sum_to_one(with_large_scores(random_case(seed, dtype), seed), sets)
             assert_paged_as_dense(random_case(seed, dtype), seed, sets)
+            if seed % 3 == 1:
+                for check in (assert_accurate, assert_accurate_gradients):
+                    check(with_blocks(random_case(seed, dtype, lengths_for_blocks), seed), sets)
             if seed % 3 == 0:
                 rounding.assert_close_in_eight_bits(seed, dtype, sets)
             if seed % 2:

@@ -30,6 +30,7 @@ OLDER_RESULT = Reason(
 _WITHOUT = "if it can do without flash_attn, start it with plain `python`, or with `hotshoe watch`"
 
 _ABOUT_SHAPES = re.compile(r"shape|size|dim|values to unpack|too many indices", re.IGNORECASE)
+_BLANK = re.compile(r"\{(?!pip\})")
 _BAD_CALL = re.compile(r"(\w+)\(\) (got an unexpected keyword|got multiple|missing \d|takes )")
 _NO_CUDA = re.compile(
     r"Torch not compiled with CUDA enabled|Found no NVIDIA driver|No CUDA GPUs are available"
@@ -198,6 +199,8 @@ _RULES = (
 def _listed(text: str, owner: str | None, code: str = "api-changed") -> Cause | None:
     """Look an error up in the table of causes, once its frames have shown whose it is."""
     causes = (it for it in CAUSES if (it.code, it.owner) == (code, owner))
+    # Any other blank in a fix takes doctor's knowledge of the machine.
+    causes = (it for it in causes if code != "api-changed" or not _BLANK.search(it.ways[""]))
     message = squeeze(text)
     return next((it for it in causes if any(e.search(message) for e in it.expressions)), None)
 
@@ -237,6 +240,8 @@ def _cuda_conditions(test: ast.expr, must_hold: bool) -> Iterator[re.Match[str]]
         case ast.BoolOp(values=parts):
             for part in parts:
                 yield from _cuda_conditions(part, must_hold)
+        case ast.Call(func=ast.Name(id="all"), args=[ast.GeneratorExp() | ast.ListComp() as each]):
+            yield from _cuda_conditions(each.elt, must_hold)
         case ast.UnaryOp(op=ast.Not(), operand=part):
             yield from _cuda_conditions(part, not must_hold)
         case ast.Compare(left=left, ops=[ast.NotEq() | ast.NotIn() as op], comparators=right):

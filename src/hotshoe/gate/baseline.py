@@ -207,12 +207,14 @@ def _write_run(folder: Path, run: Run, repeat: Measures) -> manifest.Output:
         values = values.float() if values.float().double().equal(values) else values
         np.save(folder / manifest.latents_name(run.case), values.contiguous().numpy())
         latents = manifest.Latents(sha256=_digest(values), repeat_error=repeat.latents[0].error)
+    first_calls = {name: list(map(_rows, it)) for name, it in run.first_calls.items()}
     return manifest.Output(
         seed=run.case.seed,
         prompt=run.case.prompt,
         images=images,
         latents=latents,
-        first_calls={name: list(map(_rows, it)) for name, it in run.first_calls.items()},
+        first_calls=first_calls,
+        first_calls_sha256=manifest.digest_of_calls(first_calls),
     )
 
 

@@ -53,6 +53,7 @@ class Output(_Model):
     images: list[Image]
     latents: Latents | None
     first_calls: dict[str, list[Rows]]  # by component
+    first_calls_sha256: str
 
 
 class Kernel(_Model):
@@ -83,6 +84,11 @@ class Manifest(_Model):
 
 def digest_of(prompts: list[str]) -> str:
     return hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
+
+
+def digest_of_calls(first_calls: dict[str, list[Rows]]) -> str:
+    fields = {name: [it.model_dump() for it in rows] for name, rows in first_calls.items()}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def image_name(case: Case, index: int) -> str:
@@ -154,6 +160,8 @@ def _check_outputs(manifest: Manifest, path: Path) -> None:
         raise InputError(f"{path} is damaged: its outputs do not match its seeds and prompts")
     if digest_of(manifest.prompts) != manifest.prompts_sha256:
         raise InputError(f"{path} is damaged: its prompts are not those that made its outputs")
+    if any(digest_of_calls(it.first_calls) != it.first_calls_sha256 for it in manifest.outputs):
+        raise InputError(f"{path} is damaged: the checksum of its first_calls is not theirs")
 
 
 def _stem(case: Case) -> str:

@@ -1,6 +1,7 @@
 """`attach`: put every attention module of a model on hotshoe, or raise and change nothing."""
 
 import difflib
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
@@ -11,7 +12,7 @@ from hotshoe.core.call import DTYPE_NAMES
 from hotshoe.core.errors import InputError, Reason, UnsupportedError
 from hotshoe.core.request import Request
 from hotshoe.core.validation import checked_flag, shown
-from hotshoe.integrations import drift, function_mode, model_masks, survey
+from hotshoe.integrations import drift, function_mode, mask_sources, survey
 from hotshoe.integrations.sites import SITE, Changes, Documents, Site
 from hotshoe.integrations.survey import Found, Route
 from hotshoe.selection import names, scope
@@ -22,6 +23,7 @@ _DEPTH = "_hotshoe_layer"  # the number of nested attachments on a module
 _HEAD_SIZES = (
     "qk_head_dim", "head_dim", "attention_head_size", "head_size", "key_value_proj_dim", "dim_head",
 )  # fmt: skip
+_MAKERS_OF_MASKS = ("relative_attention_bias", "relative_position_bias", "indexer")  # children
 _HEAD_COUNTS = ("heads", "num_heads", "n_heads", "n_head", "num_attention_heads")
 # The names of query projections, and how many of q, k and v each produces.
 _QUERY_PROJECTIONS = {
@@ -123,6 +125,7 @@ def attach(
     if not found:
         raise _no_attention(type(model).__name__, others)
     _check_coverage(type(model).__name__, found, backends, chosen)
+    _warn_of_masks(found, backends, chosen)
     changes = Changes()
     try:
         _disconnect_earlier(found, backends, changes)
@@ -230,7 +233,7 @@ def _connect(
     for path, module in modules.items():
         children = _torch.children(module).items()
         if inside := {name: sites[child] for name, child in children if child in with_own_masks}:
-            model_masks.connect(module, inside, changes)
+            mask_sources.connect(module, inside, changes)
         if isinstance(module, survey.FUSED_PARENTS) and any(m in sites for m in module.modules()):
             site = Site(chosen.backend(path), path) if chosen.serves(path) else None
             function_mode.connect(module, site, function_mode.ANYTHING, changes)
@@ -314,17 +317,54 @@ def _check_coverage(
     raise UnsupportedError(f"hotshoe cannot serve {count}, so the model is unchanged", reasons)
 
 
+def _warn_of_masks(found: list[Found], backends: dict[str, str], chosen: _BackendMap) -> None:
+    """This is no refusal, since a program may never call them, as when it brings its embeddings."""
+    served = [one for one in found if one.path in backends]
+    kinds = {
+        type(one.module)
+        for one in served
+        if any(_torch.children(one.module).get(name) is not None for name in _MAKERS_OF_MASKS)
+    }
+    paths = [
+        one.path
+        for one in served
+        if type(one.module) in kinds and _takes_no_mask(one.module, backends[one.path])
+    ]
+    if paths:
+        cover = _shortest_cover(paths, [one.path for one in found])
+        warnings.warn(
+            f"hotshoe: {_summary(paths)} pass a position bias or selected keys as a mask, which "
+            f"{backends[paths[0]]} will refuse when they run. To run them elsewhere, attach with "
+            f"backend={chosen.backends | dict.fromkeys(cover, 'auto')}",
+            stacklevel=3,
+        )
+
+
+def _takes_no_mask(module: nn.Module, backend: str) -> bool:
+    request = _request_of(module, 64)
+    return bool(_refusals(backend, request._replace(mask=request.dtype), "unsupported-float-mask"))
+
+
 def _head_size_refusals(module: nn.Module, backend: str) -> tuple[Reason, ...]:
     """Only the head size is checked here, because a model often moves after it is attached."""
     size = _head_size(module)
     if size is None:
         return ()
+    return _refusals(backend, _request_of(module, size), "unsupported-head-dim")
+
+
+def _request_of(module: nn.Module, head_size: int) -> Request:
     weight = next((p for p in module.parameters() if p.is_floating_point()), None)
     device = "cpu" if weight is None or weight.is_meta else str(weight.device)
     dtype = "bfloat16" if weight is None else DTYPE_NAMES.get(weight.dtype, "bfloat16")
-    plan, _ = plan_for(backend, Request(device, dtype, 1, 1, size, size))
+    return Request(device, dtype, 1, 1, head_size, head_size)
+
+
+def _refusals(backend: str, request: Request, code: str) -> tuple[Reason, ...]:
+    """The reasons with this code, if every provider that has loaded gives one."""
+    plan, _ = plan_for(backend, request)
     loaded = [rs for rs in plan.rejected.values() if all(r.is_about_the_call for r in rs)]
-    refusals = [[r for r in reasons if r.code == "unsupported-head-dim"] for reasons in loaded]
+    refusals = [[r for r in reasons if r.code == code] for reasons in loaded]
     if plan.provider is not None or not all(refusals):
         return ()
     return tuple(reasons[0] for reasons in refusals)

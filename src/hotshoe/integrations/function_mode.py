@@ -163,6 +163,8 @@ class _Router(SiteMode):
             serve: Callable[..., Any] = sdpa_at
         elif func is functional.multi_head_attention_forward:
             serve = _multi_head_attention
+        elif func is Tensor.unflatten:  # under a mode, torch.compile cannot trace the method
+            return torch.unflatten(*args, **kwargs)
         else:
             if func in _SOFTMAXES:
                 self.saw_softmax = True

@@ -33,6 +33,7 @@ class Form(NamedTuple):
     uniform: Tensor | None  # the same shape: rows whose scores the mask rounds away
     padding: Padding = UNUSABLE
     only_hides_keys: bool = False
+    changes_nothing: bool = False
 
     def run(self, call: Call, run: Callable[[Call, Padding], Tensor]) -> Tensor:
         key_mask = self.key_mask.expand(len(call.q), -1)
@@ -61,13 +62,15 @@ def read(mask: Tensor, q: Tensor) -> Form | None:
     fits, is_level, has_blind, has_uniform, has_hidden_rows = numbers[: len(facts)]
     if not fits:
         return None
-    found = padding.of_summary(numbers[len(facts) :], mask.shape[3])
+    keys, only_hides_keys = mask.shape[3], bool(is_level and not has_hidden_rows)
+    found = padding.of_summary(numbers[len(facts) :], keys)
     return form._replace(
         biases=None if is_level else form.biases,
         blind=form.blind if has_blind else None,
         uniform=form.uniform if has_uniform else None,
         padding=Padding([*found.spans] * (len(q) // len(mask))) if found else UNUSABLE,
-        only_hides_keys=is_level and not has_hidden_rows,
+        only_hides_keys=only_hides_keys,
+        changes_nothing=only_hides_keys and found is not None and found.hides_nothing(keys),
     )
 
 

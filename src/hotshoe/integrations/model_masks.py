@@ -4,29 +4,34 @@ Each layer builds its mask anew, from one that its block is given. So layers sha
 their blocks were given the same tensors, and the device checks that their masks are equal.
 """
 
-import functools
-import inspect
+import contextlib
 import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hotshoe import _torch
 from hotshoe.core import modes
 from hotshoe.core.call import Call
-from hotshoe.integrations import drift, mask_forms
+from hotshoe.integrations import mask_forms
 from hotshoe.integrations.mask_forms import Form
 from hotshoe.integrations.refusals import refuse_mask
-from hotshoe.integrations.sites import Changes, Site
+from hotshoe.integrations.sites import Site
 from hotshoe.selection import dispatch
+
+_NO_LONGER_SHARED = (
+    "hotshoe: layers that shared one attention mask now have different ones: "
+    "attach the model again, or with backend='auto'"
+)
 
 
 class _Reading(NamedTuple):
     form: Form | None
     mask: Tensor | None  # a copy, if it has a form
+    edits: list[int]  # how often each given mask had been changed in place
     sites: set[Site]  # that have used it: one that comes again starts a new forward pass
 
 
@@ -36,7 +41,7 @@ class _Block(threading.local):
     masks: tuple[weakref.ref[Tensor], ...] = ()
 
 
-_block = _Block()
+entered = _Block()
 _readings = WeakIdKeyDictionary()  # for each given mask, while it lives
 
 
@@ -70,62 +75,33 @@ def _form(site: Site, call: Call) -> Form | None:
 
 
 def _shared_form(site: Site, call: Call, mask: Tensor, may_assert: bool) -> Form | None:
-    given = [it() for it in _block.masks] if site.role is not None else []
-    if not given or any(it is None for it in given):
-        given = [call.mask if call.mask._base is None else call.mask._base]
+    sources = (it() for it in entered.masks) if site.role is not None else ()
+    given = [it for it in sources if it is not None]
+    given = given or [_torch.base_of(call.mask)]
     known: dict[object, _Reading] = _readings.setdefault(given[0], {})
     key = (*map(id, given), site.role, mask.shape, mask.dtype, mask.device, len(call.q))
+    edits = [_torch.edits_of(it) for it in given]
     reading = known.get(key)
-    if reading is None or site in reading.sites or not _holds_for(site, reading, mask, may_assert):
+    is_stale = reading is None or site in reading.sites or reading.edits != edits
+    if reading is None or is_stale or not _holds_for(site, reading, mask, may_assert):
         form = mask_forms.read(mask, call.q)
-        reading = known[key] = _Reading(form, None if form is None else mask.clone(), set())
+        reading = known[key] = _Reading(form, None if form is None else mask.clone(), edits, set())
     reading.sites.add(site)
     return reading.form
 
 
 def _holds_for(site: Site, reading: _Reading, mask: Tensor, may_assert: bool) -> bool:
-    """A layer whose mask was equal at its first call is checked without synchronising."""
-    if reading.mask is None:  # passing the mask on is always right
+    """A layer that has shared a mask with padding in it is checked without synchronising."""
+    if reading.form is None or reading.mask is None:  # passing the mask on is always right
         return not may_assert
     is_equal = (mask == reading.mask).all()
     if may_assert and site.shares_mask:
-        _torch.assert_async(is_equal, _NO_LONGER_SHARED)
-        return True
-    holds = bool(is_equal)
-    site.shares_mask = holds and site.shares_mask is not False
-    return holds
-
-
-_NO_LONGER_SHARED = (
-    "hotshoe: layers that shared one attention mask now have different ones: "
-    "attach the model again, or with backend='auto'"
-)
-
-
-def connect(block: nn.Module, sites: dict[str, Site], changes: Changes) -> None:
-    """Let the block's attention modules, given by name, know the masks that it is called with."""
-    kind: type = type(block)
-    if not _mask_parameters(kind):
-        return
-    for name, site in sites.items():
-        site.role = name
-    if _note_masks not in _torch.forward_pre_hooks(block).values():
-        changes.on_undo(block.register_forward_pre_hook(_note_masks, with_kwargs=True).remove)
-
-
-@functools.lru_cache(maxsize=256)
-def _mask_parameters(kind: Any) -> dict[str, int]:
-    """Return the place of each of `forward`'s parameters that is named as a mask."""
-    names = list(inspect.signature(kind.forward).parameters)[1:]
-    return {name: place for place, name in enumerate(names) if "mask" in name}
-
-
-@drift.never_compiled_alone
-def _note_masks(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling():
-        kind: type = type(block)
-        given = (
-            args[place] if place < len(args) else kwargs.get(name)
-            for name, place in _mask_parameters(kind).items()
-        )
-        _block.masks = tuple(weakref.ref(it) for it in given if isinstance(it, Tensor))
+        with contextlib.suppress(RuntimeError):  # the CPU raises at once, and can go on
+            _torch.assert_async(is_equal, _NO_LONGER_SHARED)
+            return True
+    if not is_equal:
+        site.shares_mask = False
+        return False
+    if site.shares_mask is None and not reading.form.changes_nothing:
+        site.shares_mask = True
+    return True

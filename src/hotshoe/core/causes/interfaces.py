@@ -61,7 +61,7 @@ CAUSES = (
         (
             "no attribute ThrMma",
             r"fmax\(\) takes 2 positional",
-            r"No (?:module named|such module) (?:cutlass|quack)(?!lib)",
+            r"No (?:module named|such module) (?:cutlass|quack)\.",
             r"module (?:cutlass|quack)[\w.]{0,40} has no attribute",
             r"cannot import name \w{1,60} from (?:cutlass|quack)",
         ),
