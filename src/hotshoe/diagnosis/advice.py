@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from hotshoe.core.causes.cause import Cause, Ways, compiled
 from hotshoe.diagnosis.knowledge.owners import BY_NAME, Owner
-from hotshoe.diagnosis.knowledge.programs import PROGRAMS, TRAITS
+from hotshoe.diagnosis.knowledge.programs import MERE_NAMES, PROGRAMS, TRAITS
 from hotshoe.diagnosis.knowledge.releases import DERIVED, PHRASES, TOO_NEW
 from hotshoe.diagnosis.machine import ABSENT, PACKAGES, Machine
 
@@ -21,6 +21,8 @@ _ANY_DTYPE = {"": "load the model in {dtype_name}: in transformers, torch_dtype=
 
 def traits_in(near: str, whole: str) -> set[str]:
     """What a squeezed log shows. A program counts by its marks near the error, or else anywhere."""
+    traits = {name for name, mark in TRAITS.items() if compiled(mark).search(near + whole)}
+    near, whole = (compiled("|".join(MERE_NAMES)).sub(";", it) for it in (near, whole))
     programs = (
         *(it for it in PROGRAMS if compiled(it.marks).search(near)),
         *(it for it in PROGRAMS if compiled(it.marks).search(whole)),
@@ -30,7 +32,6 @@ def traits_in(near: str, whole: str) -> set[str]:
             if it.name in _KNOWN_BY_NAME and re.search(f"{it.name}(?!/)", near)
         ),
     )
-    traits = {name for name, mark in TRAITS.items() if compiled(mark).search(near + whole)}
     return traits | {f"in:{it.name}" for it in programs[:1]}
 
 

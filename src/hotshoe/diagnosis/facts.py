@@ -23,8 +23,11 @@ _LIKELY_MAJORS = {"torch": (1, 2, 3), "transformers": (3, 4, 5, 6), "python": (3
 _TORCH_RELEASES = [Version(f"2.{minor}") for minor in range(50)]  # the last stands for "any 2.x"
 
 _AFTER_NAME = (
-    r"(?:\[[\w,-]{1,60}\])?(?P<label>\.-{0,2}version-{0,2}|[, ] ?version)?(?: ?\(\w{1,12}\?\))?"
-    rf"(?P<link> ?(?:={{1,3}}|:) ?| is |[ -]|)v?(?P<version>{VERSION})(?!\.?\d)"
+    r"(?:\[[\w,-]{1,60}\])?(?P<label>\.-{0,2}version-{0,2}|(?: api server)?[, ] ?version)?"
+    r"(?: ?\(\w{1,12}\?\))?"
+    r"(?P<link> ?(?:={1,3}|:) ?| is |[ -]|)v?"
+    r"(?!0\.1\.dev)"  # a build from a checkout without tags
+    rf"(?P<version>{VERSION})(?!\.?\d)"
     r"(?! ?(?:(?:[mun]?s|sec|seconds|[kmg]i?b)(?![\w-])|%))"  # a measurement
     r"(?!-(?:cxx|cuda|rocm|xpu|cpu|metal))"  # the name of a Hub build
     r"(?! \(you have)"  # what xformers was built for

@@ -14,7 +14,7 @@ _FILE = compiled(
     r"\.(?:py(?=,? line|[:(,]\d|:)|(?:so[.\d]{0,8}|pyd|cuh?|hip|h|hpp|cpp|cc|mm|node|dll)"
     r"(?=[:,()]|$)|cu(?=\.o|traceback)|whl|tar\.gz)"
 )
-_PATH_START = compiled(r".*(?:packages/|file(?=/|[a-z]:/|\.)|error:|required by)")
+_PATH_START = compiled(r".*(?:packages/|file(?=/|[a-z]:/|\.)|error[:(]|required by)")
 _AFTER_A_VERSION = compiled(r"(?!.*\.(?:whl|gz)$)[^/]*\d\.\d")  # a listing that ran into the path
 # Such a frame only passes an error on, so the one that called it is asked.
 _NEUTRAL = compiled(
@@ -44,7 +44,8 @@ _INSTALLING = (
 )
 _ADDRESS = r"(?:(?:git\+)?(?:https?|file):|\.{0,2}/)[\w./:]{0,120}?"
 _LAST_PACKAGE = compiled(
-    r".*(?:collecting|obtaining|building (?:wheel|editable) for|successfully installed)"
+    r".*(?:collecting|obtaining|building (?:wheel|editable) for|successfully installed"
+    r"|failed to (?:download and )?build:?(?=[\w.]{1,60}(?:==|@)))"  # as uv says it
     rf"(?:{_ADDRESS}(?P<path>.{{0,160}}))?"
 )
 _ANY_NAME = "|".join(it.names for it in OWNERS)

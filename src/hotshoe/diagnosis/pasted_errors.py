@@ -173,6 +173,10 @@ def _is_a_warning(cause: Cause, text: str, start: int, end: int) -> bool:
     """Whether the program printed this message and went on."""
     if cause.kind in ("wheel", "build", "toolchain"):  # a build warns of what then stops it
         return False
+    lead = text[max(0, start - _SAME_ERROR) : end].rpartition("error")[2]
+    rest = text[end : end + 2 * _SAME_ERROR].partition("traceback")[0]
+    if compiled(wording.SKIPPED).search(lead + rest):
+        return True
     levels = list(compiled(wording.LEVELS).finditer(text, start - _SAME_ERROR // 2, end))
     if levels and levels[-1]["warning"]:
         return True

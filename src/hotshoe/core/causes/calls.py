@@ -206,7 +206,11 @@ CAUSES = (
         ("illegal memory access",),
         "cu_seqlens or max_seqlen of a varlen call probably do not match its tensors; 32-bit "
         "indexing of a huge tensor is the other suspect",
-        "{off}; to find a wrong offset, run it under `hotshoe run`, which checks them",
+        {
+            "too-old-for-hotshoe": "{off}",
+            "": "{off}; to find a wrong offset, run it under `hotshoe run`, which checks "
+            "them{needs}",
+        },
         "the CUDA runtime",
         "x = flash_attn_varlen_func(q, k, v)\nCUDA error: an illegal memory access was encountered",
         only_for=ANY,

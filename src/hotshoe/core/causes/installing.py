@@ -9,6 +9,10 @@ _WITH_ITS_TOOLS = (
     "`{pip} install torch setuptools wheel packaging psutil ninja && "
     "{pip} install --no-build-isolation {pinned}`"
 )
+_DELETING = "delete that import from the model's file, and load it with attn_implementation='sdpa'"
+_IN_CSRC = (
+    "`{pip} install --no-build-isolation .` in its folder of flash-attention's csrc/ at tag v2.7.4"
+)
 _TOOLKIT = (
     "install {toolkit}, set CUDA_HOME to it, put its bin folder first on PATH, and install again"
 )
@@ -82,10 +86,10 @@ CAUSES = (
         ),
         "its build imports torch and other packages that it does not declare, and cannot find them",
         {
+            "of:flash-attn windows": "{reinstall}",
             "of:flash-attn uv-project": "in pyproject.toml, put no-build-isolation-package = "
             '["flash-attn"] under [tool.uv], in place of any extra-build-dependencies for it, and '
             "add torch, setuptools, wheel, packaging and psutil to the dependencies",
-            "of:flash-attn windows": "{reinstall}",
             "of:flash-attn nvidia": _WITH_ITS_TOOLS,
             "of:flash-attn": f"with an NVIDIA GPU and nvcc, {_WITH_ITS_TOOLS}; on any other "
             "machine, {without}",
@@ -258,10 +262,9 @@ CAUSES = (
         "the model's own code imports flash-attn, which is absent or broken, even if it never "
         "calls it",
         {
-            "nvidia capability>=8 quick-install": "{install}; or {stand_in}",
-            "": "start the program as `hotshoe run script.py`, which stands in for flash_attn on "
-            "any machine; or delete that import from the model's file, and load it with "
-            "attn_implementation='sdpa'",
+            "nvidia capability>=8 quick-install": "{install}; or {no_import}",
+            "too-old-for-hotshoe": _DELETING,
+            "": f"{{stand_in}}; or {_DELETING}",
         },
         "transformers, dynamic_module_utils.py",
         "ImportError: packages that were not found in your environment: einops, flash_attn. Run",
@@ -276,11 +279,21 @@ CAUSES = (
             "(?:dropout_layer_norm|fused_dense|xentropy_cuda) is not installed",
         ),
         "an old extension of flash-attn, which is built separately, is absent",
-        "{stand_in}; or `{pip} install --no-build-isolation .` in its folder of flash-attention's "
-        "csrc/ at tag v2.7.4",
+        {"too-old-for-hotshoe": _IN_CSRC, "": f"{{stand_in}}; or {_IN_CSRC}"},
         "flash-attention, csrc/",
         "ModuleNotFoundError: No module named 'dropout_layer_norm'",
         owner="flash-attn",
+    ),
+    Cause(
+        "not-installed",
+        "missing",
+        ("No module named flash_attn_3_cuda",),
+        "the extension of its early versions is absent; the flash-attn package does not hold it",
+        "{off}; to keep it, with {toolkit}, `{pip} install --no-build-isolation .` in hopper/ of "
+        "the flash-attention commit that the caller was written for",
+        "flash-attention, hopper/setup.py",
+        "ModuleNotFoundError: No module named 'flash_attn_3_cuda'",
+        owner="flash-attn-3",
     ),
     Cause(
         "not-installed",

@@ -5,6 +5,7 @@ from hotshoe.core.causes.cause import ANY, Cause
 _FLASH = ("flash-attn", "flash-attn-3", "a Hub kernel")
 _CALLING = 'File "/src/model.py", line 97, in forward\n  x = flash_attn_varlen_func(q, k, v)[0]\n'
 _IN_FA4 = 'File "/venv/site-packages/flash_attn/cute/utils.py", line 9, in <module>\n'
+_EAGER_NODE = "set the loader node's attention to eager; if it has no such choice, update the node"
 _OTHER_RELEASE = {
     "of:flash-attn-3": "{without}; to keep it, build the commit that the caller names",
     "of:SageAttention": "{off}; or get SageAttention 2, which PyPI lacks: {install}",
@@ -151,7 +152,7 @@ CAUSES = (
             "output_attentions attribute is not supported when using",
         ),
         "this model, or this use of it, has no path but the eager one",
-        "pass attn_implementation='eager' to from_pretrained",
+        {"in:comfyui": _EAGER_NODE, "": "pass attn_implementation='eager' to from_pretrained"},
         "transformers, modeling_utils.py and configuration_utils.py",
         "AttributeError: 'Florence2ForConditionalGeneration' object has no attribute "
         "'_supports_sdpa'",
@@ -162,8 +163,11 @@ CAUSES = (
         "refusal",
         (r"does not support Flash Attention(?: [234](?:\.0)?)? yet",),
         "this model has no FlashAttention path",
-        "take attn_implementation out of from_pretrained and the config, so that the model "
-        "chooses; or pass 'eager'",
+        {
+            "in:comfyui": _EAGER_NODE,
+            "": "take attn_implementation out of from_pretrained and the config, so that the model "
+            "chooses; or pass 'eager'",
+        },
         "transformers, modeling_utils.py",
         "ValueError: T5Model does not support Flash Attention 2.0 yet.",
         owner="a model's attention",

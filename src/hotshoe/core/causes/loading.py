@@ -207,7 +207,7 @@ CAUSES = (
             "mslk could not be imported",
             r"SM\d{2,3} kernel is not available",
             "requires the CUDA flash attention extensions",
-            r"No module named (?:flash_attn_[23]_cuda|flash_attn_cuda|flash_attn_3\._C)",
+            r"No module named (?:flash_attn_2_cuda|flash_attn_cuda|flash_attn_3\._C)",
             r"No module named vllm\.vllm_flash_attn",
             r"No module named (?:sageattention\._|xformers\._C)",
             "cannot import name (?:_fused|_qattn|flash_attn_[23]_cuda|_vllm_fa)",

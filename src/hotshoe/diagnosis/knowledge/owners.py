@@ -38,10 +38,14 @@ _NEEDS_NVIDIA = _NEEDS_CUDA | {"rocm": "it has no build for AMD GPUs"}
 _NEEDS_AMPERE = {"capability<8": "it needs an Ampere GPU or a newer one"}
 _FLASH_OFF = {
     "": "use torch's SDPA in its place: in transformers, pass attn_implementation='sdpa' to "
-    "from_pretrained; if the program imports flash_attn itself, {stand_in}"
+    "from_pretrained; if the program imports flash_attn itself, {no_import}"
 }
 _BACKEND_OFF = {"": "choose another backend: {in_servers}"}
 _ANY_OFF = {"": "{any_off}"}
+_WITH_ITS_TORCH = (
+    "which brings the torch that the vllm release was built for; start Python outside any "
+    "checkout of vLLM"
+)
 _FLASH_REPOSITORY = "git+https://github.com/Dao-AILab/flash-attention"
 _FA4 = "'flash-attn-4{fa4_extra}==4.0.0b43' quack-kernels==0.6.5 nvidia-cutlass-dsl==4.9.1"
 
@@ -87,10 +91,13 @@ OWNERS = (
         "vLLM, docs/getting_started/installation",
         _raised_in("vllm/v1/attention/backends/flash_attn.py"),
         _BACKEND_OFF,
-        pinned={"vllm>0": "vllm=={vllm_version}", "": "vllm"},
+        pinned={"vllm>0": "vllm=={vllm_version}"},
         install={
-            "": "`{pip} install --force-reinstall {pinned}`, which brings the torch that the vllm "
-            "release was built for; start Python outside any checkout of vLLM"
+            "rocm": "use vLLM's ROCm image, or build your release of vLLM from source against this "
+            "torch; PyPI's wheel is for NVIDIA GPUs, and would replace ROCm's torch",
+            "vllm>0": f"`{{pip}} install --force-reinstall {{pinned}}`, {_WITH_ITS_TORCH}",
+            "": "`{pip} install --force-reinstall vllm==VERSION`, with the version that you have, "
+            + _WITH_ITS_TORCH,
         },
         program="vllm",
     ),
@@ -217,12 +224,14 @@ OWNERS = (
             "windows": "install a third party's wheel for Windows, {this_torch}, since "
             "flash-attn publishes none",
             "wheel-by-url": "{prebuilt}",
-            "has-wheel": "`{pip} install {over_it} {pinned}`",
+            "has-wheel": "`{pip} install {over_it} {pinned}{einops}`",
             "": "{build}",
         },
         {
-            "rocm": "`{forced}{pip} install {over_it} {pinned}`, which takes an hour or more",
-            "": "with {toolkit}, `{forced}{pip} install {over_it} {pinned}`, which can take hours",
+            "rocm": "`{forced}{pip} install {over_it} {pinned}{einops}`, which takes an hour or "
+            "more",
+            "": "with {toolkit}, `{forced}{pip} install {over_it} {pinned}{einops}`, which can "
+            "take hours",
         },
         _NEEDS_CUDA
         | _NEEDS_AMPERE

@@ -34,7 +34,7 @@ PROGRAMS = (
     ),
     Program(
         "sglang",
-        r"sglang(?:/(?!lib|bin|\.?venv)|\.[a-z])|sglang_?(?:version|engine)"
+        r"sglang(?:/(?!\.?venv)|\.[a-z])|sglang_?(?:version|engine)"
         r"|sgl_kernel|Scheduler hit an exception",
         "SGLang, srt/server_args.py",
         "Scheduler hit an exception:",
@@ -52,7 +52,7 @@ PROGRAMS = (
     ),
     Program(
         "vllm",
-        r"vllm(?:/(?!lib|bin|\.?venv)|\.[a-z]|_?(?:worker|flash|serve|version|attention|fa[23]))"
+        r"vllm(?:/(?!\.?venv)|\.[a-z]|_?(?:worker|flash|serve|version|attention|fa[23]))"
         r"|EngineCore|VLLM_USE"
         r"|AttentionBackendEnum|FA version|Valid options are: FLASH_ATTN|Sinks are only supported"
         r"|does not support headdim not being",
@@ -174,6 +174,19 @@ PROGRAMS = (
     ),
 )
 
+_NAME = r"(?:sgl|vllm|comfy|llama_?factory|megatron|ms_swift|axolotl|verl|diffusers|transformers)"
+# These name a program and do not show that it ran: a row in a list of packages, with the folder
+# of an editable one, and the name of an environment.
+MERE_NAMES = (
+    rf"{_NAME}(?![a-z]{{0,12}}version)[a-z]{{0,24}}[=:]{{0,2}}\d{{1,3}}\.\d{{1,3}}\.\d"
+    r"(?:[\w.+]{0,16}/(?!lib/)[\w./]{0,80})?",
+    rf"egg={_NAME}",
+    r"envs/[\w.]{1,40}",
+    r"/[\w.]{1,40}(?=/(?:lib/(?:python|site)|bin/python))",
+    rf"\({_NAME}\w{{0,12}}\)",
+    rf"activate {_NAME}",
+)
+
 # What else a log can show. Each is a condition of `Ways`.
 TRAITS = {
     "uv": r"uv (?:pip|sync|add|run)|/uv/(?:builds|sdists|python)|The build backend returned an"
@@ -190,13 +203,14 @@ TRAITS = {
     "custom-torch": r"nvcr\.io|torch\w{0,12}[=:]{0,2}2\.\d\d?\.\d(?:a0|\.dev)",
     "new-abi": r"14SourceLocationESs",
     "instinct": r"MI[23]\d\d|gfx9(?:0a|4|5)",
-    "npu": r"ascend|torch_npu|aclnn|cann\d|NPU function|AttentionOperation|npu:\d|910B",
+    "ascend": r"(?:vllm|Huawei|/) Ascend(?!ing)|Ascend(?: NPU| toolkit| [39]10|_RT|_HOME)|torch_npu"
+    r"|aclnn|cann\d|NPU function|AttentionOperation|npu:\d|(?:on|NPU:?) 910B(?![\da-f]{3})",
     "sparse": r"use_sparse=True|sparse not supported",
     "rotary": r"cos/sin must have",
     "amd": r"rocm\d|rocm_attn|\(HIP\)|HIP error|/hip/|hipError|gfx\d{3}|GPU:? AMD|radeon"
     r"|MI[23]\d\dx|backends/amd|Error HIP|AMD GPU|CK only",
     "apple": r"macos|macbook|Mac M\d|Apple (?:M\d|silicon)|/private/var/folders|/opt/homebrew"
-    r"|MPS (?:backend|device)|mps_matmul|macosx",
+    r"|MPS (?:backend|device)|mps_matmul|Device: mps|Mac Version|File /Users/|darwin\.so",
     "vision": r"visual\(|vision_(?:tower|model|attention)|VisionAttention|vit_attn|attention/vision"
     r"|mm_encoder|does not support headdim not being|fa3 backend is not supported on",
     "mla": r"[/_ ]mla[/.]|flash_mla|mla_attention|MLACommon|use_mla(?:=|: )true",
@@ -206,6 +220,11 @@ TRAITS = {
     "dll": r"DLL load failed|\.pyd|win_amd64",
     "old-gpu": r"bf16 is only supported on A100|Bfloat16 is only supported on GPUs",
     "fa2-from-hub": r"kernels community/flash_attn2",
+    # Code outside site-packages demands flash_attn, so no switch of a library's avoids it.
+    "own-import": r"File(?:(?!packages/|file[^s])[^,]){1,200}, line \d{1,5}, in [\w<>]{1,60}?"
+    r"(?:from|import) flash_attn|assert flash_attn\d? AVAILABLE"
+    r"|custom nodes: No module named flash_attn",
+    "vllm-core": r"vllm/_C\.",
     "remote-code": r"This modeling file|not found in your environment",
     "demanded": r"has been toggled on|is not usable because|must be installed first",
 }

@@ -55,6 +55,8 @@ TOO_NEW = {
 
 # Conditions that stand for any one of several others.
 DERIVED = {
+    "npu": ("ascend !nvidia", "of:torch_npu"),
+    "too-old-for-hotshoe": ("python<3.10", "torch<2.9"),
     "has-wheel": (
         f"{_LINUX} torch>=2.7 torch<2.9 !cuda<12 !python<3.9 !glibc<2.32 !code:glibc-too-old",
         f"{_LINUX} torch>=2.5 torch<2.7 !cuda<12 !python<3.9",
@@ -75,7 +77,10 @@ DERIVED = {
         *("code:toolkit-missing", "code:toolkit-mismatch"),
     ),
     "unknown-at-import": ("code:unrecognised importing !building",),
-    "needs-a-build": ("installing", "kind:loader", "kind:missing !remote-code"),
+    "needs-a-build": (
+        *("installing", "kind:loader", "kind:missing !remote-code"),
+        "mac code:triton-broken kind:toolchain",
+    ),
 }
 
 PHRASES: dict[str, Ways] = {
@@ -89,7 +94,10 @@ PHRASES: dict[str, Ways] = {
     "over_it": {"": "--no-build-isolation --no-cache-dir --no-deps --force-reinstall"},
     # Without the first variable, setup.py downloads a release's wheel in place of building.
     "forced": {"windows": "", "": "FLASH_ATTENTION_FORCE_BUILD=TRUE MAX_JOBS=4 "},
+    # flash-attn imports it, and --no-deps leaves it out of a first install.
+    "einops": {"kind:loader": "", "kind:api": "", "": " einops"},
     "reinstall": {
+        "of:vllm vllm-core": "{install}",  # every backend needs this extension
         "quick-install": "{install}; {or_without}",
         "of:installable in:hotshoe": "{install}; {or_without}",
         "of:installable": "{without}; to keep it, {install}",
@@ -104,7 +112,7 @@ PHRASES: dict[str, Ways] = {
     "without": {
         # Programs import what is installed, and fail on it, even if they are told not to use it.
         "of:removable kind:loader in:vllm": "`{uninstall} {distribution}`; vLLM brings its own",
-        "of:flash-attn kind:loader remote-code": "`{uninstall} flash-attn`, and {stand_in}",
+        "of:flash-attn kind:loader remote-code": "`{uninstall} flash-attn`, and {no_import}",
         "of:removable kind:loader": "`{uninstall} {distribution}`, and {off}",
         "of:removable unknown-at-import": "`{uninstall} {distribution}`, and {off}",
         "of:removable installing": "take {distribution} out of the requirements, and {off}",
@@ -112,9 +120,25 @@ PHRASES: dict[str, Ways] = {
         "of:flash-attn-3 !in:any !kind:missing": "`{uninstall} flash-attn-3`, and {off}",
         "": "{off}",
     },
-    "stand_in": {"": "start it as `hotshoe run script.py`, which stands in for flash_attn"},
+    "off": {"of:flash-attn kind:missing own-import !in:vllm !in:sglang !demanded": "{no_import}"},
+    "no_import": {
+        "too-old-for-hotshoe": "edit the code that needs flash_attn, so that it calls torch's "
+        "scaled_dot_product_attention instead",
+        "": "{stand_in}",
+    },
+    "stand_in": {
+        "in:comfyui": "start ComfyUI as `hotshoe run main.py`, which stands in for "
+        "flash_attn{needs}",
+        "": "start it as `hotshoe run script.py`, which stands in for flash_attn{needs}",
+    },
+    # On an older machine this cannot be said, so a text that names it is passed over.
+    "needs": {
+        "python>=3.10 torch>=2.9": "",
+        "!too-old-for-hotshoe": " (it needs Python 3.10 and torch 2.9, or later)",
+    },
     "in_servers": {
         "npu": "--attention-backend torch_native in SGLang, or --enforce-eager in vLLM",
+        "triton rocm": "--attention-backend ROCM_ATTN in vLLM, or aiter in SGLang",
         "triton": "--attention-backend FLEX_ATTENTION in vLLM, or flashinfer in SGLang",
         "": "--attention-backend TRITON_ATTN in vLLM, or --attention-backend triton in SGLang",
     },
@@ -131,7 +155,9 @@ PHRASES: dict[str, Ways] = {
     "with_a_gpu": {"no-gpu !mac !npu": "; with an NVIDIA GPU, {cuda_torch} instead", "": ""},
     "triton_first": {"windows": "{triton}, then ", "": ""},
     "or_without": {"": "or, to go on without it, {without}"},
-    "prebuilt": {"wheel-by-url": f"`{{pip}} install --no-deps --force-reinstall {_FLASH_WHEEL}`"},
+    "prebuilt": {
+        "wheel-by-url": f"`{{pip}} install --no-deps --force-reinstall {_FLASH_WHEEL}{{einops}}`"
+    },
     "only_math": {
         "": "call torch.backends.cuda.enable_flash_sdp(False), enable_mem_efficient_sdp(False) and "
         "enable_cudnn_sdp(False) at the start, which leaves SDPA its math kernel"
@@ -166,6 +192,7 @@ PHRASES: dict[str, Ways] = {
     }
     | {"": f"`{{pip}} install --force-reinstall torch==2.8.0 --index-url {_INDEX}/cu128`"},
     "triton": {
+        "mac": "use Linux or Windows, since Triton has no build for a Mac",
         "windows capability<8": '`{pip} install "triton-windows==3.2.*"`',
         "windows torch<2.6": '`{pip} install "triton-windows==3.2.*"`, with torch 2.6',
         "windows torch>0": '`{pip} install "triton-windows=={triton_series}.*"`',
@@ -201,5 +228,10 @@ PHRASES: dict[str, Ways] = {
         "": "pass --attention-backend {vllm_kernel} (before vLLM 0.13, set VLLM_ATTENTION_BACKEND "
         "to it; before 0.11, to XFORMERS)",
     },
-    "vllm_kernel": {"mla": "TRITON_MLA", "triton": "FLEX_ATTENTION", "": "TRITON_ATTN"},
+    "vllm_kernel": {
+        "mla": "TRITON_MLA",
+        "triton rocm": "ROCM_ATTN",
+        "triton": "FLEX_ATTENTION",
+        "": "TRITON_ATTN",
+    },
 }

@@ -23,7 +23,7 @@ ERRORS = (
 # These show that something failed, without showing where its message is.
 FAILURES = (
     r"Traceback \(most recent|\.py, line \d|failed to|has no attribute|incorrect|out of memory"
-    r"|Killed"
+    r"|Killed|Watchdog caught"
 )
 # Beside a harmless warning, even these show that the report is about something else.
 TROUBLES = f"{FAILURES}|error|exception|signal|exit code|timed? ?out|Aborted"
@@ -67,6 +67,8 @@ WENT_ON = (
     r"fall(?:s|ing)? ?back|to get higher efficiency|for better performance|Proceeding without"
     r"|Defaulting to|Will use|continuing|is optional|(?<!error):? skipping"
 )
+# Beside a message, this shows that ComfyUI left out the node that raised it, and started.
+SKIPPED = "module for custom nodes"
 # A line that mentions attention is an aside if it is routine, or regrets that a kernel is absent.
 ROUTINE = (
     r"^(?:Using(?! cached)|Applying|Launching|Setting up|making|Unsloth:|We shall now)"
