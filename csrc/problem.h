@@ -180,7 +180,7 @@ static constexpr Index rounded_value_words(const Problem& problem) {
 
 static constexpr Index rounded_step_floats(const Problem& problem) {
   const Index slots = round_up(longest_step(problem), 16);
-  return 16 + slots * (4 + rounded_key_words(problem)) + round_up(problem.head_dim, 16) +
+  return 48 + slots * (4 + rounded_key_words(problem)) + round_up(problem.head_dim, 16) +
          (1 + slots / 4) * rounded_value_words(problem);
 }
 

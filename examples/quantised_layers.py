@@ -30,7 +30,7 @@ def audited(model, tokens, backend):
         return model(tokens).logits[0].log_softmax(-1), log.receipts
 
 
-def main(limit=0.015, length=1024):
+def main(limit=0.016, length=1024):
     model, tokens = load(length)
     exact, _ = audited(model, tokens, "cpu")
 

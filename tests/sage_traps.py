@@ -134,3 +134,9 @@ def test_gradients_are_refused(sage):
     with pytest.raises(hotshoe.UnsupportedError) as caught:
         attend(q.requires_grad_(), k, v)
     assert codes(caught) == {"unsupported-gradients"}
+
+
+def test_keys_and_values_at_the_end_of_float16_stay_finite(sage):
+    q, k, v = torch.randn(3, 1, 64, 2, 64, generator=torch.Generator().manual_seed(0)).half()
+    q[..., 0], k[..., 0], k[:, 0, :, 0] = 0, 5e4, -5e4
+    assert (attend(q, k, v * 0 + 65504).float() / 65504 - 1).abs().max() < 0.05

@@ -6,6 +6,7 @@ import torch
 import hotshoe
 import oracle
 from cases import DTYPES, INSTRUCTION_SETS, threads
+from hotshoe.selection import choice
 from rounding import WITH_BYTES, assert_close_in_eight_bits, error, in_eight_bits, long_case
 
 KEYS = 384
@@ -34,6 +35,12 @@ def test_it_rounds_within_its_stated_error_and_says_so(log):
     found = error(hotshoe.attention(*inputs), oracle.dense(*inputs)[0])
     assert 0.003 < found < hotshoe.explain(*inputs).stated_error
     assert [it.approximate for it in log.receipts] == [True]
+
+
+def test_the_first_call_may_come_under_forward_mode(log):
+    choice.forget()
+    with torch.autograd.forward_ad.dual_level():
+        assert error(hotshoe.attention(*tensors()), oracle.dense(*tensors())[0]) < 0.025
 
 
 def test_decoding_is_exact_and_says_so(log):
@@ -78,6 +85,13 @@ def one_large(tensor, size, index):
     return tensor
 
 
+def beside_a_sink(q, k, score):
+    """The first key has this score, and the others about 0."""
+    q, k[..., 0], k[:, 0, :, 0] = q / 10, 0, score
+    q[..., 0] = 8
+    return q, k
+
+
 @pytest.mark.parametrize(
     ("change", "bound"),
     [
@@ -90,10 +104,15 @@ def one_large(tensor, size, index):
         (lambda q, k, v: (q * 1e-20, k * 1e20, v * 1e30), 0.025),
         (lambda q, k, v: (q * 1e10, k * 1e-10, v * 1e-20), 0.025),
         (lambda q, k, v: (q * 1e-30, k, v * 1e-30), 0.025),
-        (lambda q, k, v: (q * 1e9, k * 1e9, v), 0.5),  # near ties go either way
+        (lambda q, k, v: (q * 1e9, k * 1e9, v), 0.025),
+        (lambda q, k, v: (one_large(q, 1e-3, (..., 3)), one_large(k, 1e3, (..., 3)), v), 0.025),
+        (lambda q, k, v: (*beside_a_sink(q, k, 6.3), v), 0.025),
+        (lambda q, k, v: (*beside_a_sink(q, k, -60), one_large(v, 1e3, (0, 0))), 0.025),
+        (lambda q, k, v: (*beside_a_sink(q, k, 4), v * 0 + 1), 1e-5),
+        (lambda q, k, v: (q.half(), k.half(), (v * 0 + 65504).half()), 0.001),
     ],
 )
-def test_hard_inputs_give_a_finite_answer(change, bound, log):
+def test_hard_inputs_give_a_close_answer(change, bound, log):
     inputs = change(*tensors())
     assert error(hotshoe.attention(*inputs), oracle.dense(*inputs)[0]) <= bound
 

@@ -65,6 +65,8 @@ struct ScaleValues {
 template <class T>
 class ByteProducts {
   static constexpr float kLargestWeight = Isa::kLargestByte - 1;
+  static constexpr float kLargestScoreError = 0.08f;  // for the coarsest query and key
+  static constexpr float kLargestSkew = 0.03f;        // of a row's sum of weights so far
 
  public:
   ByteProducts(const Problem& problem, const Task& task, const Tiles& tiles, TileScores<T>& scorer,
@@ -72,7 +74,8 @@ class ByteProducts {
       : problem_(problem),
         tiles_(tiles),
         scorer_(scorer),
-        words_(int(divide_up(problem.head_dim, 4))) {
+        words_(int(divide_up(problem.head_dim, 4))),
+        to_score_error_(15 * __builtin_fabsf(problem.scale) * __builtin_sqrtf(problem.head_dim)) {
     if (!task.sequence.rounded) return;
     q_ = arena.take(tiles.buffer_size(words_));
     q_scales_ = arena.take(tiles.padded_rows);
@@ -98,23 +101,42 @@ class ByteProducts {
     return true;
   }
 
+  // Whether rounding q and k moves the tile's scores by little. Large scores and outliers fail it.
+  bool is_fine_enough(const Tile& tile, const RoundedStep& step) const {
+    Floats coarsest{};
+    for (int v = 0; v < tile.vectors; ++v) {
+      coarsest = larger(coarsest, at(q_scales_ + tile.first + v * kLanes));
+    }
+    return !Isa::any(coarsest * (step.coarsest() * to_score_error_) > kLargestScoreError);
+  }
+
   // Leaves the weights as bytes in the scorer's scores, and brings the running softmax up to date.
   // `kept` gets the share of the old sums that stays, and `units` the weight of a byte of 1.
+  // If many small weights round the same way, it changes nothing and returns false.
   template <int Width>
-  void weigh(const Tile& tile, const RoundedStep& step, Floats* shift, Floats* sum,
+  bool weigh(const Tile& tile, const RoundedStep& step, Floats* shift, Floats* sum,
              Floats (&kept)[Width], Floats (&units)[Width], Prefetcher& prefetcher) const {
     const float to_exp2 = scorer_.scoring.to_exp2;
-    Floats maxima[Width], bases[Width] = {}, sums[Width];
+    Floats maxima[Width], bases[Width] = {}, sums[Width], rounded_sums[Width], raised[Width];
     if (step.has_centre()) scorer_.template dot_with<Width>(tile, step.centre, bases, prefetcher);
     find_exponents(tile, step, bases, maxima, prefetcher);
-    round_weights(step, maxima, sums);
+    round_weights(step, maxima, sums, rounded_sums);
+    Ints is_skewed{};
     HOTSHOE_UNROLL
     for (int v = 0; v < Width; ++v) {
-      const Floats top = maxima[v] * (1 / to_exp2) + bases[v], raised = Isa::max(top, shift[v]);
-      kept[v] = exp2((shift[v] - raised) * to_exp2);
-      units[v] = exp2((top - raised) * to_exp2) * (1 / kLargestWeight);
-      shift[v] = raised, sum[v] = sum[v] * kept[v] + sums[v] * units[v];
+      const Floats top = maxima[v] * (1 / to_exp2) + bases[v];
+      raised[v] = Isa::max(top, shift[v]);
+      kept[v] = exp2((shift[v] - raised[v]) * to_exp2);
+      const Floats unit = exp2((top - raised[v]) * to_exp2) * (1 / kLargestWeight);
+      const Floats skew = magnitude(sums[v] - rounded_sums[v]) * unit;
+      units[v] = unit * sums[v] / rounded_sums[v];  // so the step keeps its weight
+      sums[v] = sum[v] * kept[v] + sums[v] * unit;
+      is_skewed |= skew > sums[v] * kLargestSkew;
     }
+    if (Isa::any(is_skewed)) return false;
+    HOTSHOE_UNROLL
+    for (int v = 0; v < Width; ++v) shift[v] = raised[v], sum[v] = sums[v];
+    return true;
   }
 
   template <int Width, class Finish>
@@ -155,22 +177,22 @@ class ByteProducts {
     scorer_.template finish<Width>(tile, {0, count}, nullptr);
     for (int v = 0; v < Width; ++v) bases[v] = Floats{}, maxima[v] = splat(-kInfinity);
     each_score([&](Floats& score, int slot, int v) {
-      score = score * kLog2e + step.log_sizes[slot];
+      score = Isa::max(score, splat(-1e36f)) * kLog2e + step.log_sizes[slot];
       maxima[v] = Isa::max(maxima[v], score);
     });
   }
 
   template <int Width>
   __attribute__((noinline)) void round_weights(const RoundedStep& step,
-                                               const Floats (&maxima)[Width],
-                                               Floats (&sums)[Width]) const {
+                                               const Floats (&maxima)[Width], Floats (&sums)[Width],
+                                               Floats (&rounded_sums)[Width]) const {
     float* const scores = scorer_.scores;
-    const float* const inverse_sizes = step.inverse_sizes;
+    const float *const inverse_sizes = step.inverse_sizes, *const quarters = step.quarters;
     const int count = scorer_.block.count();
     for (int place = count * kTileRows; place < round_up(count, 4) * kTileRows; place += kLanes) {
       at(scores + place) = splat(-kInfinity);
     }
-    Floats max[Width], sum[Width] = {};
+    Floats max[Width], sum[Width] = {}, in_quarters[Width] = {};
     HOTSHOE_UNROLL
     for (int v = 0; v < Width; ++v) max[v] = maxima[v];
     for (int slot = 0; slot < count; slot += 4) {
@@ -182,12 +204,14 @@ class ByteProducts {
           weights[n] = weight_of(at(scores + (slot + n) * kTileRows + v * kLanes) - max[v]);
           sum[v] += weights[n] * inverse_sizes[slot + n];
         }
-        at(scores + slot / 4 * kTileRows + v * kLanes) =
-            Isa::pack_bytes(weights[0], weights[1], weights[2], weights[3]);
+        const Floats bytes = Isa::pack_bytes(weights[0], weights[1], weights[2], weights[3]);
+        at(scores + slot / 4 * kTileRows + v * kLanes) = bytes;
+        in_quarters[v] = Isa::dot_bytes(in_quarters[v], bytes, Isa::broadcast(quarters + slot / 4));
       }
     }
     HOTSHOE_UNROLL
-    for (int v = 0; v < Width; ++v) sums[v] = sum[v];
+    for (int v = 0; v < Width; ++v)
+      sums[v] = sum[v], rounded_sums[v] = as_floats(in_quarters[v]) / 4;
   }
 
   // kLargestWeight * 2**x, within 2e-3.
@@ -201,9 +225,10 @@ class ByteProducts {
   const Tiles& tiles_;
   TileScores<T>& scorer_;
   const int words_;
-  float* q_ = nullptr;         // [tile][word][row]
-  float* q_scales_ = nullptr;  // [row]
-  float* rows_ = nullptr;      // [row of a vector][word]
+  const float to_score_error_;  // from q's scale times k's, for bytes of a usual size
+  float* q_ = nullptr;          // [tile][word][row]
+  float* q_scales_ = nullptr;   // [row]
+  float* rows_ = nullptr;       // [row of a vector][word]
   float* spare_ = nullptr;
 };
 

@@ -2,7 +2,8 @@
 //
 // Note [Bytes]. K and V are rounded once, a step of keys at a time, and from that step's visible
 // keys alone. A tile uses a step's bytes only if each of its rows sees each of those keys. Any
-// other step is computed exactly, as is one with a NaN or an extreme value. So no key changes
+// other step is computed exactly, as is one with a NaN or an extreme value, and any visit whose
+// rounding would be coarse. So no key changes
 // the rounding of a row that it is hidden from.
 //
 //   k = centre + scale[key] * bytes        The product with the centre is exact.
@@ -37,7 +38,7 @@ struct RoundedStep {
     const auto take = [&](Index floats) { return (next += floats) - floats; };
     flags = take(16);
     k_scales = take(slots), k_offsets = take(slots);
-    log_sizes = take(slots), inverse_sizes = take(slots);
+    log_sizes = take(slots), inverse_sizes = take(slots), quarters = take(32);
     centre = take(round_up(problem.head_dim, 16));
     v_scales = take(v_stride);
     k = take(slots * k_stride), v = take(slots / 4 * v_stride);
@@ -45,11 +46,13 @@ struct RoundedStep {
 
   float& is_usable() const { return flags[0]; }
   float& has_centre() const { return flags[1]; }
+  float& coarsest() const { return flags[2]; }  // the largest of `k_scales`
 
   const int k_words, k_stride, v_stride;
   float* flags;
   float *k_scales, *k_offsets;       // [slot]: a dot of bytes times one, plus the other
   float *log_sizes, *inverse_sizes;  // [slot]
+  float* quarters;                   // [word of slots]: four times each inverse size, as bytes
   float* centre;                     // [word], as the exact product reads a key
   float* v_scales;                   // [element]
   float* k;                          // [slot][word]
@@ -128,7 +131,7 @@ struct RoundedRows {
 
 template <class T>
 class StepRounder {
-  static constexpr float kLeastSize = 0x1p-8f;
+  static constexpr float kLargestOutlier = 8;    // times the mean of the keys' largest values
   static constexpr float kShareToCentre = 0.1f;  // of the keys' energy
 
  public:
@@ -178,6 +181,7 @@ class StepRounder {
     copy_rows(problem_.k, size, problem_.v, block_.key(0), problem_.value_dim);
     step.has_centre() = find_centre(step.centre);
     const float* const mean = mean_;
+    Floats coarsest{};
     for (int first = 0; first < block_.count(); first += kLanes) {
       const RoundedRows rounded(step.k + first * step.k_stride, step.k_stride,
                                 int(lesser(kLanes, block_.count() - first)), size, 127, 0, spare_,
@@ -187,7 +191,9 @@ class StepRounder {
       if (!rounded.is_usable) return false;
       at(step.k_scales + first) = rounded.scales;
       at(step.k_offsets + first) = rounded.scales * rounded.sums * float(-kZeroOfQ);
+      coarsest = larger(coarsest, rounded.scales);
     }
+    step.coarsest() = lane_max(coarsest)[0];
     return true;
   }
 
@@ -233,7 +239,7 @@ class StepRounder {
       at(inverses + n) = largest > kSmallestRounded ? 1.0f / largest : Floats{};
       at(step.v_scales + n) = largest / 127.0f;
     }
-    find_sizes(step, inverses);
+    if (!find_sizes(step, inverses)) return false;
     for (int slot = 0; slot < count; slot += 4) {
       Floats factors[4];
       for (int n = 0; n < 4; ++n) {
@@ -251,25 +257,41 @@ class StepRounder {
     return true;
   }
 
-  // Each is the least power of 2**(1/4) that covers the key's values.
-  void find_sizes(const RoundedStep& step, const float* inverses) const {
-    const int size = problem_.value_dim;
-    for (int first = 0; first < block_.count(); first += kLanes) {
-      Floats square[kLanes] = {};
-      for (int row = 0; row < lesser(kLanes, block_.count() - first); ++row) {
-        Floats largest{};
+  // Each is the least 4 / n that covers the key's values, for an n that fits a byte.
+  // Returns false if one key's values are so large that the others would be lost.
+  bool find_sizes(const RoundedStep& step, const float* inverses) const {
+    const int size = problem_.value_dim, count = block_.count();
+    const auto larger_of = [](Floats a, Floats b) HOTSHOE_INLINED { return larger(a, b); };
+    Floats highest{}, total{};
+    for (int first = 0; first < count; first += kLanes) {
+      Floats shares[kLanes] = {}, peaks[kLanes] = {};
+      for (int row = 0; row < lesser(kLanes, count - first); ++row) {
+        Floats share{}, peak{};
         for (int n = 0; n < size; n += kLanes) {
-          const Floats share = copied(first + row, n) * at(inverses + n);
-          largest = larger(largest, magnitude(share));
+          const Floats value = magnitude(copied(first + row, n));
+          share = larger(share, value * at(inverses + n)), peak = larger(peak, value);
         }
-        square[row] = largest;
+        shares[row] = share, peaks[row] = peak;
       }
-      const Floats sizes = larger(
-          combine_each(square, [](Floats a, Floats b) { return larger(a, b); }), splat(kLeastSize));
-      const Ints quarters = ((Ints(sizes * sizes * sizes * sizes) + 0x7FFFFF) >> 23) - 127;
-      const Floats logs = __builtin_convertvector(quarters, Floats) * 0.25f;
-      at(step.log_sizes + first) = logs, at(step.inverse_sizes + first) = exp2(-logs);
+      const Floats peak = combine_each(peaks, larger_of);
+      highest = larger(highest, peak), total += peak;
+      const Floats share = larger(combine_each(shares, larger_of), splat(4 / 127.0f));
+      const Ints quarters = __builtin_convertvector(4.001f / share, Ints);
+      store_bytes(reinterpret_cast<char*>(step.quarters) + first, Isa::to_bytes(quarters), kLanes);
+      at(step.inverse_sizes + first) = __builtin_convertvector(quarters, Floats) * 0.25f;
+      for (int n = 0; n < kLanes; ++n) step.log_sizes[first + n] = log_size(quarters[n]);
     }
+    return lane_max(highest)[0] * count <= kLargestOutlier * lane_sum(total)[0];
+  }
+
+  static float log_size(int quarters) {
+    static const struct Table {
+      Table() {
+        for (int n = 1; n < 128; ++n) logs[n] = 2 - __builtin_log2f(float(n));
+      }
+      float logs[128] = {};
+    } table;
+    return table.logs[quarters];
   }
 
   const Problem& problem_;

@@ -107,19 +107,23 @@ class Forward {
       if (!sequence.rounded || !scorer_.sees_all(tile)) return false;
       const RoundedStep step(problem_, sequence, task_.kv_heads.begin, start);
       if (!step.is_usable() || !round_queries(tile)) return false;
+      if (!bytes_.is_fine_enough(tile, step)) return false;
       if (step.has_centre()) pack_queries(tile);
-      with_count<kTileVectors>(
-          tile.vectors, [&](auto width) { visit_rounded<decltype(width)::value>(tile, step); });
-      return true;
+      bool is_done;
+      with_count<kTileVectors>(tile.vectors, [&](auto width) {
+        is_done = visit_rounded<decltype(width)::value>(tile, step);
+      });
+      return is_done;
     }
     return false;
   }
 
   template <int Width>
-  void visit_rounded(Tile& tile, const RoundedStep& step) {
+  bool visit_rounded(Tile& tile, const RoundedStep& step) {
     Floats kept[Width], units[Width];
-    bytes_.weigh(tile, step, &at(shift_ + tile.first), &at(sum_ + tile.first), kept, units,
-                 prefetcher_);
+    if (!bytes_.weigh(tile, step, &at(shift_ + tile.first), &at(sum_ + tile.first), kept, units,
+                      prefetcher_))
+      return false;
     if (dropout_.is_on) drop_weights<Width, 4>(tile, {0, scorer_.block.count()});
     float* values = values_ + Tiles::lane_of(tile.first, problem_.value_dim);
     const auto add = [&](auto finish) {
@@ -127,7 +131,7 @@ class Forward {
     };
     tile.has_sums ? add(ScaleValues<true>{values, step.v_scales, kept, units})
                   : add(ScaleValues<false>{values, step.v_scales, kept, units});
-    tile.has_sums = true;
+    return tile.has_sums = true;
   }
 
   T* row_of(const View& view, int n) const {

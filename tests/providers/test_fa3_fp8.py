@@ -165,3 +165,8 @@ def test_the_python_layer_in_hopper(monkeypatch):
     doubles.pretend(monkeypatch, H100)
     assert_near(NAME, *inputs(), within=ERROR, window_size=(50, 1), softcap=2.0)
     assert_near(NAME, *inputs(), within=ERROR, key_mask=torch.rand(2, 130) > 0.4)
+
+
+def test_values_at_the_end_of_float16_stay_finite(fa3):
+    q, k, v = inputs(dtype=torch.float16)
+    assert (attend(q, k, v * 0 + 64000).float() / 64000 - 1).abs().max() < ERROR

@@ -1,5 +1,7 @@
 """A watch, the audit and the gate never take a quantised call for an exact one."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ import quantising
 from cases import needs_int8
 from gate_sides import detail, statuses
 from hotshoe import gate
+from hotshoe.core import stand_in
 from hotshoe.observe.audit import is_wrong
 from hotshoe.providers.cpu_int8 import Int8Kernel
 from machines import H100
@@ -128,3 +131,13 @@ def test_the_gate_judges_it_only_under_its_own_name(monkeypatch):
     report = gate.run(exact, quantised, expect=("cpu", "cpu-int8"), seeds=[0])
     assert "of the candidate are wrong" in detail(report, "calls")
     hotshoe.selection.choice.forget()
+
+
+def test_a_real_module_behind_the_stand_in_keeps_its_name(fa3):
+    stand_in.rename_real_modules(["flash_attn_interface"])
+    try:
+        with hotshoe.watch() as log:
+            fa3.flash_attn_func(Q, K, V)
+    finally:
+        sys.modules["flash_attn_interface"] = sys.modules.pop(fa3.__name__)
+    assert marks(log) == [("fa3-standalone", 1, False)]

@@ -6,6 +6,7 @@ A signature does not prove that an argument is honoured, so each kind of call is
 import contextlib
 import contextvars
 import copy
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -36,18 +37,29 @@ _REMOVABLE = (
     "paged",
 )
 
+
+class _UnderWay(threading.local):
+    kernel: Kernel | None = None
+
+
+_under_way = _UnderWay()
 _verdicts: dict[tuple[Kernel, Request, Lengths], RefusalError | None] = {}
 
 
 def check(provider: Provider, kernel: Kernel, request: Request) -> RefusalError | None:
     """Raises `ConformanceError` for a wrong answer or a crash, and returns any other refusal."""
-    if provider.embedded or request.device_type == "meta":
+    # A kernel that takes an op, as under forward-mode differentiation, comes here from its check.
+    if provider.embedded or request.device_type == "meta" or kernel is _under_way.kernel:
         return None
     for case in first_use_cases(kernel, request):
         key = kernel, *case
         if key not in _verdicts or is_crash(_verdicts[key]):  # a crash's cause may have passed
             _refuse_during_capture(provider, request)
-            _verdicts[key] = _verdict(provider, *key)
+            outer, _under_way.kernel = _under_way.kernel, kernel
+            try:
+                _verdicts[key] = _verdict(provider, *key)
+            finally:
+                _under_way.kernel = outer
         verdict = _verdicts[key]
         if isinstance(verdict, ConformanceError):
             raise copy.copy(verdict) from verdict.__cause__

@@ -53,9 +53,14 @@ class Capabilities:
         return tuple(self._wrong_gpu(host))
 
     def with_failed_load(self, reasons: Iterable[Reason], machine: Host) -> Iterator[Reason]:
-        """The reasons why the provider did not load, after any why that would not help here."""
+        """The reasons why the provider did not load, after any why that would not help here.
+
+        The Hub's come first even so: a machine without a GPU may be preparing one that has it.
+        """
+        reasons = list(reasons)
+        yield from (it for it in reasons if it.code.startswith("hub-"))
         yield from (unfit := self.unavailable_reasons(machine))
-        for reason in reasons:
+        for reason in (it for it in reasons if not it.code.startswith("hub-")):
             yield replace(reason, fix="none: it could not run here anyway") if unfit else reason
 
     def unsupported_reasons(self, request: Request, host: Host) -> Iterator[Reason]:

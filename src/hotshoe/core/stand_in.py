@@ -49,6 +49,11 @@ def is_module(module: object) -> bool:
     return isinstance(module, ModuleType) and MARK in vars(module)
 
 
+def real_name(name: str) -> str:
+    """Return the name that a module had before a stub took it."""
+    return name.removeprefix(_PREFIX)
+
+
 def generations() -> list[str]:
     """Return the FlashAttention generations that the stand-in replaces in this process."""
     on_path = {Path(entry).name for entry in sys.path if is_folder(entry)}

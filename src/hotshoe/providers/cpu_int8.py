@@ -18,7 +18,9 @@ class Int8Kernel(cpu.CpuKernel):
         if not self.native.rounds(2**31, 2**31, 1.0):
             return f"computed exactly: the {self.build} build has no 8-bit products here"
         rows = queries * (request.heads // request.kv_heads)
-        if not self.native.rounds(rows, keys, request.softmax_scale or 1.0):
+        if not self.native.rounds(2**31, 2**31, request.softmax_scale or 1.0):
+            return "computed exactly: softmax_scale is too large for 8 bits"
+        if not self.native.rounds(rows, keys, 1.0):
             return "computed exactly: with so few queries or keys, 8 bits would be no faster"
         return None
 

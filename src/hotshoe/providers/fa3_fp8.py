@@ -63,7 +63,7 @@ def _in_fp8(function: Callable[..., Any]) -> Callable[..., Any]:
         inputs, descales = zip(*(_quantised(*it, k.shape[-2]) for it in sides), strict=True)
         result = function(*inputs, **keywords, **dict(zip(_DESCALES, descales, strict=True)))
         out, *rest = result if isinstance(result, (tuple, list)) else (result,)
-        return out.to(q.dtype), *rest  # it is bfloat16
+        return scaling.narrowed(out, q.dtype), *rest  # it is bfloat16
 
     return attend
 

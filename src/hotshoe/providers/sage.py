@@ -161,16 +161,19 @@ class SageKernel(FlashKernel):
         descale = descale[:, None, :, None].to(v.dtype)
         # A NaN does not survive the cast to int8, so it goes round the kernel.
         nans = 0 * (scaling.peaks(q) + scaling.peaks(mean).repeat_interleave(group, 2))
-        inputs = q.nan_to_num(0.0, 0.0, 0.0), k - mean, v / descale
+        inputs = q.nan_to_num(0.0, 0.0, 0.0), k / 2 - mean / 2, v / descale
         q_copy, k_copy, v_copy = (_widened(it, width) for it in inputs)
-        run = self._bound(q_copy, k_copy, v_copy, scale, causal)
+        run = self._bound(
+            q_copy, k_copy, v_copy, 2 * scale, causal
+        )  # whole, k - mean could overflow
         with torch.cuda.device(q.get_device()):  # version 2 sets the device, and version 1 does not
             out, lse = run(return_lse=True) if return_lse else (run(), None)
         factor = descale.repeat_interleave(group, 2) + nans[..., None].to(v.dtype)
         if lse is not None:
             shift = (q.float() * mean.repeat_interleave(group, 2)).sum(-1)
             lse = lse + (scale * shift + nans).mT
-        return out[..., : v.shape[-1]] * factor, lse
+        wide = factor.float() if v.dtype == torch.float16 else factor
+        return scaling.narrowed(out[..., : v.shape[-1]] * wide, v.dtype), lse
 
 
 def _widened(tensor: Tensor, width: int) -> Tensor:

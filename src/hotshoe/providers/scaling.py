@@ -18,6 +18,14 @@ def finite(peaks: Tensor) -> Tensor:
     return peaks.nan_to_num(0.0, 0.0, 0.0)
 
 
+def narrowed(out: Tensor, dtype: torch.dtype) -> Tensor:
+    """The output in `dtype`. Rounding may have taken a mean of finite values past its range."""
+    if dtype != torch.float16:
+        return out.to(dtype)
+    out, largest = out.float(), torch.finfo(dtype).max
+    return torch.where(out.isinf(), out, out.clamp(-largest, largest)).to(dtype)
+
+
 def descale(peak: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """The power of two by which to divide a tensor of `dtype`, to bring `peak` under 2**bits."""
     exponent = (torch.frexp(peak).exponent - bits).clamp(*_EXPONENTS.get(dtype, _WIDE_EXPONENTS))

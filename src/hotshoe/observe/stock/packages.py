@@ -92,6 +92,8 @@ def provider_of(name: str) -> str | None:
 def examine(module: ModuleType, namespace: dict[str, Any], named: Collection[str]) -> None:
     """Watch the kernels that the module has. `named` are modules that count as kernels anyway."""
     name = str(namespace.get("__name__"))
+    if stand_in := sys.modules.get("hotshoe.core.stand_in"):  # only it renames modules
+        name = stand_in.real_name(name)
     packages, hub = list(_packages_of(name)), _hub_kernel(namespace)
     if name.startswith("hotshoe.") or name == "__main__" or "__hotshoe__" in namespace:
         return
