@@ -379,6 +379,10 @@ NB_MODULE(_cpu, module) {
     for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
     return names;
   });
+  module.def("prefer_huge_pages",
+             [](const nb::ndarray<nb::ro, nb::device::cpu, nb::c_contig>& array) {
+               prefer_huge_pages(const_cast<void*>(array.data()), array.nbytes());
+             });
   nb::class_<Call>(module, "Call")
       .def(nb::init<const Array&, const Array&, const Array&, const Optional&, const Optional&,
                     const Optional&, const Optional&, const Optional&, const Optional&,

@@ -174,10 +174,7 @@ class TileScores {
     const int begin = block.slot_from(tile.keys.begin), end = block.slot_from(tile.keys.end);
     if (begin == end) return {};
     const Slots slots{int(round_down(begin, kPerWord<T>)), end};
-    if (!bias_) return slots;
-    if (is_masked_out(tile, slots)) return {};
-    load_bias(tile, slots);
-    return slots;
+    return !bias_ || (!is_masked_out(tile, slots) && load_bias(tile, slots)) ? slots : Slots{};
   }
 
   // Whether every row of the tile sees every key of the block.
@@ -237,16 +234,18 @@ class TileScores {
   // Decisions go by this, since the task's end depends on its other tiles: see Note [Same bits].
   Range whole(Range step) const { return {step.begin, lesser(step.end, task_.sequence.keys)}; }
 
+  // A quick look, which serves only a bool mask whose keys are adjacent.
   bool is_masked_out(const Tile& tile, Slots slots) const {
+    const Mask& mask = problem_.mask;
+    if (mask.dtype != Dtype::kBool || mask.key != 1) return false;
+    const Index first = block.key(slots.begin), keys = block.key(slots.end - 1) + 1 - first;
     for (int n = tile.first + tile.rows - 1; n >= tile.first; --n) {
-      const char* const rows[] = {mask_row(problem_.mask, task_.sequence, tiles_.row(n))};
-      Ints is_visible{};
-      for (int slot = slots.begin; slot < slots.end; slot += kLanes) {
-        Floats bias[1];
-        block.biases(problem_.mask, rows, slot, slots.end - slot, bias);
-        is_visible |= bias[0] != -kInfinity;
+      const char* const row = mask_row(mask, task_.sequence, tiles_.row(n)) + first;
+      Ints seen{};
+      for (int key = 0; key < keys; key += sizeof seen) {
+        seen |= load_bytes<Ints>(row + key, int(keys - key));
       }
-      if (Isa::any(is_visible)) return false;
+      if (Isa::any(seen != 0)) return false;
     }
     return true;
   }
@@ -281,8 +280,10 @@ class TileScores {
     }
   }
 
-  void load_bias(const Tile& tile, Slots slots) {
+  // Returns whether the mask leaves any key visible.
+  bool load_bias(const Tile& tile, Slots slots) {
     const Mask& mask = problem_.mask;
+    Ints any_visible{};
     for (int first = 0; first < tile.rows; first += kLanes) {
       const char* rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -293,9 +294,13 @@ class TileScores {
         block.biases(mask, rows, slots.begin + done, slots.count() - done, square);
         transpose(square);
         HOTSHOE_UNROLL
-        for (int n = 0; n < kLanes; ++n) at(bias_ + (done + n) * kTileRows + first) = square[n];
+        for (int n = 0; n < kLanes; ++n) {
+          at(bias_ + (done + n) * kTileRows + first) = square[n];
+          any_visible |= square[n] != -kInfinity;
+        }
       }
     }
+    return Isa::any(any_visible);
   }
 
   template <int Width>

@@ -85,6 +85,9 @@ class Driver:
     def instruction_sets(self):
         return self.sets
 
+    def prefer_huge_pages(self, array):
+        pass
+
     class Call:
         blocks, sizes, may_round = None, (0, 0), False
 

@@ -37,6 +37,7 @@ _EXTENSION = "hotshoe._cpu"
 _FASTER_THAN_TORCH = ("avx512bf16", "avx512", "avx2")  # docs/performance.md has the timings
 # torch's flash kernel serves these in one launch, and with AMX it is then faster in bfloat16.
 _NATIVE_TO_TORCH = features("gqa causal key_mask bool_mask float_mask lse deterministic gradients")
+_HUGE_PAGE = 2 << 20
 _LARGEST_REPEAT = 1024  # batch size. A repeat keeps a few numbers for each item
 _REBUILD = (
     "install GCC 11 or Clang 14 or newer, then reinstall hotshoe from its source with "
@@ -130,7 +131,7 @@ class CpuKernel(OpaqueKernel):
     ) -> Gradients:
         dtype = call.q.dtype
         dq = call.q.new_empty(call.q.shape)
-        dk, dv = (t.new_zeros(t.shape, dtype=torch.float32) for t in (call.k, call.v))
+        dk, dv = (_empty(t.shape, torch.float32).zero_() for t in (call.k, call.v))
         d_mask = call.mask.new_zeros(call.mask.shape, dtype=torch.float32) if for_mask else None
         delta = call.empty_lse().zero_()  # the kernel adds sum(out * d_out)
         if d_lse is not None:
@@ -158,7 +159,8 @@ class CpuKernel(OpaqueKernel):
             )
         d_sinks = None if call.sinks is None else sink_gradient(call.sinks, lse, delta)
         d_mask = None if d_mask is None else d_mask.to(call.mask.dtype)
-        return Gradients(dq, dk.to(dtype), dv.to(dtype), d_sinks, d_mask)
+        dk, dv = (it if it.dtype == dtype else _empty(it.shape, dtype).copy_(it) for it in (dk, dv))
+        return Gradients(dq, dk, dv, d_sinks, d_mask)
 
     def is_fast(self, request: Request, host: Host, hints: Hints) -> bool:
         if forced_isa() is not None:
@@ -169,6 +171,14 @@ class CpuKernel(OpaqueKernel):
         suits_torch = request.features <= _NATIVE_TO_TORCH and not may_need_lse_gradient
         loses_to_amx = wants_amx and suits_torch
         return self.build in _FASTER_THAN_TORCH and not loses_to_amx
+
+
+def _empty(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Faults on small pages would take a tenth of a sparse backward pass."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= _HUGE_PAGE:
+        _extension().prefer_huge_pages(to_dlpack(tensor))
+    return tensor
 
 
 def _parts(call: Call, *tensors: tuple[Tensor | None, int]) -> list[tuple[Call, list[Any]]]:
