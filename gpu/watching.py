@@ -53,7 +53,9 @@ def watched(backend: str, device: str, case: str) -> Finding:
         if case == CAPTURED:
             return _judged_in_a_graph(attend, name, device)
         if case == COMPILED:
-            return _judged(torch.compile(attend, fullgraph=True), name, is_audited=False)
+            # torch's cache does not tell which of SDPA's kernels were allowed.
+            with torch.compiler.config.patch(force_disable_caches=True):
+                return _judged(torch.compile(attend, fullgraph=True), name, is_audited=False)
         return _judged(attend, name, is_audited=name != "torch-flex")
 
 
@@ -63,7 +65,8 @@ def _stock_call(name: str, call: Call) -> Callable[[], Any] | None:
         return lambda: sdpa(q, k, v)
     if name == "torch-flex":
         return lambda: flex_attention(q, k, v)
-    return None if name.startswith("cpu") else provider_named(name).load().bare_call(call)
+    is_only_ours = name.startswith("cpu") or name == "torch-sdpa"
+    return None if is_only_ours else provider_named(name).load().bare_call(call)
 
 
 def _judged(attend: Callable[[], Any], name: str, is_audited: bool = True) -> Finding:

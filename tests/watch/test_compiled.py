@@ -130,3 +130,13 @@ def test_torchs_multi_head_attention_is_one_node_and_is_counted(weights, expecte
     attend = partial(layer, key=Q[0], value=Q[0] + 1, need_weights=weights)
     found, _ = watched_as_plain(lambda q: attend(q[0])[0], backend="aot_eager")
     assert found == [(expected, 3, weights)]
+
+
+def test_math_that_comes_out_of_a_cache_is_not_taken_for_flash():
+    def stale(graph, inputs):
+        """Inductor's cache does this after the same graph was compiled under MATH."""
+        return lambda q: ((q @ q.mT / 4).exp() @ q,)
+
+    found, log = watched_as_plain(lambda q: sdpa(q, q, q), backend=stale)
+    assert found == [("torch-math", 3, True)]
+    assert "cache" in log.receipts[0].note

@@ -35,6 +35,11 @@ class Site(NamedTuple):
 
 
 _FUSED, _UNKNOWN_SOFTMAX = Site("a fused kernel of SDPA's"), Site("a softmax")
+_OWN_FUSED = Site("such a kernel, in a call of hotshoe's")
+_CACHED_MATH = (
+    "SDPA chose a fused kernel, and the compiled code ran none: torch's cache can hold code that "
+    "was compiled with that kernel switched off; set TORCHINDUCTOR_FORCE_DISABLE_CACHES=1"
+)
 _math_nodes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # with their notes
 
 
@@ -72,7 +77,7 @@ def around_backend(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not (places.is_for_hotshoe() or sys.modules["torch"].compiler.is_exporting()):
             sites.update(_sites_in(args[1], _inlined_in(args[0])))
     generated = run(*args, **kwargs)
-    return _counting(generated, sites) if sites.keys() - {_FUSED} else generated
+    return _counting(generated, sites) if sites.keys() - {_OWN_FUSED} else generated
 
 
 def _counting(generated: Callable[..., Any], sites: Counter[Site]) -> Callable[..., Any]:
@@ -102,12 +107,15 @@ def _counting(generated: Callable[..., Any], sites: Counter[Site]) -> Callable[.
 
 def _hidden(sites: Counter[Site], seen: Counter[str]) -> Counter[Site]:
     """Some backends keep the ops, and Inductor turns some softmaxes into SDPA. Those were seen."""
-    seen[EAGER] += max(0, sum(seen[it] for it in FUSED_SDPA) - sites[_FUSED])
+    fused = sum(seen[it] for it in FUSED_SDPA)
+    seen[EAGER] += max(0, fused - sites[_FUSED] - sites[_OWN_FUSED])
     hidden: Counter[Site] = Counter()
+    if not fused and not seen[MATH]:
+        hidden[Site(MATH, math_build(), _CACHED_MATH)] = sites[_FUSED]
     for site in sites.elements():
         provider = EAGER if site is _UNKNOWN_SOFTMAX else site.provider
         seen[provider] -= 1
-        hidden[site] += seen[provider] < 0 and site is not _FUSED
+        hidden[site] += seen[provider] < 0 and site not in (_FUSED, _OWN_FUSED)
     return +hidden
 
 
@@ -139,7 +147,7 @@ def _sites_in(graph: Any, inlined: list[tuple[Site, str]]) -> Iterator[Site]:
         if "scaled_dot_product" in name:
             delegating |= own_files  # the function only has a kernel's name
         if "scaled_dot_product" in name and node not in _math_nodes:
-            yield _FUSED
+            yield _OWN_FUSED if _IN_PROVIDER.search(trace) else _FUSED
         elif _IN_PROVIDER.search(trace):
             continue
         elif node in _math_nodes:
