@@ -18,8 +18,12 @@ def skip_without(name):
 @pytest.mark.parametrize(
     "name", ["deepseek_v32", "glm_moe_dsa", "qwen4", "mistral_large4", "inkling2_text"]
 )
-def test_selected_keys_and_sinks_for_each_query_are_served(name):
+def test_selected_keys_and_sinks_for_each_query_are_served(name, monkeypatch):
+    """The reference is `eager`: in transformers 5.13, `sdpa` shows the keys that it should hide."""
     skip_without(name)
+    built = of_transformers.build(name)
+    built.model.set_attn_implementation("eager")
+    monkeypatch.setattr(of_transformers, "build", lambda name: built)
     outcome = trial.examine("transformers", name)
     assert (outcome.state, outcome.passes) == ("served", ["padded", "cached", "training"]), outcome
 
