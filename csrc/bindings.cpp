@@ -317,8 +317,8 @@ struct Kernel {
                       raise_pending_signal);
   }
 
-  bool rounds(Index rows, Index keys, double scale) const {
-    return repays_rounding(*kernels, rows, keys, float(scale));
+  bool rounds(Index rows, Index keys, Index value_dim, double scale) const {
+    return repays_rounding(*kernels, rows, keys, value_dim, float(scale));
   }
 
   double multiply_add(bool bfloat16, Index rounds, int threads) const {
@@ -399,7 +399,7 @@ NB_MODULE(_cpu, module) {
       .def("forward", &Kernel::forward, "call"_a, "out"_a, "lse"_a.none(), "threads"_a)
       .def("backward", &Kernel::backward, "call"_a, "out"_a, "lse"_a, "d_out"_a, "delta"_a, "dq"_a,
            "dk"_a, "dv"_a, "d_mask"_a.none(), "has_all_keys"_a, "threads"_a)
-      .def("rounds", &Kernel::rounds, "rows"_a, "keys"_a, "scale"_a)
+      .def("rounds", &Kernel::rounds, "rows"_a, "keys"_a, "value_dim"_a, "scale"_a)
       .def("multiply_add", &Kernel::multiply_add)
       .def("read", &Kernel::read);
   nb::class_<Repeat>(module, "Repeat")

@@ -24,6 +24,7 @@ constexpr Index kShortestSplit = 8 * kKeyBlock;
 constexpr Index kMostSplits = 64;
 
 constexpr Index kFewestRowsToRound = 128, kFewestKeysToRound = 64;
+constexpr Index kFewestValuesToRound = 8;  // with fewer, keys differ too much in their size
 constexpr Index kKeysPerRounding = 1024;
 
 Range all_rows(const Problem& problem, const Sequence& sequence) {
@@ -108,7 +109,8 @@ class ForwardPlanner {
     const Range rows = all_rows(problem_, sequence);
     if (rows.end == 0) return;
     const Range keys = keys_in_reach(problem_, sequence, rows);
-    if (problem_.may_round && repays_rounding(kernels_, rows.end, sequence.keys, problem_.scale)) {
+    if (problem_.may_round &&
+        repays_rounding(kernels_, rows.end, sequence.keys, problem_.value_dim, problem_.scale)) {
       add_roundings(sequence, keys);
     }
     const Index origin = round_down(keys.begin, kKeyBlock);
@@ -236,10 +238,11 @@ void put_longest_first(const Problem& problem, std::vector<Task>& tasks) {
 
 }  // namespace
 
-bool repays_rounding(const Kernels& kernels, Index rows, Index keys, double scale) {
+bool repays_rounding(const Kernels& kernels, Index rows, Index keys, Index value_dim,
+                     double scale) {
   const bool could_overflow = !(std::abs(scale) < 1e6);
   return kernels.round_steps && rows >= kFewestRowsToRound && keys >= kFewestKeysToRound &&
-         !could_overflow;
+         value_dim >= kFewestValuesToRound && !could_overflow;
 }
 
 Schedule schedule_forward(const Problem& problem, const std::vector<Sequence>& sequences,

@@ -17,7 +17,7 @@ struct Schedule {
 };
 
 // Whether 8-bit products repay their rounding, for a sequence with so many rows and keys.
-bool repays_rounding(const Kernels& kernels, Index rows, Index keys, double scale);
+bool repays_rounding(const Kernels& kernels, Index rows, Index keys, Index value_dim, double scale);
 
 Schedule schedule_forward(const Problem& problem, const std::vector<Sequence>& sequences,
                           const Kernels& kernels, int threads);

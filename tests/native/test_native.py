@@ -107,7 +107,7 @@ class Driver:
             def forward(self, call, *rest):
                 driver.exchange(isa, False, False, call, *rest)
 
-            def rounds(self, rows, keys, scale):
+            def rounds(self, rows, keys, value_dim, scale):
                 return True  # for the receipt alone
 
             def backward(self, call, *rest):

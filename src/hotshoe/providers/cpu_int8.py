@@ -7,6 +7,7 @@ from hotshoe.providers import cpu
 from hotshoe.providers.base import Provider
 
 CAPABILITIES = cpu.CAPABILITIES.approximate(0.025)
+_MANY = 2**31
 
 
 class Int8Kernel(cpu.CpuKernel):
@@ -15,13 +16,13 @@ class Int8Kernel(cpu.CpuKernel):
     may_round = True
 
     def why_exact(self, request: Request, queries: int, keys: int) -> str | None:
-        if not self.native.rounds(2**31, 2**31, 1.0):
+        rounds, rows = self.native.rounds, queries * (request.heads // request.kv_heads)
+        if not rounds(_MANY, _MANY, _MANY, 1.0):
             return f"computed exactly: the {self.build} build has no 8-bit products here"
-        rows = queries * (request.heads // request.kv_heads)
-        if not self.native.rounds(2**31, 2**31, request.softmax_scale or 1.0):
-            return "computed exactly: softmax_scale is too large for 8 bits"
-        if not self.native.rounds(rows, keys, 1.0):
+        if not rounds(rows, keys, _MANY, 1.0):
             return "computed exactly: with so few queries or keys, 8 bits would be no faster"
+        if not rounds(rows, keys, request.value_dim, request.softmax_scale or 1.0):
+            return "computed exactly: so small a head or so large a scale would round badly"
         return None
 
 
