@@ -54,7 +54,7 @@ def watched(backend: str, device: str, case: str) -> Finding:
             return _judged_in_a_graph(attend, name, device)
         if case == COMPILED:
             # torch's cache does not tell which of SDPA's kernels were allowed.
-            with torch.compiler.config.patch(force_disable_caches=True):
+            with torch.compiler.config.patch(force_disable_caches=True):  # type: ignore[attr-defined]
                 return _judged(torch.compile(attend, fullgraph=True), name, is_audited=False)
         return _judged(attend, name, is_audited=name != "torch-flex")
 
