@@ -65,8 +65,9 @@ struct ScaleValues {
 template <class T>
 class ByteProducts {
   static constexpr float kLargestWeight = Isa::kLargestByte - 1;
-  static constexpr float kLargestScoreError = 0.08f;  // for the coarsest query and key
-  static constexpr float kLargestSkew = 0.03f;        // of a row's sum of weights so far
+  // For the coarsest query and key. Weights of 7 bits leave less room.
+  static constexpr float kLargestScoreError = Isa::kLargestByte > 127 ? 0.08f : 0.05f;
+  static constexpr float kLargestSkew = 0.03f;  // of a row's sum of weights so far
 
  public:
   ByteProducts(const Problem& problem, const Task& task, const Tiles& tiles, TileScores<T>& scorer,

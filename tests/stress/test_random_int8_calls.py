@@ -61,9 +61,7 @@ def assert_within_its_error(case, found, is_approximate, label):
     errors, sizes = (out - exact).norm(dim=-1), usual_sizes(case)
     floor = 1e-6 * case.v.shape[-1]  # a sink may leave a row less than float16 can hold
     assert (errors <= WORST_ROW * STATED * sizes + floor).all(), label
-    # The stated error is for the default scale, and rounding grows with the scores.
-    growth = max(1, abs(case.options.get("softmax_scale", 0)) * case.q.shape[-1] ** 0.5)
-    assert errors.norm() <= STATED * growth * sizes.norm() + floor, label
+    assert errors.norm() <= STATED * sizes.norm() + floor, label
     assert torch.equal(lse == oracle.NEVER, exact_lse == oracle.NEVER), label
     torch.testing.assert_close(lse.double(), exact_lse, atol=WORST_ROW * STATED, rtol=0, msg=label)
 
